@@ -1,0 +1,1 @@
+"""From column specs to batches: resolve the specs, fill a window, gather from it."""

@@ -1,0 +1,96 @@
+"""The rules for one column's numbers: its type in the batch, and what becomes of its nulls."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rowfeed._columns.fields import LIST, SCALAR, Field
+from rowfeed._columns.program import holds
+from rowfeed._parquet.types import Dtype
+from rowfeed._sources.catalog import SourceColumn
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A column as a source of numbers."""
+
+    column: SourceColumn | None  # None for the row index
+    dtype: Dtype  # in a batch, unless another is asked for
+    stored: Dtype  # in a window
+    is_list: bool = False
+    shape: tuple[int, ...] = ()  # of a dense list
+    nullable: bool = False  # by its schema
+    may_have_nulls: bool = False  # by its footers
+    prepare: Callable[[pa.Array], pa.Array] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.column.name if self.column else "RowIndex()"
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class NullRule:
+    field: Field
+    bits: int  # a null's value in the batch
+    refused: bool  # a null is an error
+    needs_step: bool  # the field's stand-in for a null is not enough
+
+
+def null_rule(source: Numbers, dtype: Dtype, fill: Any, masked: bool) -> NullRule:
+    """A null becomes `fill`; else 0 for masked integers; else NaN if the type has it; else an error."""
+    # Some writers' counts of nulls are wrong, so they are not trusted where a user expects nulls.
+    has_nulls = source.may_have_nulls or (source.nullable and (masked or fill is not None))
+    if fill is not None:
+        value = checked_value("fill", fill, dtype, source.name)
+    elif masked and (dtype.kind != "f" or source.dtype.kind != "f"):
+        value = 0
+    else:
+        value = math.nan if dtype.kind == "f" else None
+    # If the window's type has the value, the decoder writes it, and the gather has nothing to do.
+    stands_in = value is not None and holds(source.stored, value)
+    presence = has_nulls and (masked or not stands_in)
+    field = Field(
+        source.column,
+        LIST if source.is_list else SCALAR,
+        source.stored,
+        null_bits=bits_of(value, source.stored) if stands_in else 0,
+        nulls_allowed=stands_in or presence,
+        presence=presence,
+        prepare=source.prepare,
+    )
+    # A null list has no elements for which the decoder could refuse or stand in.
+    needs_step = (presence and not stands_in) or (source.is_list and source.nullable and value is None)
+    return NullRule(field, bits_of(value or 0, dtype), refused=value is None, needs_step=needs_step)
+
+
+def checked_value(argument: str, value: Any, dtype: Dtype, column: str) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{argument} must be a number for column {column!r}, not {value!r}.")
+    if dtype.kind == "f":
+        return float(dtype.type(value))
+    if not holds(dtype, float(value) if isinstance(value, float) else value):  # type: ignore[arg-type]
+        raise ValueError(
+            f"{argument}={value!r} does not fit {dtype}, the type of column {column!r}. Give a dtype= that it fits."
+        )
+    return int(value)  # type: ignore[call-overload]
+
+
+def bits_of(value: Any, dtype: Dtype) -> int:
+    return int.from_bytes(np.array(value, dtype).tobytes().ljust(8, b"\0"), "little", signed=True)
+
+
+def gathered_dtype(dtype: Dtype, sources: list[Numbers], computed: bool = False) -> Dtype:
+    """The type that the gather writes. It cannot round to float16, so NumPy does that afterwards."""
+    if dtype != np.float16 or (not computed and all(source.stored == dtype for source in sources)):
+        return dtype
+    return np.dtype(np.float64 if any(source.stored.itemsize == 8 for source in sources) else np.float32)

@@ -1,0 +1,347 @@
+"""Resolves column specs against a table's schema into a gather program.
+
+Every key, type and shape is fixed here, at open, and so is every error that needs no data.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rowfeed._columns import keys, shapes
+from rowfeed._columns.categories import CategoryIds
+from rowfeed._columns.choose import Columns, choices, stack_members
+from rowfeed._columns.fields import OBJECT, TEXT, Field
+from rowfeed._columns.numbers import NullRule, Numbers, bits_of, checked_value, gathered_dtype, null_rule
+from rowfeed._columns.program import Buffer, Draft, Program, Step
+from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, Spec, Stack
+from rowfeed._kernels import gather
+from rowfeed._kernels.tables import address_of
+from rowfeed._parquet import types
+from rowfeed._parquet.types import Dtype
+from rowfeed._sources.catalog import SourceColumn, usable
+from rowfeed._sources.table import FileTable
+
+_BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the loader's other arguments ask of its columns."""
+
+    mask_nulls: bool = False
+    valid_key: bool = False
+    as_table: bool = False  # columns with no spec keep their Arrow types and their nulls
+    only_32_bits: bool = False
+
+
+def resolve(table: FileTable, columns: Columns, wishes: Wishes) -> Program:
+    resolver = _Resolver(table, wishes)
+    for key, choice in choices(table.catalog, columns, keep_structs=wishes.as_table):
+        resolver.add(key, choice)
+    if wishes.valid_key:
+        resolver.draft.add_key("valid", keys.Valid())
+    return Program(resolver.draft, table)
+
+
+class _Resolver:
+    def __init__(self, table: FileTable, wishes: Wishes) -> None:
+        self._table, self._wishes = table, wishes
+        self.draft = Draft()
+        if wishes.only_32_bits:
+            self.draft.cast_advice = " JAX has 64-bit integers only after jax.config.update('jax_enable_x64', True)."
+
+    def add(self, key: str, choice: SourceColumn | Spec) -> None:
+        match choice:
+            case SourceColumn():
+                (self._add_as_arrow if self._wishes.as_table else self._add_plain)(key, usable(choice))
+            case Column():
+                self._add_column(key, choice)
+            case Stack():
+                self._add_stack(key, choice)
+            case Padded() | Ragged():
+                self._add_list(key, choice, self._numbers(choice.name, choice, dense=False))
+            case Category() if types.is_list(self._table.catalog.find(choice.name).type):
+                self.add(key, Ragged(choice))
+            case Category() | RowIndex():
+                source = self._numbers(choice, choice)
+                self._add_matrix(key, [(source, None)], source.dtype, ())
+            case _:
+                raise TypeError(f"{choice!r} is not a column spec.")
+
+    def _add_plain(self, key: str, column: SourceColumn) -> None:
+        form = shapes.structure(column.type)
+        dtype = types.number_dtype(form.element)
+        dense = form.is_fixed or form.is_vector
+        if dtype is None or (form.depth > 1 and not dense):
+            self._add_other(key, column, Column(column.name))
+        elif dense or (dtype.kind == "f" and shapes.has_one_length(self._table, column)):
+            self._add_column(key, Column(column.name))
+        else:
+            self.add(key, Ragged(column.name))
+
+    def _add_column(self, key: str, spec: Column) -> None:
+        column = self._find(spec.name, spec)
+        is_numeric = types.number_dtype(shapes.structure(column.type).element) is not None
+        if is_numeric or spec.dtype is not None or spec.shape is not None:
+            source = self._numbers(spec, spec)
+            self._add_matrix(key, [(source, spec.fill)], spec.dtype or source.dtype, source.shape, spec.mask)
+        else:
+            self._add_other(key, column, spec)
+
+    def _add_other(self, key: str, column: SourceColumn, spec: Column) -> None:
+        """Text, and whatever becomes Python objects."""
+        kind = types.plain(column.type)
+        if not types.is_text(kind):
+            if spec.fill is not None or spec.mask:
+                raise ValueError(
+                    f"Column {column.name!r} holds {kind}, which takes no fill= or mask=. Its nulls are None."
+                )
+            self.draft.fields.append(field := Field(column, OBJECT))
+            self.draft.add_key(key, keys.ArrowKey(partial(keys.object_array, field, column.type), f"list of {kind}"))
+            return
+        python_type = str if types.is_string(kind) else bytes
+        if not isinstance(spec.fill, python_type | None):
+            raise TypeError(f"fill must be {python_type.__name__} for column {column.name!r}, not {spec.fill!r}.")
+        self.draft.fields.append(field := Field(column, TEXT))
+        data = self.draft.add_buffer(Buffer(np.dtype(np.uint8), varies_with=(field, False)))
+        self.draft.steps.append(Step(gather.LIST, field, data, count=-1))
+        marks = self._row_marks(field)
+        large = pa.large_string() if python_type is str else pa.large_binary()
+        build = partial(keys.text_array, data, marks, kind if self._wishes.as_table else large, spec.fill)
+        self.draft.add_key(key, keys.ArrowKey(build, f"list of {python_type.__name__}"))
+        if spec.mask:
+            self.draft.add_key(_mask_key(key, spec.mask), keys.Dense(marks, _BOOL))
+
+    def _add_as_arrow(self, key: str, column: SourceColumn) -> None:
+        kind = column.type
+        element = kind.value_type if types.is_list(kind) else kind
+        as_is = not (pa.types.is_dictionary(element) or pa.types.is_decimal(element))
+        if types.is_text(kind) and not pa.types.is_fixed_size_binary(kind):
+            self._add_other(key, column, Column(column.name))
+            return
+        if not as_is or types.number_dtype(element) is None:
+            self.draft.fields.append(field := Field(column, OBJECT))
+            self.draft.add_key(key, keys.ArrowKey(partial(keys.object_array, field, kind), str(kind), column.nullable))
+            return
+        source = self._numbers(column.name, None, dense=False)
+        rule = null_rule(source, source.dtype, None, masked=True)
+        if source.is_list:
+            values, marks = self._list_buffers(
+                rule, source.dtype, Step(gather.LIST, rule.field, 0, count=-1), False, True
+            )
+            build = partial(keys.list_array, values, marks, self._row_marks(rule.field), kind)
+        else:
+            values, marks = self._matrix_buffers([(source, rule)], source.dtype, masked=rule.field.presence)
+            build = partial(keys.number_array, values, marks, kind)
+        self.draft.add_key(key, keys.ArrowKey(build, str(kind), source.may_have_nulls))
+
+    def _add_stack(self, key: str, stack: Stack) -> None:
+        members = stack_members(self._table.catalog, stack)
+        fills = [stack.fill if getattr(member, "fill", None) is None else member.fill for member in members]  # type: ignore[union-attr]
+        sources = [self._numbers(member, stack) for member in members]
+        dtypes = [
+            getattr(member, "dtype", None) or source.dtype for member, source in zip(members, sources, strict=True)
+        ]
+        dtype, moments = stack.dtype or np.result_type(*dtypes), None
+        if stack.mean is not None or stack.std is not None:
+            moments = np.concatenate([_moment("mean", stack.mean, 0, sources), _moment("std", stack.std, 1, sources)])
+            dtype = dtype if stack.dtype or dtype.kind == "f" else np.dtype(np.float32)
+            if dtype.kind != "f":
+                raise ValueError(f"Stack with mean= or std= needs a float dtype, not {dtype}.")
+        elif stack.dtype is None and dtype.kind == "f" and all(each.kind != "f" for each in dtypes):
+            raise ValueError(f"No integer type holds both uint64 and signed columns, so {stack!r} needs dtype=.")
+        shape = (sum(source.count for source in sources),)
+        self._add_matrix(key, list(zip(sources, fills, strict=True)), dtype, shape, stack.mask, moments)
+
+    def _add_matrix(
+        self,
+        key: str,
+        members: Sequence[tuple[Numbers, Any]],
+        dtype: Dtype,
+        shape: tuple[int, ...],
+        mask: Mask = False,
+        moments: Any = None,
+    ) -> None:
+        """Scalars and dense lists side by side, each with its fill."""
+        dtype = self._narrowed(dtype)
+        mask = mask or any(self._masks_itself(source, fill) for source, fill in members)
+        written = gathered_dtype(dtype, [source for source, _ in members], computed=moments is not None)
+        rules = [(source, null_rule(source, written, fill, bool(mask))) for source, fill in members]
+        values, marks = self._matrix_buffers(rules, written, bool(mask))
+        if moments is not None:
+            self.draft.constants.append(moments)
+            self.draft.steps.append(Step(gather.STANDARDIZE, None, values, count=shape[0], bits=address_of(moments)))
+        self.draft.add_key(key, keys.Dense(values, dtype, shape))
+        if marks is not None:
+            self.draft.add_key(_mask_key(key, mask), keys.Dense(marks, _BOOL, shape))
+
+    def _matrix_buffers(
+        self, members: Sequence[tuple[Numbers, NullRule]], dtype: Dtype, masked: bool
+    ) -> tuple[int, int | None]:
+        blank = np.array([-(source.column is None) for source, _ in members for _ in range(source.count)])
+        values = self.draft.add_buffer(Buffer(dtype, len(blank), blank=blank))
+        marks = self.draft.add_buffer(Buffer(_BOOL, len(blank))) if masked else None
+        copies, fills, masks, column = [], [], [], 0
+        for source, rule in members:
+            self.draft.fields.append(rule.field)
+            step = Step(
+                gather.SCALARS, rule.field, values, column, source.count, no_nulls=rule.refused, dense=source.is_list
+            )
+            copies.append(
+                replace(step, kind=gather.LIST, bits=rule.bits) if source.is_list else replace(step, no_nulls=False)
+            )
+            if rule.needs_step:
+                fills.append(
+                    replace(step, kind=gather.LIST_NULLS if source.is_list else gather.SCALAR_NULLS, bits=rule.bits)
+                )
+            if marks is not None and source.is_list:
+                masks.append(Step(gather.LIST_MASK, rule.field, marks, column, source.count))
+            elif marks is not None and rule.field.presence:
+                masks.append(Step(gather.SCALARS, rule.field, marks, column, of_presence=True))
+            elif marks is not None:
+                masks.append(Step(gather.ONES, None, marks, column))
+            column += source.count
+        self.draft.steps += copies + fills + masks
+        return values, marks
+
+    def _add_list(self, key: str, spec: Padded | Ragged, source: Numbers) -> None:
+        if not source.is_list:
+            raise ValueError(f"{spec!r} needs a list column, but {source.name!r} holds single values. Use Column.")
+        dtype = self._narrowed(spec.dtype or source.dtype)
+        written = gathered_dtype(dtype, [source])
+        step, mask, row_mask = Step(gather.LIST, None, 0, count=-1), spec.mask, spec.row_mask
+        if isinstance(spec, Padded):
+            mask = mask or self._masks_itself(source, None)
+            value = checked_value("value", spec.value, written, source.name)
+            sides = {"pad_left": spec.side == "left", "keep_last": spec.keep == "last"}
+            step = replace(step, count=spec.length or -1, bits=bits_of(value, written), **sides)
+            # The mask costs no presence bytes where the footers rule out nulls.
+            trusted = replace(source, nullable=source.may_have_nulls)
+            rule = null_rule(trusted, written, value if mask else None, bool(mask))
+            rule = (
+                rule
+                if rule.field.presence or not mask
+                else replace(rule, field=replace(rule.field, nulls_allowed=False))
+            )
+        else:
+            if self._masks_itself(source, spec.fill) and not mask:
+                mask, row_mask = True, row_mask or True
+            rule = null_rule(source, written, spec.fill, bool(mask))
+        padded = isinstance(spec, Padded)
+        values, marks = self._list_buffers(rule, written, replace(step, field=rule.field), padded, bool(mask))
+        row_marks = self._row_marks(rule.field) if row_mask else None
+
+        def key_for(buffer: int, kind: Dtype) -> keys.Key:
+            if step.count >= 0:
+                return keys.Dense(buffer, kind, (step.count,))
+            if self._wishes.as_table and not padded:
+                element = pa.from_numpy_dtype(self.draft.buffers[buffer].dtype)
+                listed = pa.large_list(pa.from_numpy_dtype(kind))
+                return keys.ArrowKey(
+                    lambda rows: keys.list_array(buffer, None, None, element, rows).cast(listed), str(listed)
+                )
+            return keys.Varying(buffer, kind, padded)
+
+        self.draft.add_key(key, key_for(values, dtype))
+        if not padded and not self._wishes.as_table:
+            self.draft.add_key(f"{key}_offsets", keys.Offsets(values, self._narrowed(_INT64)))
+        if marks is not None:
+            self.draft.add_key(_mask_key(key, mask), key_for(marks, _BOOL))
+        if row_marks is not None:
+            self.draft.add_key(_mask_key(f"{key}_row", row_mask), keys.Dense(row_marks, _BOOL))
+
+    def _list_buffers(
+        self, rule: NullRule, dtype: Dtype, step: Step, padded: bool, masked: bool
+    ) -> tuple[int, int | None]:
+        self.draft.fields.append(rule.field)
+        varies_with = (rule.field, padded) if step.count < 0 else None
+        blank = np.array([step.bits], np.int64).view(dtype)[0]
+        values = self.draft.add_buffer(Buffer(dtype, max(step.count, 0), varies_with, blank))
+        self.draft.steps.append(replace(step, buffer=values))
+        if rule.needs_step:
+            self.draft.steps.append(
+                replace(step, kind=gather.LIST_NULLS, buffer=values, bits=rule.bits, no_nulls=rule.refused)
+            )
+        if not masked:
+            return values, None
+        marks = self.draft.add_buffer(Buffer(_BOOL, max(step.count, 0), varies_with))
+        self.draft.steps.append(replace(step, kind=gather.LIST_MASK, buffer=marks, bits=0))
+        return values, marks
+
+    def _row_marks(self, field: Field) -> int:
+        marks = self.draft.add_buffer(Buffer(_BOOL, 1))
+        self.draft.steps.append(Step(gather.ROW_MASK, field, marks))
+        return marks
+
+    def _find(self, name: str, *specs: Any) -> SourceColumn:
+        expects_nulls = any(getattr(spec, "fill", None) is not None or getattr(spec, "mask", False) for spec in specs)
+        return usable(self._table.catalog.find(name), absent_is_null=expects_nulls)
+
+    def _numbers(self, what: str | Column | Category | RowIndex, owner: Spec | None, dense: bool = True) -> Numbers:
+        if isinstance(what, RowIndex):
+            return Numbers(None, _INT64, _INT64)
+        column = self._find(what if isinstance(what, str) else what.name, what, owner)
+        form, asked = shapes.structure(column.type), getattr(what, "shape", None)
+        dtype, stored, prepare = types.number_dtype(form.element), types.stored_dtype(form.element), None
+        if isinstance(what, Category):
+            prepare = CategoryIds(what, form.element if form.depth <= 1 else column.type)
+            dtype, stored = _INT64, prepare.dtype
+        elif pa.types.is_null(form.element):
+            dtype = stored = np.dtype(np.float32)
+        if dtype is None or stored is None or (form.depth > 1 and not dense):
+            advice = (
+                "For strings, use Category."
+                if types.is_text(form.element)
+                else "Without a spec, it gives Python values."
+            )
+            raise ValueError(f"{owner!r} needs numbers, but column {column.name!r} holds {column.type}. {advice}")
+        if asked is not None and not form.depth and np.prod(asked) not in (1, -1):
+            raise ValueError(f"Column {column.name!r} holds single values, which do not fit shape={asked}.")
+        shape = tuple(map(abs, asked or ()))
+        if form.depth and dense:
+            shape = shapes.dense_shape(self._table, column, asked)
+        has_nulls = prepare is None or form.depth > 0
+        return Numbers(
+            column,
+            dtype,
+            stored,
+            is_list=form.depth > 0,
+            shape=shape,
+            nullable=has_nulls and (column.nullable or form.depth > 0),
+            may_have_nulls=has_nulls and self._table.extent(column).may_have_nulls,
+            prepare=prepare or form.flattener(shape),
+        )
+
+    def _masks_itself(self, source: Numbers, fill: Any) -> bool:
+        return self._wishes.mask_nulls and fill is None and source.nullable and source.dtype.kind != "f"
+
+    def _narrowed(self, dtype: Dtype) -> Dtype:
+        return np.dtype(f"{dtype.kind}4") if self._wishes.only_32_bits and dtype.itemsize == 8 else dtype
+
+
+def _mask_key(key: str, mask: Mask) -> str:
+    return mask if isinstance(mask, str) else f"{key}_mask"
+
+
+def _moment(name: str, given: Any, neutral: float, sources: Sequence[Numbers]) -> Any:
+    """One float64 for each value of a stacked row."""
+    width = sum(source.count for source in sources)
+    try:
+        if isinstance(given, Mapping) or hasattr(given, "keys"):
+            if missing := [source.name for source in sources if source.name not in given]:
+                raise ValueError(f"it has no entry for {missing[0]!r}")
+            values = np.concatenate(
+                [np.broadcast_to(np.array(given[each.name], float), each.count) for each in sources]
+            )
+        else:
+            values = np.broadcast_to(np.array(neutral if given is None else given, float), width).copy()
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a number, {width} numbers, or a dict by column name: {error}.") from None
+    if not np.isfinite(values).all() or (name == "std" and (values < 0).any()):
+        raise ValueError(f"{name} must be finite{', and not negative' if name == 'std' else ''}, but is {values}.")
+    # A constant column is only centred.
+    return np.where(values == 0, neutral, values)

@@ -1,0 +1,218 @@
+"""Column specs: how a user says what a batch holds. They check their arguments and nothing more."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from rowfeed._runtime.arguments import one_of, whole_number
+
+Mask = bool | str
+
+
+class Spec:
+    """The base of all column specs."""
+
+    def __repr__(self) -> str:
+        shown = []
+        for field in fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if value is not field.default and not (isinstance(value, str) and value == field.default):
+                text = repr(str(value) if isinstance(value, np.dtype) else value)
+                shown.append((f"{field.name}=" if field.kw_only else "") + (text if len(text) < 80 else "..."))
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Column(Spec):
+    """One column. A list becomes a dense `[rows, length]` array.
+
+    Args:
+        name: The column, or `"a.b"` for a field of a struct.
+        dtype: The type to cast to: a name, or a NumPy or torch dtype.
+        fill: The value for nulls.
+        mask: Add `<key>_mask`, or a key of this name, which is true where a value is present.
+        shape: The shape of one row's list.
+    """
+
+    name: str
+    _: KW_ONLY
+    dtype: Any = None
+    fill: Any = None
+    mask: Mask = False
+    shape: int | Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        _check_name("Column", self.name)
+        self._set(dtype=_dtype(self.dtype), mask=_mask("mask", self.mask))
+        if self.shape is not None:
+            sizes = self.shape if isinstance(self.shape, Iterable) else [self.shape]
+            self._set(shape=tuple(whole_number("Each size in shape", size, minimum=-1) for size in sizes))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Stack(Spec):
+    """Columns side by side, as a row-major `[rows, width]` matrix. A dense list adds its width.
+
+    Args:
+        names: A list of names or specs, or a glob pattern that is matched in schema order.
+        exclude: Names or patterns to leave out.
+        dtype: The matrix's type. The default is NumPy's common type for the columns.
+        fill: The value for nulls, in columns with no `fill` of their own.
+        mask: Add `<key>_mask`, or a key of this name, which is true where a value is present.
+        mean: Subtracted after filling: a number, one for each value of a row, or a dict by name.
+        std: What to divide by after that, in the same forms. Zero counts as one.
+    """
+
+    names: str | Sequence[Any]
+    _: KW_ONLY
+    exclude: str | Sequence[str] = ()
+    dtype: Any = None
+    fill: Any = None
+    mask: Mask = False
+    mean: Any = None
+    std: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.names, str):
+            if not isinstance(self.names, Iterable) or isinstance(self.names, set | frozenset):
+                raise TypeError(f"Stack takes a list of names or a pattern such as 'x*', not {self.names!r}.")
+            self._set(names=tuple(self.names))
+            for member in self.names:
+                if not isinstance(member, str | Column | Category | RowIndex):
+                    raise TypeError(f"Stack takes names, Column, Category and RowIndex, not {member!r}.")
+                if isinstance(member, Column) and member.mask:
+                    raise ValueError(f"Give mask= to the Stack, not to {member!r} in it.")
+        exclude = (self.exclude,) if isinstance(self.exclude, str) else tuple(self.exclude or ())
+        for name in exclude:
+            _check_name("exclude", name)
+        self._set(exclude=exclude, dtype=_dtype(self.dtype), mask=_mask("mask", self.mask))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Padded(Spec):
+    """A list column as `[rows, length]`, with a bool `<key>_mask` that is true at real values.
+
+    Args:
+        name: The column, or a `Category` of it.
+        length: Longer lists are cut to this. The default is the batch's longest.
+        value: The padding, which also stands for null elements.
+        dtype: The type to cast to.
+        side: Where the padding goes: `"right"` or `"left"`.
+        keep: Which values of a longer list stay: the `"first"` or the `"last"`.
+        mask: A name for the mask's key, or False for no mask.
+        row_mask: Add `<key>_row_mask`, or a key of this name, which is false for a null list.
+    """
+
+    name: "str | Category"
+    _: KW_ONLY
+    length: int | None = None
+    value: Any = 0
+    dtype: Any = None
+    side: str = "right"
+    keep: str = "first"
+    mask: Mask = True
+    row_mask: Mask = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, Category):
+            _check_name("Padded", self.name)
+        if self.length is not None:
+            self._set(length=whole_number("length", self.length, minimum=1))
+        one_of("side", self.side, ("right", "left"))
+        one_of("keep", self.keep, ("first", "last"))
+        self._set(dtype=_dtype(self.dtype), mask=_mask("mask", self.mask), row_mask=_mask("row_mask", self.row_mask))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Ragged(Spec):
+    """A list column as flat values under `<key>`, and `<key>_offsets` of rows + 1 int64.
+
+    Args:
+        name: The column, or a `Category` of it.
+        dtype: The type to cast to.
+        fill: The value for null elements.
+        mask: Add `<key>_mask`, or a key of this name, which is false for a null element.
+        row_mask: Add `<key>_row_mask`, or a key of this name, which is false for a null list.
+    """
+
+    name: "str | Category"
+    _: KW_ONLY
+    dtype: Any = None
+    fill: Any = None
+    mask: Mask = False
+    row_mask: Mask = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, Category):
+            _check_name("Ragged", self.name)
+        self._set(dtype=_dtype(self.dtype), mask=_mask("mask", self.mask), row_mask=_mask("row_mask", self.row_mask))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Category(Spec):
+    """A column's values as int64 ids. It may stand for a name in `Stack`, `Padded` and `Ragged`.
+
+    Args:
+        name: A column of strings, bytes, integers or bools, or of lists of them.
+        vocabulary: The values, which get the ids 1, 2, ... in this order. 0 is null or unknown.
+        buckets: Hash the values to the ids 1 to `buckets - 1`, the same on every machine. Beside
+            a vocabulary, hash only unknown values, to this many ids that follow the vocabulary's.
+        unknown: With `"error"`, a null or unknown value is a `DataError`, and ids start at 0.
+    """
+
+    name: str
+    _: KW_ONLY
+    vocabulary: Any = None
+    buckets: int | None = None
+    unknown: str = "zero"
+
+    def __post_init__(self) -> None:
+        _check_name("Category", self.name)
+        one_of("unknown", self.unknown, ("zero", "error"))
+        if self.vocabulary is None and self.buckets is None:
+            raise ValueError(
+                f"Category({self.name!r}) needs buckets=, or vocabulary=dataset.vocabulary({self.name!r})."
+            )
+        if isinstance(self.vocabulary, str | bytes | set | frozenset):
+            raise TypeError("vocabulary must be a list, since its order gives the ids.")
+        if self.buckets is not None:
+            reserves_zero = self.vocabulary is None and self.unknown == "zero"
+            self._set(buckets=whole_number("buckets", self.buckets, minimum=1 + reserves_zero))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class RowIndex(Spec):
+    """Each row's int64 position in the files, before any filter. It is -1 for rows of padding."""
+
+
+def _check_name(where: str, name: Any) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{where} takes the name of a column, not {name!r}.")
+
+
+def _mask(name: str, value: Any) -> Mask:
+    if isinstance(value, bool | str) or value is None:
+        return value or False
+    raise TypeError(f"{name} must be True, False or the name of a key, not {value!r}.")
+
+
+def _dtype(value: Any) -> np.dtype[Any] | None:
+    if value is None:
+        return None
+    is_torch = type(value).__module__ == "torch"
+    try:
+        dtype = np.dtype(str(value).removeprefix("torch.") if is_torch else value)
+    except (TypeError, ValueError):
+        dtype = np.dtype(object)
+    if dtype.kind not in "biuf" or dtype.itemsize > 8 or not dtype.isnative:
+        raise ValueError(
+            f"dtype must be bool, an integer type, float16, float32 or float64, not {value!r}. "
+            "For another type, cast in a transform."
+        )
+    return dtype

@@ -1,0 +1,1 @@
+"""Compiled code. It releases the GIL, allocates nothing and imports nothing else of rowfeed."""

@@ -1,0 +1,117 @@
+"""How kernels are compiled and cached.
+
+Numba keys its cache by one source file's timestamp. Our kernels call each other across files and
+differ with bounds checks on, so they are cached in a folder that is named after all of that.
+"""
+
+import functools
+import hashlib
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.types import unliteral
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Without Numba's runtime, arrays are not reference-counted, which halves the time to compile.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_announced = threading.Lock()
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. It releases the GIL."""
+    return _entry(function, nogil=True)
+
+
+def brief_kernel(function: Function) -> Function:
+    """Like `kernel`, for work that is shorter than the wait to get the GIL back."""
+    return _entry(function, nogil=False)
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    compiled: Any = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    template = compiled.get_call_template
+    # Numba would compile the function anew for each constant that is passed to it.
+    compiled.get_call_template = lambda args, named: template(tuple(map(unliteral, args)), named)
+    return cast(Function, compiled)
+
+
+def routine(function: Callable[[int, int, int, int], int]) -> Any:
+    """Compile a C function of four integers, which kernels call through its `.address`."""
+    with _cache_settings() as cache:
+        return numba.cfunc("i8(i8, i8, i8, i8)", cache=cache, **_OPTIONS)(function)
+
+
+def _entry(function: Function, nogil: bool) -> Function:
+    with _cache_settings() as cache:
+        jit = numba.njit(nogil=nogil, cache=cache, no_cfunc_wrapper=True, **_OPTIONS)
+        return cast(Function, jit(function))
+
+
+@contextmanager
+def _cache_settings() -> Iterator[bool]:
+    """Point Numba at our cache folder, which it reads once, as a function is decorated."""
+    config: Any = numba.config
+    folder = _cache_folder()
+    with global_compiler_lock:
+        before, config.CACHE_DIR = config.CACHE_DIR, folder or ""
+        try:
+            yield folder is not None
+        finally:
+            config.CACHE_DIR = before
+
+
+@functools.cache
+def _cache_folder() -> str | None:
+    config: Any = numba.config
+    digest = hashlib.sha256(f"{numba.__version__} {config.BOUNDSCHECK}".encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    for root in _cache_roots():
+        folder = root / f"rowfeed-kernels-{digest.hexdigest()[:16]}"
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return str(folder)
+    return None
+
+
+def _cache_roots() -> Iterator[Path]:
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        yield Path(chosen)
+    yield Path(__file__).parent / "__pycache__"
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if home.is_absolute():
+        yield home / "rowfeed"
+    if hasattr(os, "getuid"):
+        with suppress(OSError):
+            private = Path(tempfile.gettempdir(), f"rowfeed-{os.getuid()}")
+            private.mkdir(mode=0o700, exist_ok=True)
+            # The cache holds code, so nobody else may be able to write to it.
+            status = private.lstat()
+            if status.st_uid == os.getuid() and not status.st_mode & 0o077:
+                yield private
+
+
+class _Announcer(event.Listener):
+    def on_start(self, started: Any) -> None:
+        ours = str(started.data["dispatcher"].py_func.__module__).startswith("rowfeed.")
+        if ours and _announced.acquire(blocking=False):
+            later = "later runs reuse them" if _cache_folder() else "set NUMBA_CACHE_DIR to keep them"
+            print(f"rowfeed: compiling kernels, which takes a few seconds; {later}.", file=sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())

@@ -1,0 +1,35 @@
+"""The tables through which Python hands work to kernels: many items, in one call."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def record(*names: str) -> np.dtype[Any]:
+    return np.dtype([(name, np.int64) for name in names], align=True)
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class Damaged(Exception):
+    """The bytes break the format. The message says how."""
+
+
+class Unsupported(Exception):
+    """The bytes may be valid, but only PyArrow reads them."""
+
+
+class NeedsRoom(Exception):
+    """A buffer is too small. The caller grows it and calls again."""
+
+
+# Where one row's list or text lies in a window: byte offsets of its values and of their presence
+# bytes (-1 if all are present), and its length in values.
+SPAN_START, SPAN_LENGTH, SPAN_PRESENCE = 0, 8, 16
+SPAN_BYTES = 24
+NULL_LENGTH = -1

@@ -1,0 +1,1 @@
+"""The loader: the pipeline that turns a plan into a stream of batches."""

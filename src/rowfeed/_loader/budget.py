@@ -1,0 +1,29 @@
+"""How `memory` is divided among a loader's buffers."""
+
+from dataclasses import dataclass
+
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Of sixteen parts, ten go to windows, two to batches, three to decoding and one to fetching."""
+
+    memory: int
+    lanes: int  # on this rank
+    threads: int
+
+    @property
+    def window(self) -> int:
+        """For each of a lane's two windows."""
+        return self.memory * 5 // 16 // self.lanes
+
+    @property
+    def batches(self) -> int:
+        """For batches that are ready or being made. As much again may lie idle, for reuse."""
+        return self.memory // 16
+
+    @property
+    def scratch(self) -> int:
+        """For each thread. It has as much again for pages, and more gains nothing."""
+        return max(1 << 12, min(self.memory * 3 // 32 // max(self.threads, 1), 9 * _MIB))

@@ -1,0 +1,87 @@
+"""Turns gathered arrays into batches of the kind that `output` names."""
+
+import importlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rowfeed._columns.keys import ArrowKey, Key
+
+OUTPUTS = ("torch", "numpy", "jax", "arrow", "pandas")
+TABLES = ("arrow", "pandas")
+
+# From each key's values in some batches, to those batches.
+Converter = Callable[[Sequence[Sequence[Any]]], list[Any]]
+
+
+def framework(name: str, wanted_for: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        advice = " Or give output='numpy'." if wanted_for.startswith("output") else ""
+        raise ImportError(f"{wanted_for} needs {name}, which is not installed: pip install {name}.{advice}") from None
+
+
+def converter(output: str, keys: Mapping[str, Key]) -> Converter:
+    if output in TABLES:
+        make = _arrow_table if output == "arrow" else _frame_maker(keys)
+        return lambda values: [make(dict(zip(keys, batch, strict=True))) for batch in zip(*values, strict=True)]
+    wrap = None
+    if output != "numpy":
+        module = framework(output, f"output={output!r}")
+        wrap = module.from_numpy if output == "torch" else module.device_put
+    names = list(keys)
+    wrappers = [_python_list if isinstance(key, ArrowKey) else wrap for key in keys.values()]
+
+    def convert(values: Sequence[Sequence[Any]]) -> list[Any]:
+        wrapped = [map(wrapper, each) if wrapper else each for wrapper, each in zip(wrappers, values, strict=True)]
+        return [dict(zip(names, batch, strict=False)) for batch in zip(*wrapped, strict=True)]
+
+    return convert
+
+
+def _python_list(array: pa.Array) -> list[Any]:
+    is_text = array.type in (pa.large_string(), pa.large_binary())
+    result: list[Any] = array.to_numpy(zero_copy_only=False).tolist() if is_text else array.to_pylist()
+    return result
+
+
+def _arrow_table(batch: Mapping[str, Any]) -> pa.Table:
+    return pa.table({name: _arrow_array(value) for name, value in batch.items()})
+
+
+def _arrow_array(value: Any) -> pa.Array:
+    if not isinstance(value, np.ndarray):
+        return value
+    array = pa.array(value.reshape(-1))
+    for axis in reversed(range(1, value.ndim)):
+        kind = pa.list_(array.type, value.shape[axis])
+        array = pa.Array.from_buffers(kind, math.prod(value.shape[:axis]), [None], children=[array])
+    return array
+
+
+def _frame_maker(keys: Mapping[str, Key]) -> Callable[[Mapping[str, Any]], Any]:
+    pandas = framework("pandas", "output='pandas'")
+    # PyArrow would make floats of integers in just those batches that have a null, and round them.
+    nullable = {pa.bool_(): pandas.BooleanDtype()} | {
+        getattr(pa, f"{sign.lower()}int{bits}")(): getattr(pandas, f"{sign}Int{bits}Dtype")()
+        for sign in ("", "U")
+        for bits in (8, 16, 32, 64)
+    }
+    with_nulls = [name for name, key in keys.items() if isinstance(key, ArrowKey) and key.may_have_nulls]
+
+    def make(batch: Mapping[str, Any]) -> Any:
+        table = _arrow_table(batch)
+        frame = table.to_pandas(use_threads=False, integer_object_nulls=True)
+        for name in with_nulls:
+            if table[name].type in nullable:
+                frame[name] = nullable[table[name].type].__from_arrow__(table[name])
+        return frame
+
+    return make

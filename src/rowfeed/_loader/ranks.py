@@ -1,0 +1,78 @@
+"""Finds this process's data-parallel rank, without importing a framework."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from rowfeed._runtime.arguments import whole_number
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The loader's arguments, any of which may be None."""
+
+    rank: int | None
+    world_size: int | None
+    group: Any
+
+    @classmethod
+    def checked(cls, rank: Any, world_size: Any, group: Any) -> "Ranks":
+        rank = None if rank is None else whole_number("rank", rank, minimum=0)
+        world_size = None if world_size is None else whole_number("world_size", world_size, minimum=1)
+        ranks = cls(rank, world_size, group.get_group() if hasattr(group, "get_group") else group)
+        if ranks.explicit:
+            ranks.find()
+        return ranks
+
+    @property
+    def explicit(self) -> bool:
+        return self.world_size == 1 or (self.rank is not None and self.world_size is not None)
+
+    def find(self) -> tuple[int, int]:
+        """The rank and the world size."""
+        rank, world_size = self.rank or 0, self.world_size or 1
+        if not self.explicit:
+            found_rank, found_size = self._ask_launcher()
+            if self.world_size not in (None, found_size):
+                raise ValueError(
+                    f"world_size={self.world_size} needs rank= too: this job has {found_size} process(es)."
+                )
+            rank, world_size = found_rank if self.rank is None else self.rank, found_size
+        if not 0 <= rank < world_size:
+            raise ValueError(
+                f"rank must be from 0 to world_size - 1, but rank is {rank} and world_size is {world_size}."
+            )
+        return rank, world_size
+
+    def _ask_launcher(self) -> tuple[int, int]:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            if distributed.get_rank(self.group) < 0:
+                raise ValueError("This process is not a member of group=. Give each rank its own data-parallel group.")
+            return distributed.get_rank(self.group), distributed.get_world_size(self.group)
+        if self.group is not None:
+            raise ValueError("group= takes a torch.distributed process group, after init_process_group().")
+        jax = sys.modules.get("jax")
+        if jax and jax.distributed.is_initialized():
+            return jax.process_index(), jax.process_count()
+        rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE") or "1"
+        if world_size == "1":
+            return 0, 1
+        if not (rank.isdecimal() and world_size.isdecimal()):
+            raise ValueError(
+                f"The environment has WORLD_SIZE={world_size!r} and RANK={rank!r}, so this process's rank is unknown. "
+                "Use the loader after init_process_group(), or give rank= and world_size=."
+            )
+        return int(rank), int(world_size)
+
+
+DATALOADER_ADVICE = (
+    "A rowfeed Loader makes its own batches, on its own workers. Iterate over it in place of "
+    "torch.utils.data.DataLoader, with threads= or processes= for num_workers and transform= for collate_fn."
+)
+
+
+def in_dataloader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return bool(data and data.get_worker_info())

@@ -1,0 +1,58 @@
+"""What `Loader.stats` reports."""
+
+import time
+from typing import Any
+
+from rowfeed._errors import warn
+from rowfeed._runtime.arguments import size_text
+from rowfeed._runtime.tally import Tally
+
+_STAGES = ("shuffle", "decode", "gather", "convert", "transform", "device")
+_WAITS = ("waiting for windows", "waiting for batches")
+
+
+class Statistics:
+    def __init__(self, memory: int) -> None:
+        self.tally = Tally()
+        self.rows = self.batches = 0
+        self._memory, self._peak = memory, 0
+        self._seconds, self._started = 0.0, 0.0
+
+    def start(self) -> None:
+        self.stop()
+        self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        self._seconds, self._started = self._elapsed(), 0.0
+
+    def note_held(self, size: int) -> None:
+        if self._peak <= self._memory < size:
+            warn(
+                f"The loader's buffers need {size_text(size)}, more than memory={size_text(self._memory)}: the floor is "
+                "a batch, and a page and a dictionary for each thread. Raise memory=, or lower batch_size= or threads=."
+            )
+        self._peak = max(self._peak, size)
+
+    def report(self) -> dict[str, Any]:
+        seconds, spent = self._elapsed(), self.tally.totals("seconds")
+        decoders: dict[str, dict[str, Any]] = {}
+        for (column, reason), count in self.tally.totals("decoder").items():
+            entry = decoders.setdefault(column, {"direct": 0, "pyarrow": 0, "reasons": []})
+            entry["pyarrow" if reason else "direct"] += int(count)
+            entry["reasons"] += [reason] if reason else []
+        waited = {wait.removeprefix("waiting for "): spent.get(wait, 0.0) for wait in _WAITS}
+        return {
+            "rows": self.rows,
+            "batches": self.batches,
+            "seconds": seconds,
+            "rows_per_second": self.rows / seconds if seconds else 0.0,
+            "wait_seconds": sum(waited.values()),
+            "waited_for": waited,
+            "stage_seconds": {stage: spent.get(stage, 0.0) for stage in _STAGES},
+            "bytes_read": int(self.tally.totals("bytes").get("read", 0)),
+            "peak_buffer_bytes": self._peak,
+            "decoders": dict(sorted(decoders.items())),
+        }
+
+    def _elapsed(self) -> float:
+        return self._seconds + (time.perf_counter() - self._started if self._started else 0.0)

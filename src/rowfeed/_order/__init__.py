@@ -1,0 +1,1 @@
+"""Which row comes when: arithmetic on row counts, with no I/O."""

@@ -1,0 +1,163 @@
+"""Says which rows stand at an epoch's places.
+
+The row groups are permuted and laid end to end, and that stream is cut into the lanes with which
+the epoch began. Each lane is divided into windows, whose rows are then shuffled together. A resize
+keeps these windows, so a place means the same row all epoch long.
+
+Saved states stand for this order: any change to it needs a new state version.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowfeed._order import hashing
+from rowfeed._order.lanes import Range
+
+Counts = NDArray[np.int64]
+
+GROUPS_PER_WINDOW = 8
+MAX_WINDOW_ROWS = 1 << 30
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of one row group."""
+
+    group: int
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Part:
+    """Places `start` to `stop` of one window, counted after its shuffle."""
+
+    pieces: list[Piece]
+    key: int | None  # of the shuffle; None leaves the rows in order
+    first_place: int  # of the window, in the epoch
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def window_rows(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
+
+    def split(self, rows: int) -> tuple["Part", "Part"]:
+        middle = self.start + rows
+        return (
+            Part(self.pieces, self.key, self.first_place, self.start, middle),
+            Part(self.pieces, self.key, self.first_place, middle, self.stop),
+        )
+
+
+def default_window_rows(memory: int, row_bytes: int, lanes: int) -> int:
+    """A quarter of the budget: one window is served while the next is decoded, and both need slack."""
+    return min(max(1, memory // (4 * lanes * row_bytes)), MAX_WINDOW_ROWS)
+
+
+class EpochOrder:
+    """The order of one epoch. `window_rows` also sizes the reads of an unshuffled epoch."""
+
+    def __init__(self, group_rows: Counts, seed: int | None, epoch: int, lanes: int, window_rows: int) -> None:
+        self._seed, self._epoch, self._lanes, self._window_rows = seed, epoch, lanes, window_rows
+        groups = np.flatnonzero(group_rows)
+        if seed is not None:
+            groups = groups[hashing.permutation(hashing.key(hashing.GROUPS, seed, epoch), len(groups))]
+        self._groups = groups
+        # [groups + 1]: each group's first place, were the windows not shuffled.
+        self._bounds = np.concatenate([[0], np.cumsum(group_rows[groups])])
+        self._lane_size, self._longer_lanes = divmod(int(self._bounds[-1]), lanes)
+
+    def parts(self, ranges: Iterable[Range]) -> Iterator[Part]:
+        """The parts of windows that hold these places, in order."""
+        for start, stop in ranges:
+            if self._seed is None:
+                yield from self._unshuffled(start, stop)
+                continue
+            for lane in range(self._lane_of(start), self._lane_of(stop - 1) + 1):
+                yield from self._shuffled(self._seed, lane, start, stop)
+
+    def _lane_start(self, lane: int) -> int:
+        return lane * self._lane_size + min(lane, self._longer_lanes)
+
+    def _lane_of(self, place: int) -> int:
+        return bisect_right(range(self._lanes), place, key=self._lane_start) - 1
+
+    def _pieces(self, start: int, stop: int) -> list[Piece]:
+        first, last = np.searchsorted(self._bounds, [start, stop - 1], side="right") - 1
+        bounds = self._bounds[first : last + 2].tolist()
+        return [
+            Piece(group, max(start, low) - low, min(stop, high) - low)
+            for group, low, high in zip(self._groups[first : last + 1].tolist(), bounds, bounds[1:], strict=False)
+        ]
+
+    def _unshuffled(self, start: int, stop: int) -> Iterator[Part]:
+        while start < stop:
+            end = min(start + self._window_rows, stop)
+            # End with a row group where one ends in reach, so that no page is decoded twice.
+            edge = int(self._bounds[np.searchsorted(self._bounds, end, side="right") - 1])
+            end = edge if start < edge and end < stop else end
+            yield Part(self._pieces(start, end), None, start, 0, end - start)
+            start = end
+
+    def _shuffled(self, seed: int, lane: int, start: int, stop: int) -> Iterator[Part]:
+        for low, high in self._sets(lane):
+            if high <= start:
+                continue
+            if low >= stop:
+                return
+            pieces, rows = self._pieces(low, high), high - low
+            slices = -(-rows // self._window_rows)
+            first = bisect_right(range(slices), max(start - low, 0), key=lambda index: _dealt(rows, slices, index)) - 1  # noqa: B023
+            for index in range(first, slices):
+                place, end = low + _dealt(rows, slices, index), low + _dealt(rows, slices, index + 1)
+                if place >= stop:
+                    return
+                key = hashing.key(hashing.WINDOW, seed, self._epoch, place)
+                yield Part(_slice(pieces, slices, index), key, place, max(start - place, 0), min(stop, end) - place)
+
+    def _sets(self, lane: int) -> Iterator[Range]:
+        """The lane in sets of as many row groups as fit a window, and of at least eight."""
+        start, stop = self._lane_start(lane), self._lane_start(lane + 1)
+        first, last = np.searchsorted(self._bounds, [start, stop - 1], side="right")
+        edges = [start, *self._bounds[first:last].tolist(), stop]
+        at, groups = 0, len(edges) - 1
+        while at < groups:
+            end = max(at + GROUPS_PER_WINDOW, bisect_right(edges, edges[at] + self._window_rows) - 1)
+            if groups - end < GROUPS_PER_WINDOW:
+                # Too few would be left for a set. Leave eight if this set can spare them, else take all.
+                can_spare = end < groups and groups - at >= 2 * GROUPS_PER_WINDOW
+                end = groups - GROUPS_PER_WINDOW if can_spare else groups
+            yield edges[at], edges[end]
+            at = end
+
+
+def _dealt(rows: int, hands: int, index: int) -> int:
+    """Of `rows` cards dealt in turn to `hands` hands, how many go to the hands before `index`."""
+    return rows // hands * index + min(rows % hands, index)
+
+
+def _slice(pieces: list[Piece], slices: int, index: int) -> list[Piece]:
+    """A consecutive slice of each piece. Dealing out the counts keeps the windows' sizes equal."""
+    result, before = [], 0
+    for piece in pieces:
+        after = before + piece.rows
+        start, stop = (
+            piece.start + _dealt(after, slices, edge) - _dealt(before, slices, edge) for edge in (index, index + 1)
+        )
+        if start < stop:
+            result.append(Piece(piece.group, start, stop))
+        before = after
+    return result

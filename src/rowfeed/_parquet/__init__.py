@@ -1,0 +1,1 @@
+"""The Parquet format: footers, schemas, and the two decoders."""

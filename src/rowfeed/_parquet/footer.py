@@ -1,0 +1,139 @@
+"""Reads and checks a file's footer."""
+
+import hashlib
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowfeed._errors import DataError, printable
+from rowfeed._kernels import footer as kernels
+from rowfeed._kernels.tables import Array, Damaged
+from rowfeed._parquet.schema import FileSchema, check_nesting
+from rowfeed._runtime.arguments import size_text
+from rowfeed._storage.files import Handle, StoredFile, read_bytes
+
+MAGIC = b"PAR1"
+MAX_FOOTER = 1 << 30
+_FIRST_READ = 1 << 16
+_MAX_COUNT = 1 << 48
+_SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
+    b"PARE": "an encrypted Parquet file, which rowfeed does not read",
+    b"ARROW1": "an Arrow IPC (Feather) file. Convert it to Parquet",
+    b"\xff\xff\xff\xff": "an Arrow IPC stream. Convert it to Parquet",
+    b"ORC": "an ORC file. Convert it to Parquet",
+    b"Obj\x01": "an Avro file. Convert it to Parquet",
+    b"\x1f\x8b": "a gzip file. Decompress it",
+    b"\x28\xb5\x2f\xfd": "a zstd file. Decompress it",
+    b"PK\x03\x04": "a zip archive. Unpack it",
+}
+
+
+class NotParquet(DataError):
+    """The file is of another format."""
+
+
+@dataclass(frozen=True)
+class Footer:
+    schema: FileSchema
+    rows: Array  # [groups]
+    chunks: Array  # [groups, leaves] of CHUNK
+    digest: bytes
+
+
+class FooterReader:
+    """Reads footers on any thread, and describes each distinct schema only once."""
+
+    def __init__(self) -> None:
+        self._by_bytes: dict[bytes, FileSchema] = {}
+        self._by_meaning: dict[bytes, FileSchema] = {}
+
+    def read(self, file: StoredFile) -> Footer:
+        footer = _read_footer_bytes(file)
+        try:
+            return self._parse(file, footer)
+        except (Damaged, pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise DataError(f"{file} has a footer that cannot be read: {printable(str(error).strip())}.") from None
+
+    def _parse(self, file: StoredFile, footer: bytearray) -> Footer:
+        data, found = np.frombuffer(footer, np.uint8), kernels.new_field_buffer()
+        schema_at, schema_end, length, groups_at, groups, arrow_at, arrow_end = kernels.outline(data, found)
+        elements = np.empty(length, kernels.ELEMENT)
+        stored = bytes(footer[schema_at:schema_end])
+        key = hashlib.sha256(stored + footer[arrow_at:arrow_end]).digest()
+        schema = self._by_bytes.get(key)
+        if schema is None:
+            no_rows, no_chunks = np.empty(0, np.int64), np.empty((0, 0), kernels.CHUNK)
+            kernels.read_tables(data, found, schema_at, groups_at, elements, no_rows, no_chunks)
+            schema = self._by_bytes[key] = self._describe(footer, stored, elements)
+        if groups * len(schema.leaves) > len(footer):
+            raise Damaged("it lists more row groups than it holds")
+        rows, chunks = np.empty(groups, np.int64), np.empty((groups, len(schema.leaves)), kernels.CHUNK)
+        kernels.read_tables(data, found, schema_at, groups_at, elements[:0], rows, chunks)
+        kernels.check_tables(rows, chunks, file.size - len(footer) - 8, _MAX_COUNT)
+        return Footer(schema, rows, chunks, hashlib.sha256(footer).digest())
+
+    def _describe(self, footer: bytearray, stored: bytes, elements: Array) -> FileSchema:
+        check_nesting(elements)
+        described = _as_parquet_file(footer)
+        arrow = described.schema_arrow
+        # pandas notes each file's row range in the Arrow schema, which changes nothing for us.
+        key = stored + arrow.remove_metadata().serialize().to_pybytes()
+        if key not in self._by_meaning:
+            self._by_meaning.setdefault(key, FileSchema(arrow, described.schema, elements))
+        return self._by_meaning[key]
+
+
+def read_arrow_metadata(file: StoredFile) -> pq.FileMetaData:
+    return _as_parquet_file(_read_footer_bytes(file)).metadata
+
+
+def _as_parquet_file(footer: bytearray) -> pq.ParquetFile:
+    framed = b"".join([MAGIC, footer, len(footer).to_bytes(4, "little"), MAGIC])
+    return pq.ParquetFile(pa.BufferReader(framed), thrift_container_size_limit=MAX_FOOTER)
+
+
+def _read_footer_bytes(file: StoredFile) -> bytearray:
+    with closing(file.store.open(file)) as handle:
+        tail = read_bytes(handle, max(0, file.size - _FIRST_READ), min(file.size, _FIRST_READ))
+        if file.size < 12 or tail[-4:] != MAGIC:
+            raise _not_parquet(file, handle)
+        size = int.from_bytes(tail[-8:-4], "little")
+        if size > file.size - 12:
+            raise DataError(f"{file} is damaged: its footer claims {size:,} bytes of a file of {file.size:,}.")
+        if size > MAX_FOOTER:
+            raise DataError(f"{file} has a footer of {size_text(size)}, beyond the limit of {size_text(MAX_FOOTER)}.")
+        if size + 8 <= len(tail):
+            return tail[-8 - size : -8]
+        return read_bytes(handle, file.size - 8 - size, size + 8 - len(tail)) + tail[:-8]
+
+
+def _not_parquet(file: StoredFile, handle: Handle) -> DataError:
+    head = bytes(read_bytes(handle, 0, min(file.size, 1024)))
+    if head.startswith(MAGIC):
+        return DataError(
+            f"{file} is cut short: it starts as Parquet but has no footer. "
+            "It may still be being written; if not, copy or write it again."
+        )
+    if not head:
+        return NotParquet(f"{file} is empty (0 bytes), so it is not a Parquet file. Write it again or remove it.")
+    for signature, meaning in _SIGNATURES.items():
+        if head.startswith(signature):
+            # These two stand in the place of data, whatever they are called.
+            kind = DataError if signature in (b"PARE", b"version https://git-lfs") else NotParquet
+            return kind(f"{file} cannot be read as Parquet: it is {meaning}.")
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if text.startswith(b"<"):
+        guess = "It looks like HTML or XML, perhaps the error page of a download."
+    elif text.startswith((b"{", b"[")):
+        guess = "It looks like JSON. Convert it to Parquet."
+    elif b"\0" not in text and any(mark in text.partition(b"\n")[0] for mark in b",;\t|"):
+        guess = "It looks like CSV. Convert it to Parquet."
+    else:
+        guess = (
+            "It looks like CSV or other text." if b"\0" not in text and b"\n" in text else "It does not end with PAR1."
+        )
+    return NotParquet(f"{file} is not a Parquet file. {guess}")

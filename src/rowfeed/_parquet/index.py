@@ -1,0 +1,88 @@
+"""The row groups of a set of files, numbered end to end, and where each column lies in them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rowfeed._errors import DataError, printable
+from rowfeed._kernels.footer import CHUNK
+from rowfeed._kernels.tables import Array
+from rowfeed._parquet.footer import Footer
+from rowfeed._parquet.schema import ColumnPath, FileSchema
+from rowfeed._storage.files import StoredFile
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What the footers say of one column, over all files."""
+
+    bytes: int  # decoded, but with dictionary-encoded text still encoded
+    may_have_nulls: bool
+
+
+class Index:
+    def __init__(self, files: Sequence[StoredFile], footers: Sequence[Footer]) -> None:
+        self.files = list(files)
+        numbers: dict[FileSchema, int] = {}
+        self.file_schema = np.array([numbers.setdefault(footer.schema, len(numbers)) for footer in footers], np.int64)
+        self.schemas = list(numbers)
+        counts = [len(footer.rows) for footer in footers]
+        # All of these are [groups].
+        self.rows: Array = np.concatenate([footer.rows for footer in footers])
+        self.first_row: Array = np.cumsum(self.rows) - self.rows
+        self.file: Array = np.repeat(np.arange(len(footers)), counts)
+        self.number_in_file: Array = np.arange(len(self.rows)) - (np.cumsum(counts) - counts)[self.file]
+        self.schema: Array = self.file_schema[self.file]
+        # For each schema, its row groups and their [groups, leaves] chunks.
+        tables: list[list[Array]] = [[] for _ in self.schemas]
+        for footer in footers:
+            tables[numbers[footer.schema]].append(footer.chunks.view(np.int64))
+        self._tables = [
+            (np.flatnonzero(self.schema == number), np.concatenate(parts).view(CHUNK))
+            for number, parts in enumerate(tables)
+        ]
+
+    def file_of(self, group: int) -> StoredFile:
+        file: StoredFile = self.files[self.file[group]]
+        return file
+
+    def first_file_with(self, schema: FileSchema) -> StoredFile:
+        return self.files[int(np.argmax(self.file_schema == self.schemas.index(schema)))]
+
+    def error(self, group: int, column: str, problem: str, row: int | None = None) -> DataError:
+        place = f"{self.file_of(group)}, row group {self.number_in_file[group]}"
+        place += "" if row is None else f", row {row}"
+        return DataError(f"{place}, column {column!r}: {printable(problem)}")
+
+    def chunks(self, path: ColumnPath) -> Array:
+        """[groups]: the chunks of a column's first leaf. They are zero where it has none."""
+        result = np.zeros(len(self.rows), CHUNK)
+        for schema, (groups, table) in zip(self.schemas, self._tables, strict=True):
+            if path in schema.nodes and schema.nodes[path].leaves:
+                if len(self.schemas) == 1:
+                    return table[:, schema.nodes[path].leaves[0]]
+                result[groups] = table[:, schema.nodes[path].leaves[0]]
+        return result
+
+    def chunks_in(self, group: int, path: ColumnPath) -> Array:
+        """[leaves]: a column's chunks in one row group."""
+        number = self.schema[group]
+        groups, table = self._tables[number]
+        node = self.schemas[number].nodes.get(path)
+        result: Array = table[np.searchsorted(groups, group), node.leaves if node else []]
+        return result
+
+    def extent(self, path: ColumnPath) -> Extent:
+        size, may_have_nulls = 0, False
+        for schema, (groups, table) in zip(self.schemas, self._tables, strict=True):
+            filled = self.rows[groups] > 0
+            if path not in schema.nodes:
+                may_have_nulls |= bool(filled.any())
+                continue
+            for number in schema.nodes[path].leaves:
+                leaf, chunks = schema.leaves[number], table[:, number]
+                values = int(chunks["values"][filled].sum())
+                size += values * leaf.width if leaf.width else values * 4 + int(chunks["raw_size"][filled].sum())
+                may_have_nulls |= leaf.max_level > 0 and bool(chunks["nulls"][filled].any())
+        return Extent(size, may_have_nulls)

@@ -1,0 +1,118 @@
+"""One file's schema: its columns as Arrow types, tied to the leaves that store them."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowfeed._kernels.tables import Array, Damaged
+from rowfeed._parquet import types
+
+BOOLEAN, INT32, INT64, INT96, FLOAT, DOUBLE, BYTE_ARRAY, FIXED_LEN_BYTE_ARRAY = range(8)
+_OPTIONAL, _REPEATED = 1, 2
+_WIDTHS = {BOOLEAN: 1, INT32: 4, INT64: 8, INT96: 12, FLOAT: 4, DOUBLE: 8}
+_UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
+MAX_NESTING = 64
+
+ColumnPath = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Leaf:
+    physical: int
+    width: int  # bytes per value; 0 where that varies
+    max_level: int  # the definition level of a value that is present
+    element_level: int  # the lowest level of an element of the innermost list; 0 outside lists
+    lists: int  # how many it lies in
+    unit: str | None  # of a time or timestamp, as stored
+
+
+@dataclass(frozen=True)
+class Node:
+    """A top-level column, or a field of a struct."""
+
+    type: pa.DataType
+    nullable: bool
+    leaves: range
+
+
+class FileSchema:
+    def __init__(self, arrow: pa.Schema, parquet: pq.ParquetSchema, elements: Array) -> None:
+        self.arrow = arrow
+        self.leaves = [
+            _leaf(physical, parquet.column(number), *levels)
+            for number, (physical, *levels) in enumerate(_leaf_levels(elements))
+        ]
+        self.nodes: dict[ColumnPath, Node] = {}
+        self.repeated_names: set[ColumnPath] = set()
+        if self._add_nodes((), list(arrow), 0, nullable=False) != len(self.leaves):
+            raise Damaged("its schema is not one that Arrow can describe")
+
+    def _add_nodes(self, parent: ColumnPath, fields: list[pa.Field], first_leaf: int, nullable: bool) -> int:
+        for field in fields:
+            path, stop = (*parent, field.name), first_leaf + _count_leaves(field.type)
+            if path in self.nodes:
+                self.repeated_names.add(path)
+            self.nodes[path] = Node(field.type, nullable or field.nullable, range(first_leaf, stop))
+            if pa.types.is_struct(field.type):
+                self._add_nodes(path, list(field.type), first_leaf, nullable or field.nullable)
+            first_leaf = stop
+        return first_leaf
+
+
+def stores_as_is(leaf: Leaf, kind: pa.DataType, dtype: np.dtype[Any] | None) -> bool:
+    """Whether the leaf's plain bytes are values of Arrow type `kind`, as `dtype` or else as text."""
+    if dtype is None:
+        return leaf.physical == BYTE_ARRAY and types.is_text(kind)
+    if types.stored_dtype(kind) != dtype or pa.types.is_decimal(kind) or pa.types.is_null(kind):
+        return False
+    if pa.types.is_timestamp(kind) or pa.types.is_time(kind):
+        return leaf.unit == kind.unit and leaf.width == dtype.itemsize
+    wanted = {"b": (BOOLEAN,), "f": (FLOAT, DOUBLE, FIXED_LEN_BYTE_ARRAY)}.get(dtype.kind, (INT32, INT64))
+    return leaf.physical in wanted and leaf.width == dtype.itemsize
+
+
+def _leaf(physical: int, column: Any, max_level: int, element_level: int, lists: int) -> Leaf:
+    width = column.length if physical == FIXED_LEN_BYTE_ARRAY else _WIDTHS.get(physical, 0)
+    timed = column.logical_type.type in ("TIME", "TIMESTAMP")
+    unit = _UNITS.get(json.loads(column.logical_type.to_json())["timeUnit"]) if timed else None
+    return Leaf(physical, width, max_level, element_level, lists, unit)
+
+
+def _leaf_levels(elements: Array) -> Iterator[tuple[int, int, int, int]]:
+    """Each leaf's type and levels, from the schema's tree, which is listed depth first."""
+    root, *rest = elements.tolist()
+    # For each open group: its children still to come, and its levels.
+    groups = [[root[2], 0, 0, 0]]
+    for physical, repetition, children in rest:
+        while len(groups) > 1 and groups[-1][0] <= 0:
+            groups.pop()
+        groups[-1][0] -= 1
+        _, max_level, element_level, lists = groups[-1]
+        max_level += repetition in (_OPTIONAL, _REPEATED)
+        if repetition == _REPEATED:
+            element_level, lists = max_level, lists + 1
+        if physical >= 0 and children <= 0:
+            yield physical, max_level, element_level, lists
+        else:
+            groups.append([children, max_level, element_level, lists])
+        if len(groups) > MAX_NESTING:
+            raise Damaged(f"its schema nests deeper than the limit of {MAX_NESTING} levels")
+
+
+def check_nesting(elements: Array) -> None:
+    """PyArrow's parser recurses, so this comes before it."""
+    if not len(elements):
+        raise Damaged("its schema is empty")
+    for _ in _leaf_levels(elements):
+        pass
+
+
+def _count_leaves(kind: pa.DataType) -> int:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _count_leaves(kind.storage_type)
+    return sum(_count_leaves(kind.field(at).type) for at in range(kind.num_fields)) if pa.types.is_nested(kind) else 1

@@ -1,0 +1,87 @@
+"""What Arrow types mean to rowfeed."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+Dtype = np.dtype[Any]
+
+
+def plain(kind: pa.DataType) -> pa.DataType:
+    """The type of the values, where a column is dictionary-encoded."""
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def is_string(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_text(kind: pa.DataType) -> bool:
+    """Strings or bytes."""
+    binary = kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
+    return binary or is_string(kind)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
+
+
+def is_spark_vector(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and [field.name for field in kind] == ["type", "size", "indices", "values"]
+
+
+def number_dtype(kind: pa.DataType) -> Dtype | None:
+    """The NumPy type that a batch gives these values, if they are numbers."""
+    kind = plain(kind)
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool)
+    if pa.types.is_decimal(kind):
+        return np.dtype(np.float64)
+    if pa.types.is_floating(kind):
+        return np.dtype(f"f{kind.bit_width // 8}")
+    if pa.types.is_unsigned_integer(kind):
+        return np.dtype(f"u{kind.bit_width // 8}")
+    if pa.types.is_signed_integer(kind) or (pa.types.is_temporal(kind) and not pa.types.is_interval(kind)):
+        return np.dtype(f"i{kind.bit_width // 8}")
+    return None
+
+
+def stored_dtype(kind: pa.DataType) -> Dtype | None:
+    """The type in a window. As in Parquet, no integer is narrower than four bytes."""
+    dtype = number_dtype(kind)
+    if dtype is not None and dtype.kind in "iu" and dtype.itemsize < 4:
+        return np.dtype(f"{dtype.kind}4")
+    return dtype
+
+
+def unify(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """A type that holds both files' values unchanged, or None if the two really conflict."""
+    if first == second or pa.types.is_null(second):
+        return first
+    if pa.types.is_null(first):
+        return second
+    if pa.types.is_dictionary(first) or pa.types.is_dictionary(second):
+        values = unify(plain(first), plain(second))
+        both = pa.types.is_dictionary(first) and pa.types.is_dictionary(second)
+        return pa.dictionary(pa.int32(), values) if both and values is not None else values
+    if is_list(first) and is_list(second):
+        values = unify(first.value_type, second.value_type)
+        sizes = {getattr(kind, "list_size", -1) for kind in (first, second)}
+        return None if values is None else pa.list_(values, sizes.pop() if len(sizes) == 1 else -1)
+    if pa.types.is_struct(first) and pa.types.is_struct(second):
+        names = [field.name for field in first]
+        if sorted(names) != sorted(field.name for field in second):
+            return None
+        kinds = [unify(first.field(name).type, second.field(name).type) for name in names]
+        return None if any(kind is None for kind in kinds) else pa.struct(list(zip(names, kinds, strict=True)))
+    if is_text(first) and is_text(second) and is_string(first) == is_string(second):
+        return pa.large_string() if is_string(first) else pa.large_binary()
+    families = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_timestamp, pa.types.is_map)
+    if not any(family(first) and family(second) for family in families):
+        return None
+    try:
+        both = [pa.schema([("", kind)]) for kind in (first, second)]
+        return pa.unify_schemas(both, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return None

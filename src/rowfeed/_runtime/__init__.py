@@ -1,0 +1,1 @@
+"""Threads, processes, buffers and argument checks: nothing here knows about data formats."""

@@ -1,0 +1,1 @@
+"""Datasets: sets of rows that a loader can plan over."""

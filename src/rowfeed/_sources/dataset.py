@@ -1,0 +1,62 @@
+"""ParquetDataset."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from rowfeed._kernels.tables import Array
+from rowfeed._sources.catalog import usable
+from rowfeed._sources.table import FileTable
+from rowfeed._storage.listing import Paths, list_paths
+
+
+class ParquetDataset:
+    """Parquet files and their footers. Open it once to share it among loaders.
+
+    Args:
+        paths: A file, folder or glob pattern, or a list of them. A repeated path is read again.
+    """
+
+    def __init__(self, paths: Paths) -> None:
+        self._open(paths)
+        for column in self._table.catalog.flattened(self._table.catalog.top_level):
+            usable(column, absent_is_null=True)
+
+    def _open(self, paths: Paths) -> None:
+        self._table = FileTable(list_paths(paths))
+
+    @classmethod
+    def _of(cls, source: "ParquetDataset | Paths") -> "ParquetDataset":
+        """The dataset for a source argument. Files may conflict in columns that are never read."""
+        if isinstance(source, ParquetDataset):
+            return source
+        dataset = cls.__new__(cls)
+        dataset._open(source)
+        return dataset
+
+    def __len__(self) -> int:
+        return int(self._group_rows.sum())
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns' types over all files, with partition keys last."""
+        return pa.schema(
+            pa.field(column.name, column.type, column.nullable) for column in self._table.catalog.top_level
+        )
+
+    def __repr__(self) -> str:
+        index = self._table.index
+        return f"ParquetDataset({len(self):,} rows, {len(index.rows):,} row groups, {len(index.files):,} files)"
+
+    @property
+    def _group_rows(self) -> Array:
+        """[groups]: how many rows of each row group are selected."""
+        return self._table.index.rows
+
+    def _selected(self, group: int, start: int, stop: int) -> Array | None:
+        """The row numbers of a row group's selected rows `start` to `stop`. None if all are selected."""
+        return None
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        return {"rows": len(self), "data": self._table.fingerprint, "selection": "all rows"}

@@ -1,0 +1,40 @@
+"""Hashes of column values that no machine, file layout or library version changes.
+
+Users' embedding tables and splits depend on them, so they are frozen.
+"""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from rowfeed._kernels.hashes import hash_bytes
+from rowfeed._order.hashing import mix
+from rowfeed._parquet import types
+
+_NULL = 0x6E75_6C6C_6E75_6C6C
+
+
+def can_hash(kind: pa.DataType) -> bool:
+    return types.is_text(types.plain(kind)) or types.number_dtype(kind) is not None
+
+
+def hash_values(array: pa.Array) -> NDArray[np.uint64]:
+    """SplitMix64's mixer of an integer's 64 bits, a float's as float64, or text's FNV-1a hash."""
+    kind, words = array.type, np.zeros(len(array), np.uint64)
+    if array.null_count == len(array):
+        pass
+    elif pa.types.is_dictionary(kind):
+        known = hash_values(array.dictionary)[array.indices.fill_null(0).to_numpy()]
+        return np.where(array.is_valid().to_numpy(zero_copy_only=False), known, np.uint64(_NULL))
+    elif types.is_text(kind) or pa.types.is_decimal(kind):
+        text = (array.cast(pa.string()) if pa.types.is_decimal(kind) else array).cast(pa.large_binary())
+        _, offsets, data = text.buffers()
+        edges = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
+        hash_bytes(data.address if data else 0, edges.copy(), words)
+    elif pa.types.is_floating(kind):
+        values = array.cast(pa.float64()).fill_null(0).to_numpy() + 0.0
+        words = np.where(np.isnan(values), np.nan, values).view(np.uint64)
+    else:
+        plain = array if pa.types.is_boolean(kind) else array.view(pa.from_numpy_dtype(types.number_dtype(kind)))
+        words = plain.cast(pa.int64(), safe=False).fill_null(0).to_numpy().view(np.uint64)
+    return np.where(array.is_valid().to_numpy(zero_copy_only=False), mix(words), np.uint64(_NULL))

@@ -1,0 +1,51 @@
+"""What the rest of rowfeed knows of a place where files lie."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from rowfeed._errors import printable
+
+ByteRange = tuple[int, int]
+
+
+class Handle(Protocol):
+    """An open file. Any thread may read from it."""
+
+    # A descriptor that kernels can pread without the GIL, if there is one.
+    descriptor: int | None
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fill `buffer`, or as much of it as the file has left, and return the count."""
+
+    def close(self) -> None: ...
+
+
+class Store(Protocol):
+    def is_folder(self, path: str) -> bool: ...
+
+    def find(self, path: str) -> "StoredFile | None":
+        """The file at exactly this path."""
+
+    def walk(self, folder: str) -> Iterator["StoredFile"]:
+        """Every file at any depth, in any order."""
+
+    def open(self, file: "StoredFile", expected: Sequence[ByteRange] = ()) -> Handle:
+        """Open a file, which must not have changed. The `expected` ranges will soon be read."""
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    store: Store
+    path: str  # with "/" between its parts, and no credentials
+    size: int
+    version: str  # changes when the content does
+
+    def __str__(self) -> str:
+        return printable(self.path)
+
+
+def read_bytes(handle: Handle, offset: int, size: int) -> bytearray:
+    buffer = bytearray(size)
+    count = handle.read_into(memoryview(buffer), offset)
+    return buffer if count == size else buffer[:count]

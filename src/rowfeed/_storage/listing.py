@@ -1,0 +1,107 @@
+"""Turns the paths that a user gives into a list of files, in an order that no machine changes."""
+
+import fnmatch
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rowfeed._errors import printable
+from rowfeed._runtime.arguments import suggestion
+from rowfeed._storage.files import Store, StoredFile
+from rowfeed._storage.local import LocalStore
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+
+_WILDCARD = re.compile(r"[*?\[]")
+# The endings of files that some tool is still writing, or keeps beside the data.
+_LEFTOVER = re.compile(
+    r"(~|_\$folder\$|\.(crc|tmp|temp|part|partial|incomplete|inprogress|crdownload|_copying_|bak|lock))$", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What one path stands for."""
+
+    root: str  # the folder that names are relative to
+    files: list[StoredFile]
+    hidden: list[StoredFile]  # markers, logs and temporary files
+    named: bool  # the path is that of a file, so the user meant this very one
+
+
+def list_paths(paths: Paths) -> list[Listing]:
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
+    if isinstance(paths, bytes | dict | set | frozenset) or not isinstance(paths, Iterable):
+        raise TypeError(f"Expected a path or a list of paths, not a {type(paths).__name__}.")
+    store = LocalStore()
+    return [_list_path(store, _local_path(path)) for path in paths]
+
+
+def relative_names(listings: Sequence[Listing], files: Iterable[StoredFile]) -> list[str]:
+    """Each file's path below the folder that holds all listings, which stays when data moves."""
+    depth = len(os.path.commonprefix([listing.root.rstrip("/").split("/") for listing in listings]))  # noqa: RUF071
+    return ["/".join(file.path.split("/")[depth:]) for file in files]
+
+
+def natural_order(path: str) -> list[tuple[list[Any], str]]:
+    """A sort key that reads digits as numbers, so that part-2 comes before part-10."""
+    return [
+        ([int(run) if place % 2 else run for place, run in enumerate(re.split(r"([0-9]+)", name))], name)
+        for name in path.split("/")
+    ]
+
+
+def _local_path(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"Expected a path, not a {type(path).__name__}.")
+    text = os.fsdecode(path)
+    if not text:
+        raise ValueError("A path is empty. For the current folder, give '.'.")
+    return os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
+
+
+def _list_path(store: Store, path: str) -> Listing:
+    # A name that exists wins over its reading as a pattern, so brackets in names need no escape.
+    if file := store.find(path):
+        return Listing(posixpath.dirname(path), [file], [], named=True)
+    root, pattern = path, list[str]()
+    while not store.is_folder(root):
+        if not _WILDCARD.search(root):
+            raise FileNotFoundError(_missing(store, path))
+        root, name = posixpath.split(root)
+        pattern.insert(0, name)
+    files, hidden = list[StoredFile](), list[StoredFile]()
+    for file in sorted(store.walk(root), key=lambda file: natural_order(file.path)):
+        names = file.path[len(root) :].strip("/").split("/")
+        if any(map(_is_hidden, names)) or _LEFTOVER.search(names[-1]):
+            hidden.append(file)
+        elif _matches(names, pattern):
+            files.append(file)
+    if pattern and not files:
+        raise FileNotFoundError(f"No file matches {printable(path)}.")
+    return Listing(root, files, hidden, named=False)
+
+
+def _is_hidden(name: str) -> bool:
+    # Spark's rule: a partition folder such as _day=3 holds data.
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def _matches(names: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Whether the path, or a folder that it lies in, matches. "**" stands for any folders."""
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(_matches(names[skipped:], pattern[1:]) for skipped in range(len(names)))
+    return bool(names) and fnmatch.fnmatchcase(names[0], pattern[0]) and _matches(names[1:], pattern[1:])
+
+
+def _missing(store: Store, path: str) -> str:
+    folder, name = posixpath.split(path)
+    beside = os.listdir(folder) if isinstance(store, LocalStore) and store.is_folder(folder) else []
+    return f"There is no file or folder {printable(path)}.{suggestion(name, beside[:10_000])}"
