@@ -31,6 +31,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self.decoder = Decoder(reserve)
+        self.stage = reserve(kernels.STAGE_ROWS * BAND_BYTES)
         self._scratch = reserve(0)
 
     @property
@@ -164,7 +165,7 @@ class Filler:
             if picks is not None:
                 kernels.compact(columns, apart, count, picks, _INTEGERS[size])
             band = window.arena.bytes[window.blocks[number] + slot * count * size :]
-            kernels.transpose(band, columns, apart, count, rows, _INTEGERS[size])
+            kernels.transpose(band, columns, apart, count, rows, workspace.stage, _INTEGERS[size])
 
     def _fill_spans(self, window: Window, block: Block, bundle: list[Stretch], workspace: Workspace) -> None:
         """Lists and text go straight to the window where their size is known well enough."""

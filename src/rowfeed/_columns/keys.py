@@ -1,7 +1,7 @@
 """The keys of a batch: how each is cut from the buffers that a gather has filled."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -22,6 +22,7 @@ class Gathered:
     bounds: list[int]  # batch i is rows bounds[i] to bounds[i + 1]
     buffers: list[Array]  # flat
     starts: list[Array | None]  # for a buffer whose rows vary in width, where each begins
+    arrow_sizes: list[int] = field(default_factory=list)
 
 
 class Key(Protocol):
@@ -111,6 +112,7 @@ class ArrowKey:
 
     def batches(self, gathered: Gathered) -> Sequence[Any]:
         array = self.build(gathered)
+        gathered.arrow_sizes.append(array.nbytes)
         return [array.slice(start, stop - start) for start, stop in pairwise(gathered.bounds)]
 
     def __str__(self) -> str:

@@ -86,7 +86,8 @@ def checked_value(argument: str, value: Any, dtype: Dtype, column: str) -> Any:
 
 
 def bits_of(value: Any, dtype: Dtype) -> int:
-    return int.from_bytes(np.array(value, dtype).tobytes().ljust(8, b"\0"), "little", signed=True)
+    """An int64 that holds the value as often as it fits."""
+    return int(np.full(8 // dtype.itemsize, value, dtype).view(np.int64)[0])
 
 
 def gathered_dtype(dtype: Dtype, sources: list[Numbers], computed: bool = False) -> Dtype:

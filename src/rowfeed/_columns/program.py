@@ -1,5 +1,6 @@
 """A gather program: the buffers of a batch, and the steps that fill them from a window's fields."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +12,15 @@ from rowfeed._columns.keys import BadText, Gathered, Key
 from rowfeed._columns.window import Segment
 from rowfeed._errors import DataError
 from rowfeed._kernels import gather as kernels
+from rowfeed._kernels.casts import list_cast, scalar_cast
 from rowfeed._kernels.tables import SPAN_BYTES, Array, address_of
 from rowfeed._parquet.types import Dtype
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._sources.table import FileTable
 
 _BYTE = np.dtype(np.uint8)
+# Buffers with rows up to this size are put together in scratch.
+_STAGED_ROW_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -72,21 +76,27 @@ class Program:
         self.blocks = lay_out(draft.fields, table)
         self._homes = {field: (block, place) for block in self.blocks for place, field in enumerate(block.fields)}
         self._steps, self._fields_of_step = self._compile()
-        self.fixed_row_bytes = sum(buffer.row_width * buffer.dtype.itemsize for buffer in draft.buffers)
-
-    def block_of(self, field: Field) -> Block:
-        return self._homes[field][0]
+        self._row_bytes = [buffer.row_width * buffer.dtype.itemsize for buffer in draft.buffers]
+        self._stages, self._scratch_bytes = list[int](), kernels.MOVES_BYTES
+        for size in self._row_bytes:
+            staged = 0 < size <= _STAGED_ROW_BYTES
+            self._stages.append(self._scratch_bytes if staged else 0)
+            self._scratch_bytes += kernels.BLOCK_ROWS * size if staged else 0
+        # A field's number stands for it while gathering, since it is cheaper to hash.
+        self._layouts = [
+            buffer.varies_with and (self._homes[buffer.varies_with[0]][0].number, buffer.varies_with[1])
+            for buffer in draft.buffers
+        ]
 
     def _compile(self) -> tuple[Array, list[list[Field]]]:
         """The table of steps, in which neighbours in both the band and the buffer are one step."""
         table = np.zeros(len(self._draft.steps), kernels.STEP)
         fields: list[list[Field]] = []
-        prefetched = set[int]()
         for step in self._draft.steps:
             row = table[len(fields)]
             self._describe(row, step)
             last = table[len(fields) - 1]
-            same = ("kind", "block", "buffer", "convert", "bits", "no_nulls")
+            same = ("kind", "block", "buffer", "cast", "bits", "no_nulls")
             if (
                 fields
                 and step.kind in (kernels.SCALARS, kernels.SCALAR_NULLS, kernels.ONES)
@@ -96,8 +106,6 @@ class Program:
             ):
                 last["count"] += row["count"]
             else:
-                row["prefetch"] = step.kind in (kernels.SCALARS, kernels.LIST) and row["block"] not in prefetched
-                prefetched.update([row["block"]] if row["prefetch"] else [])
                 fields.append([])
             fields[-1] += [step.field] if step.field else []
         return table[: len(fields)], fields
@@ -107,7 +115,7 @@ class Program:
         for name in ("kind", "buffer", "column", "count", "bits", "dense", "no_nulls", "pad_left", "keep_last"):
             row[name] = getattr(step, name)
         row["width"], row["block"], row["stride"] = dtype.itemsize, 0, 1
-        row["offset"] = row["source_width"] = row["convert"] = 0
+        row["offset"] = row["source_width"] = row["cast"] = 0
         if step.field is None:
             return
         block, place = self._homes[step.field]
@@ -117,7 +125,9 @@ class Program:
             row["block"], row["stride"], source = block.number + 1, block.presence_stride, np.dtype(bool)
         row["source_width"], row["offset"] = source.itemsize, place * source.itemsize
         if step.kind in (kernels.SCALARS, kernels.LIST):
-            row["convert"] = kernels.converter(source.str[1:], dtype.str[1:]).address
+            row["cast"] = (scalar_cast if step.kind == kernels.SCALARS else list_cast)(
+                source.str[1:], dtype.str[1:]
+            ).address
 
     def gather(
         self, segments: Sequence[Segment], bounds: list[int], pool: BufferPool
@@ -125,23 +135,19 @@ class Program:
         """Each key's values in the batches that `bounds` cut from these rows, and the bytes they take."""
         for segment in segments:
             _raise_failure(segment)
-        table = np.array([_segment_row(segment) for segment in segments], kernels.SEGMENT)
-        layouts: dict[tuple[Field, bool], Array] = {}
-        gathered = Gathered(segments, bounds, [], [])
-        places = []
-        for buffer in self._draft.buffers:
-            starts = None
-            if buffer.varies_with:
-                if buffer.varies_with not in layouts:
-                    layouts[buffer.varies_with] = self._lay_out(table, bounds, *buffer.varies_with)
-                starts = layouts[buffer.varies_with]
-            values = bounds[-1] * buffer.row_width if starts is None else int(starts[-1])
-            array = pool.lend(values * buffer.dtype.itemsize).view(buffer.dtype)
-            gathered.buffers.append(array)
-            gathered.starts.append(starts)
-            places.append((address_of(array), buffer.row_width, 0 if starts is None else address_of(starts)))
-        scratch = kernels.new_scratch()
-        fault, step, row = kernels.gather(self._steps, table, np.array(places, kernels.BUFFER), address_of(scratch))
+        table = _table([number for segment in segments for number in _segment_row(segment)], kernels.SEGMENT)
+        layouts = {layout: _lay_out(table, bounds, *layout) for layout in set(self._layouts) if layout}
+        gathered = Gathered(segments, bounds, [], [layout and layouts[layout] for layout in self._layouts])
+        places: list[int] = []
+        for buffer, starts, row_bytes, stage in zip(
+            self._draft.buffers, gathered.starts, self._row_bytes, self._stages, strict=True
+        ):
+            size = bounds[-1] * row_bytes if starts is None else int(starts[-1]) * buffer.dtype.itemsize
+            values, start = pool.lend(size, buffer.dtype)
+            gathered.buffers.append(values)
+            places += start, row_bytes, 0 if starts is None else address_of(starts), stage
+        scratch = np.empty(self._scratch_bytes, np.uint8)
+        fault, step, row = kernels.gather(self._steps, table, _table(places, kernels.BUFFER), address_of(scratch))
         if fault:
             raise self._explain(fault, step, segments, row)
         if any(segment.window is None for segment in segments):
@@ -152,23 +158,18 @@ class Program:
             varies_with = self._draft.buffers[error.args[0]].varies_with
             assert varies_with
             raise self._error(segments, error.args[1], varies_with[0], "the string is not valid UTF-8.") from None
-        return values_by_key, sum(array.nbytes for array in gathered.buffers)
-
-    def _lay_out(self, segments: Array, bounds: list[int], field: Field, padded: bool) -> Array:
-        starts = np.empty(bounds[-1] + 1, np.int64)
-        kernels.lay_out(segments, self.block_of(field).number, np.array(bounds), padded, starts)
-        return starts
+        return values_by_key, sum([values.nbytes for values in gathered.buffers] + gathered.arrow_sizes)
 
     def _blank_padding(self, gathered: Gathered) -> None:
         row = 0
         for window, start, stop in gathered.segments:
             first, row = row, row + stop - start
-            for buffer, array, starts in zip(self._draft.buffers, gathered.buffers, gathered.starts, strict=True):
+            for buffer, values, starts in zip(self._draft.buffers, gathered.buffers, gathered.starts, strict=True):
                 if window is None:
                     low, high = (
                         (first * buffer.row_width, row * buffer.row_width) if starts is None else starts[[first, row]]
                     )
-                    array[low:high].reshape(row - first, -1)[:] = buffer.blank if high > low else 0
+                    values[low:high].reshape(row - first, -1)[:] = buffer.blank if high > low else 0
 
     def _explain(self, fault: int, number: int, segments: Sequence[Segment], row: int) -> DataError:
         """Look at the row where a step stopped, to name the column and the value."""
@@ -208,6 +209,16 @@ def holds(dtype: Dtype, value: float) -> bool:
             return value != value or float(dtype.type(value)) == value
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return low <= value <= high and int(value) == value
+
+
+def _table(numbers: list[int], record: Dtype) -> Array:
+    return np.frombuffer(array("q", numbers), record)
+
+
+def _lay_out(segments: Array, bounds: list[int], block: int, padded: bool) -> Array:
+    starts = np.empty(bounds[-1] + 1, np.int64)
+    kernels.lay_out(segments, block, np.array(bounds), padded, starts)
+    return starts
 
 
 def _segment_row(segment: Segment) -> tuple[int, int, int, int]:

@@ -30,15 +30,15 @@ class ParquetRows:
             if field.column
             for leaf in table.catalog.leaves(field.column)
         }
-        self.nominal_row_bytes = 16 + sum(-(-table.extent(leaf).bytes // rows) + 1 for leaf in leaves.values())
+        row_bytes = 16 + sum(-(-table.extent(leaf).bytes // rows) + 1 for leaf in leaves.values())
+        self.nominal_size = row_bytes, len(leaves)
 
-        self.window_row_bytes, self.batch_row_bytes = 4.0, float(self.program.fixed_row_bytes)
+        self.window_row_bytes = 4.0
         for block in self.program.blocks:
             self.window_row_bytes += block.stride + block.presence_stride
             if block.form != SCALAR and (column := block.fields[0].column):
                 size = table.extent(column).bytes / rows
                 self.window_row_bytes += size * (1 + (block.presence and block.form != OBJECT) / block.width)
-                self.batch_row_bytes += size
 
     def filler(self, workspaces: Workspaces, tally: Tally) -> Filler:
         return Filler(self.dataset, self.program.blocks, workspaces, tally)

@@ -218,7 +218,7 @@ def _decode_page(
         done = skip = nulls = 0
         while done < stop:
             size = min(first - done, 1 << 20) if done < first else count
-            look_up(coded, coded_at, coded_end, bits, done, size, identity, full + 1, levels, 0, np.uint8)
+            look_up(coded, coded_at, coded_end, bits, done, size, identity, full + 1, levels, 0, 1)
             present = nulls = 0
             for index in range(size):
                 level = load(levels, index, np.uint8)

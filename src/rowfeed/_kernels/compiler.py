@@ -5,11 +5,11 @@ differ with bounds checks on, so they are cached in a folder that is named after
 """
 
 import functools
+import gc
 import hashlib
 import os
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,7 +24,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without Numba's runtime, arrays are not reference-counted, which halves the time to compile.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
-_announced = threading.Lock()
 
 
 def kernel(function: Function) -> Function:
@@ -103,15 +102,30 @@ def _cache_roots() -> Iterator[Path]:
                 yield private
 
 
-class _Announcer(event.Listener):
+class _CompileWatcher(event.Listener):  # type: ignore[misc]
+    """Says why the first run is slow, and shortens it: Numba makes so many objects that full
+    garbage collections would take a fifth of its time. It compiles on one thread at a time."""
+
+    def __init__(self) -> None:
+        self._announced = False
+        self._thresholds: list[tuple[int, int, int]] = []
+
     def on_start(self, started: Any) -> None:
-        ours = str(started.data["dispatcher"].py_func.__module__).startswith("rowfeed.")
-        if ours and _announced.acquire(blocking=False):
-            later = "later runs reuse them" if _cache_folder() else "set NUMBA_CACHE_DIR to keep them"
-            print(f"rowfeed: compiling kernels, which takes a few seconds; {later}.", file=sys.stderr)
+        if _is_ours(started):
+            if not self._announced:
+                later = "later runs reuse them" if _cache_folder() else "set NUMBA_CACHE_DIR to keep them"
+                print(f"rowfeed: compiling kernels, which takes some seconds; {later}.", file=sys.stderr)
+            self._announced = True
+            self._thresholds.append(gc.get_threshold())
+            gc.set_threshold(50_000, 10, 1000)
 
     def on_end(self, ended: Any) -> None:
-        pass
+        if _is_ours(ended):
+            gc.set_threshold(*self._thresholds.pop())
 
 
-event.register("numba:compile", _Announcer())
+def _is_ours(compilation: Any) -> bool:
+    return str(compilation.data["dispatcher"].py_func.__module__).startswith("rowfeed.")
+
+
+event.register("numba:compile", _CompileWatcher())

@@ -23,6 +23,7 @@ CHUNK = record(
 )
 ELEMENT = record("physical", "repetition", "children")
 FIELDS = 18
+_MAX_COUNT = 1 << 40
 
 
 @kernel
@@ -52,7 +53,7 @@ def outline(data: Array, found: Array) -> tuple[int, int, int, int, int, int, in
 
 @kernel
 def read_tables(
-    data: Array, found: Array, schema_at: int, at: int, elements: Array, rows: Array, chunks: Array
+    data: Array, found: Array, schema_at: int, at: int, data_size: int, elements: Array, rows: Array, chunks: Array
 ) -> None:
     """Fill `elements`, `rows[group]` and `chunks[group, leaf]`."""
     end = len(data)
@@ -82,22 +83,15 @@ def read_tables(
             chunk["offset_index"], chunk["offset_index_size"] = column[4], column[5]
             read_struct(data, meta[12], end, statistics)
             chunk["nulls"] = statistics[3]
+            if rows[index] and not (chunk["start"] >= 0 and 0 <= meta[7] <= data_size - chunk["start"]):
+                raise Damaged("a column chunk lies outside the file, which may have lost bytes")
+            if rows[index] and not (rows[index] <= meta[5] <= _MAX_COUNT and 0 <= meta[6] <= _MAX_COUNT):
+                raise Damaged("a column chunk has an impossible size or number of values")
             count, _, listed = items(data, meta[2], end)
             chunk["encodings"] = 0
             for _ in range(count):
                 encoding, listed = integer(data, listed, end)
                 chunk["encodings"] |= 1 << (encoding & 31)
-
-
-@kernel
-def check_tables(rows: Array, chunks: Array, data_size: int, max_count: int) -> None:
-    for group in range(len(rows)):
-        for leaf in range(chunks.shape[1] if rows[group] else 0):
-            chunk = chunks[group, leaf]
-            if chunk["start"] < 0 or not 0 <= chunk["size"] <= data_size - chunk["start"]:
-                raise Damaged("a column chunk lies outside the file, which may have lost bytes")
-            if not (rows[group] <= chunk["values"] <= max_count and 0 <= chunk["raw_size"] <= max_count):
-                raise Damaged("a column chunk has an impossible size or number of values")
 
 
 def new_field_buffer() -> Array:

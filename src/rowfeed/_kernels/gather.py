@@ -1,19 +1,19 @@
 """Gathers rows from windows into batch buffers, stacking, casting and padding on the way.
 
 A gather is a small program: a table of steps, run on a few dozen rows at a time so that each
-window row is fetched from memory once. Casts are C functions, compiled only for the pairs of types
-that are used. All addresses here come from our own tables, never from a file.
+window row is fetched from memory once. Narrow rows are put together in scratch, and then written
+out in whole cache lines. All addresses here come from our own tables, never from a file.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
 
-from rowfeed._kernels.compiler import brief_kernel, helper, kernel, routine
+from rowfeed._kernels.casts import COUNT, MOVE_BYTES, SOURCE, SOURCE_STRIDE, STREAM_BYTES, TARGET, TARGET_STRIDE
+from rowfeed._kernels.compiler import brief_kernel, helper, kernel
 from rowfeed._kernels.memory import call, load, move, prefetch, set_bytes, store
-from rowfeed._kernels.tables import NULL_LENGTH, SPAN_BYTES, SPAN_LENGTH, SPAN_PRESENCE, Array, record
-from rowfeed._kernels.vectors import LANES, convert_eight, convert_one
+from rowfeed._kernels.tables import NULL_LENGTH, SPAN_BYTES, SPAN_LENGTH, SPAN_PRESENCE, SPAN_START, Array, record
+from rowfeed._kernels.vectors import LINE, stream, stream_word
 
 SCALARS, SCALAR_NULLS, ONES, LIST, LIST_NULLS, LIST_MASK, ROW_MASK, STANDARDIZE = range(8)
 NO_FAULT, CHANGED_VALUE, NULL_VALUE, WRONG_LENGTH = range(4)
@@ -30,122 +30,92 @@ STEP = record(
     "column",
     "width",
     "count",  # values per row; -1 where the buffer's layout gives each row's
-    "convert",
-    "bits",  # the value for padding or nulls; for STANDARDIZE, the address of means and scales
+    "cast",
+    "bits",  # for padding or nulls, repeated to fill 64 bits; for STANDARDIZE, the moments' address
     "dense",  # a list must have exactly `count` values
     "no_nulls",  # a null is a fault
-    "prefetch",  # set on the first step that reads a block
     "pad_left",
     "keep_last",
 )
 # Rows of one window. `order` is the address of their int32 slots, or 0 for rows of padding.
 SEGMENT = record("window", "blocks", "order", "rows")
-# `starts` is the address of each row's int64 offset in values, or 0 if all have `row_width`.
-BUFFER = record("address", "row_width", "starts")
+BUFFER = record(
+    "address",
+    "row_bytes",
+    "starts",  # where rows vary in width, the address of each row's int64 offset, in values
+    "stage",  # the offset in scratch where its rows are put together, or 0 to write them in place
+)
 
-_BLOCK = 32
-_LINE = 64
-
-
-@functools.cache
-def converter(old: str, new: str) -> Any:
-    """The C function that casts values for `gather`, between types such as "i4" and "f8"."""
-    old_width, new_width = int(old[1]), int(new[1])
-
-    def convert(moves: int, rows: int, _c: int, _d: int) -> int:
-        for row in range(rows):
-            target, source = load(moves, row * 24, np.int64), load(moves, row * 24 + 8, np.int64)
-            count, changed = load(moves, row * 24 + 16, np.int64), 0
-            if count >= 4 * LANES:
-                following = load(moves, min(row + 1, rows - 1) * 24 + 8, np.int64)
-                for place in range(0, count - 2 * LANES, 2 * LANES):
-                    prefetch(following + place * old_width)
-                    to, start = target + place * new_width, source + place * old_width
-                    changed |= convert_eight(to, start, old, new)
-                    changed |= convert_eight(to + LANES * new_width, start + LANES * old_width, old, new)
-                place = count - 2 * LANES
-            else:
-                place = 0
-            if count >= LANES:
-                while place < count:
-                    # The last eight overlap those before them.
-                    place = min(place, count - LANES)
-                    changed |= convert_eight(target + place * new_width, source + place * old_width, old, new)
-                    place += LANES
-            while place < count:
-                changed |= convert_one(target + place * new_width, source + place * old_width, old, new)
-                place += 1
-            if changed:
-                return row
-        return -1
-
-    # Numba names machine code and cache files after the function.
-    convert.__qualname__ = f"convert_{old}_{new}"
-    return routine(convert)
+BLOCK_ROWS = 32
+# Scratch starts with the arguments for casts.
+MOVES_BYTES = BLOCK_ROWS * MOVE_BYTES
 
 
 @helper
-def _fill(target: int, count: int, width: int, bits: int) -> None:
-    if bits == 0 or width == 1:
-        set_bytes(target, 0, count * width, bits)
-    elif width == 8:
-        for place in range(count):
-            store(target, place * 8, np.int64, bits)
-    elif width == 4:
-        for place in range(count):
-            store(target, place * 4, np.int32, bits)
-    else:
-        for place in range(count):
-            store(target, place * 2, np.uint16, bits)
+def _fill(target: int, size: int, bits: int) -> None:
+    """Fill `size` bytes with the values that `bits` repeats."""
+    at = 0
+    while at < size:
+        if (target + at) % LINE == 0 and size - at >= STREAM_BYTES:
+            while at + LINE <= size:
+                stream_word(target + at, bits)
+                at += LINE
+        elif (target + at) % 8 == 0 and at + 8 <= size:
+            store(target, at, np.int64, bits)
+            at += 8
+        else:
+            store(target, at, np.uint8, bits >> at % 8 * 8)
+            at += 1
 
 
 @helper
-def _fill_absent(target: int, presence: int, count: int, width: int, bits: int, no_nulls: int) -> bool:
+def _fill_absent(target: int, presence: int, count: int, step: Any) -> bool:
     """Returns False at an absent value that may not be filled."""
     for place in range(count):
         if not load(presence, place, np.uint8):
-            if no_nulls:
+            if step["no_nulls"]:
                 return False
-            _fill(target + place * width, 1, width, bits)
+            _fill(target + place * step["width"], step["width"], step["bits"])
     return True
 
 
 @helper
-def _list_rows(step: Any, buffer: Any, window: int, spans: int, order: int, first: int, rows: int, moves: int) -> int:
+def _list_rows(
+    step: Any, target: int, row_bytes: int, starts: int, window: int, spans: int, order: int, rows: int, moves: int
+) -> int:
     """Run a step on list rows. Returns -1, or the row of a fault."""
-    kind, width, bits = step["kind"], step["width"], step["bits"]
+    kind, width = step["kind"], step["width"]
     for row in range(rows):
         span = spans + load(order, row * 4, np.int32) * SPAN_BYTES
-        length, room = load(span, SPAN_LENGTH, np.int64), step["count"]
-        start = (first + row) * buffer["row_width"] + step["column"]
+        length, presence = load(span, SPAN_LENGTH, np.int64), load(span, SPAN_PRESENCE, np.int64)
+        to, room = target + row * row_bytes, step["count"]
         if room < 0:
-            start = load(buffer["starts"], (first + row) * 8, np.int64)
-            room = load(buffer["starts"], (first + row + 1) * 8, np.int64) - start
-        target, count = buffer["address"] + start * width, min(max(length, 0), room)
+            to = target + load(starts, row * 8, np.int64) * width
+            room = load(starts, row * 8 + 8, np.int64) - load(starts, row * 8, np.int64)
+        count = min(max(length, 0), room)
         skipped = max(length - count, 0) if step["keep_last"] else 0
-        values = target + (room - count) * width if step["pad_left"] else target
-        presence = load(span, SPAN_PRESENCE, np.int64)
+        values = to + (room - count) * width if step["pad_left"] else to
         if kind == ROW_MASK:
-            store(target, 0, np.uint8, length != NULL_LENGTH)
+            store(to, 0, np.uint8, length != NULL_LENGTH)
         elif kind == LIST_NULLS:
             if step["no_nulls"] and step["dense"] and length == NULL_LENGTH:
                 return row
-            marks = window + presence + skipped
-            if presence >= 0 and not _fill_absent(values, marks, count, width, bits, step["no_nulls"]):
+            if presence >= 0 and not _fill_absent(values, window + presence + skipped, count, step):
                 return row
         else:
-            if count < room:
-                _fill(target if step["pad_left"] else target + count * width, room - count, width, bits)
+            _fill(to if step["pad_left"] else to + count * width, (room - count) * width, step["bits"])
             if kind == LIST:
-                if step["dense"] and length not in (room, NULL_LENGTH):
+                if step["dense"] and length != room and length != NULL_LENGTH:
                     return row
-                store(moves, row * 24, np.int64, values)
-                store(moves, row * 24 + 8, np.int64, window + load(span, 0, np.int64) + skipped * step["source_width"])
-                store(moves, row * 24 + 16, np.int64, count)
+                source = window + load(span, SPAN_START, np.int64) + skipped * step["source_width"]
+                prefetch(source)
+                store(moves, row * MOVE_BYTES + TARGET, np.int64, values)
+                store(moves, row * MOVE_BYTES + SOURCE, np.int64, source)
+                store(moves, row * MOVE_BYTES + COUNT, np.int64, count)
             elif presence >= 0:
                 move(values, 0, window, presence + skipped, count)
             else:
-                set_bytes(values, 0, count, 1)
+                _fill(values, count, 0x0101_0101_0101_0101)
     return -1
 
 
@@ -160,55 +130,62 @@ def _standardize(target: int, count: int, width: int, moments: int) -> None:
 
 
 @kernel
-def gather(steps: Array, segments: Array, buffers: Array, moves: int) -> tuple[int, int, int]:
-    """Returns a fault, with its step and row. `moves` is the address of scratch for 32 rows."""
+def gather(steps: Array, segments: Array, buffers: Array, scratch: int) -> tuple[int, int, int]:
+    """Returns a fault, with its step and row."""
     first = 0
-    for segment in segments:
-        window, total = segment["window"], segment["rows"]
-        for done in range(0, total if segment["order"] else 0, _BLOCK):
-            rows, order = min(_BLOCK, total - done), segment["order"] + done * 4
-            ahead = min(_BLOCK, total - done - rows)
+    for index in range(len(segments)):
+        segment = segments[index]
+        window, order, stop = segment["window"], segment["order"], first + segment["rows"]
+        while order and first < stop:
+            rows = min(BLOCK_ROWS, stop - first)
+            ahead = min(BLOCK_ROWS, stop - first - rows)
             for number in range(len(steps)):
                 step = steps[number]
-                kind, count, width, stride = step["kind"], step["count"], step["width"], step["stride"]
-                buffer = buffers[step["buffer"]]
-                block = window + load(segment["blocks"], step["block"] * 8, np.int64)
-                row_bytes = buffer["row_width"] * width
-                target = buffer["address"] + (first + done) * row_bytes + step["column"] * width
-                if LIST <= kind <= ROW_MASK:
-                    faulty = _list_rows(step, buffer, window, block, order, first + done, rows, moves)
-                    if faulty >= 0:
-                        return (WRONG_LENGTH if kind == LIST else NULL_VALUE), number, first + done + faulty
-                elif kind == SCALARS:
-                    for row in range(rows):
-                        source = block + load(order, row * 4, np.int32) * stride + step["offset"]
-                        store(moves, row * 24, np.int64, target + row * row_bytes)
-                        store(moves, row * 24 + 8, np.int64, source)
-                        store(moves, row * 24 + 16, np.int64, count)
+                kind, count, buffer = step["kind"], step["count"], buffers[step["buffer"]]
+                source = window + load(segment["blocks"], step["block"] * 8, np.int64) + step["offset"]
+                row_bytes = buffer["row_bytes"]
+                target = scratch + buffer["stage"] if buffer["stage"] else buffer["address"] + first * row_bytes
+                target += step["column"] * step["width"]
+                fault, row = CHANGED_VALUE, -1
+                if kind == SCALARS:
+                    store(scratch, TARGET, np.int64, target)
+                    store(scratch, TARGET_STRIDE, np.int64, row_bytes)
+                    store(scratch, SOURCE, np.int64, source)
+                    store(scratch, SOURCE_STRIDE, np.int64, step["stride"])
+                    store(scratch, COUNT, np.int64, count)
+                    row = call(step["cast"], scratch, rows, order, ahead)
+                elif LIST <= kind <= ROW_MASK:
+                    starts = buffer["starts"] + first * 8
+                    row = _list_rows(step, target, row_bytes, starts, window, source, order, rows, scratch)
+                    if row >= 0:
+                        fault = WRONG_LENGTH if kind == LIST else NULL_VALUE
+                    elif kind == LIST:
+                        row = call(step["cast"], scratch, rows, buffer["stage"] == 0, 0)
                 else:
-                    for row in range(rows):
-                        if kind == ONES:
-                            set_bytes(target, row * row_bytes, count, 1)
-                        elif kind == STANDARDIZE:
-                            _standardize(target + row * row_bytes, count, width, step["bits"])
-                        else:
-                            marks = block + load(order, row * 4, np.int32) * stride + step["offset"]
-                            if not _fill_absent(
-                                target + row * row_bytes, marks, count, width, step["bits"], step["no_nulls"]
-                            ):
-                                return NULL_VALUE, number, first + done + row
-                if kind in (SCALARS, LIST):
-                    last = stride - 1 if _LINE % stride else 0
-                    for row in range(ahead if step["prefetch"] else 0):
-                        source = block + load(order, (rows + row) * 4, np.int32) * stride
-                        prefetch(source)
-                        if last:
-                            prefetch(source + last)
-                    faulty = call(step["convert"], moves, rows, 0, 0)
-                    if faulty >= 0:
-                        return CHANGED_VALUE, number, first + done + faulty
-        first += total
+                    fault, row = NULL_VALUE, _other_rows(step, target, row_bytes, source, order, rows)
+                if row >= 0:
+                    return fault, number, first + row
+            for number in range(len(buffers)):
+                buffer = buffers[number]
+                if buffer["stage"]:
+                    size = buffer["row_bytes"]
+                    stream(buffer["address"] + first * size, scratch + buffer["stage"], rows * size)
+            first, order = first + rows, order + rows * 4
+        first = stop
     return NO_FAULT, 0, 0
+
+
+@helper
+def _other_rows(step: Any, target: int, row_bytes: int, source: int, order: int, rows: int) -> int:
+    for row in range(rows):
+        to = target + row * row_bytes
+        if step["kind"] == ONES:
+            set_bytes(to, 0, step["count"], 1)
+        elif step["kind"] == STANDARDIZE:
+            _standardize(to, step["count"], step["width"], step["bits"])
+        elif not _fill_absent(to, source + load(order, row * 4, np.int32) * step["stride"], step["count"], step):
+            return row
+    return -1
 
 
 @brief_kernel
@@ -233,7 +210,3 @@ def lay_out(segments: Array, block: int, bounds: Array, padded: bool, starts: Ar
             longest = max(longest, starts[row + 1])
         for row in range(bounds[batch], bounds[batch + 1]):
             starts[row + 1] = starts[row] + (longest if padded else starts[row + 1])
-
-
-def new_scratch() -> Array:
-    return np.empty(_BLOCK * 3, np.int64)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rowfeed._kernels.compiler import helper
-from rowfeed._kernels.memory import byte_width, load, store
+from rowfeed._kernels.memory import byte_width, load, move, store
 from rowfeed._kernels.tables import SPAN_BYTES, Array, Damaged
 from rowfeed._kernels.thrift import varint
 
@@ -41,6 +41,25 @@ def is_constant(data: Array, at: int, end: int, bits: int, count: int, value: in
 
 
 @helper
+def _unpack(
+    data: Array, bit: int, bits: int, table: Array, entries: int, target: Array, out: int, stop: int, kind: Any
+) -> tuple[int, int]:
+    """The hot loop of `look_up`: eight values a turn, two from each load. Returns where it stopped."""
+    width, mask = byte_width(kind), (1 << bits) - 1
+    while out + 8 * width <= stop:
+        for place in range(0, 8 * width, 2 * width):
+            word = load(data, bit >> 3, np.int64) >> (bit & 7)
+            one, other = word & mask, (word >> bits) & mask
+            if one >= entries or other >= entries:
+                return out, bit - place // width * bits
+            store(target, out + place, kind, load(table, one * width, kind))
+            store(target, out + place + width, kind, load(table, other * width, kind))
+            bit += 2 * bits
+        out += 8 * width
+    return out, bit
+
+
+@helper
 def look_up(
     data: Array,
     at: int,
@@ -52,54 +71,49 @@ def look_up(
     entries: int,
     target: Array,
     out: int,
-    kind: Any,
+    width: int,
 ) -> None:
-    """Write `table[value]`, of integer type `kind`, for `count` values after the first `skip`."""
-    mask = (1 << bits) - 1
-    width = byte_width(kind)
+    """Write `table[value]`, which is `width` bytes, for `count` values after the first `skip`.
+
+    Outside the hot loop, values move as eight bytes whatever their width, which is quick to compile.
+    """
+    mask, last_word = (1 << bits) - 1, out + count * width - 8
     while count > 0:
         length, repeated, start, at = next_run(data, at, end, bits)
         taken = min(length - skip, count)
         if taken <= 0:
             skip -= length
             continue
-        stop = out + taken * width
+        stop, bit = out + taken * width, start * 8 + skip * bits
+        roomy = min(stop - width, last_word)
+        if repeated >= entries:
+            raise Damaged("a dictionary index or level is out of range")
         if repeated != PACKED:
-            if repeated >= entries:
-                raise Damaged("a dictionary index or level is out of range")
-            value = load(table, repeated * width, kind)
-            for place in range(taken):
-                store(target, out + place * width, kind, value)
-            out = stop
-        bit = start * 8 + skip * bits
-        # One load holds 57 bits at any alignment, which is enough for four or two values.
-        if bits <= 14:
-            while out + 4 * width <= stop:
-                word = load(data, bit >> 3, np.int64) >> (bit & 7)
-                for _ in range(4):
-                    if word & mask >= entries:
-                        raise Damaged("a dictionary index or level is out of range")
-                    store(target, out, kind, load(table, (word & mask) * width, kind))
-                    word >>= bits
-                    out += width
-                bit += 4 * bits
-        elif bits <= 28:
-            while out + 2 * width <= stop:
-                word = load(data, bit >> 3, np.int64) >> (bit & 7)
-                for _ in range(2):
-                    if word & mask >= entries:
-                        raise Damaged("a dictionary index or level is out of range")
-                    store(target, out, kind, load(table, (word & mask) * width, kind))
-                    word >>= bits
-                    out += width
-                bit += 2 * bits
+            value = load(table, repeated * width, np.int64)
+            while out <= roomy:
+                store(target, out, np.int64, value)
+                out += width
+        elif width == 4 and bits <= 28:
+            out, bit = _unpack(data, bit, bits, table, entries, target, out, stop, np.int32)
+        elif width == 8 and bits <= 28:
+            out, bit = _unpack(data, bit, bits, table, entries, target, out, stop, np.int64)
+        elif width == 1 and bits == 1:
+            # A mask of nulls. The table is the identity, and a multiplication spreads bits to bytes.
+            while out <= roomy - 7:
+                byte = (load(data, bit >> 3, np.uint16) >> (bit & 7)) & 0xFF
+                store(target, out, np.int64, ((byte & 0x7F) * 0x2_0408_1020_4081 | byte << 49) & 0x101_0101_0101_0101)
+                out, bit = out + 8, bit + 8
         while out < stop:
-            index = (load(data, bit >> 3, np.int64) >> (bit & 7)) & mask
-            if index >= entries:
-                raise Damaged("a dictionary index or level is out of range")
-            store(target, out, kind, load(table, index * width, kind))
-            out += width
-            bit += bits
+            index = repeated
+            if repeated == PACKED:
+                index = (load(data, bit >> 3, np.int64) >> (bit & 7)) & mask
+                if index >= entries:
+                    raise Damaged("a dictionary index or level is out of range")
+            if out <= last_word:
+                store(target, out, np.int64, load(table, index * width, np.int64))
+            else:
+                move(target, out, table, index * width, width)
+            out, bit = out + width, bit + bits
         skip, count = 0, count - taken
 
 

@@ -142,3 +142,15 @@ def prefetch(typing: Any, start: Any) -> Any:
         builder.call(hint, [builder.inttoptr(args[0], BYTE.as_pointer()), for_reading, keep_near, is_data])
 
     return types.void(types.int64), emit
+
+
+@instruction
+def choose(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """A conditional that stays a conditional move, for a condition that cannot be predicted."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.select(*args)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), emit

@@ -7,27 +7,32 @@ import numpy as np
 from rowfeed._kernels.compiler import kernel
 from rowfeed._kernels.memory import address, byte_width, load, move, store
 from rowfeed._kernels.tables import SPAN_BYTES, SPAN_LENGTH, SPAN_PRESENCE, Array
-from rowfeed._kernels.vectors import LANES, transpose_tile
+from rowfeed._kernels.vectors import LANES, stream, transpose_tile
+
+
+# Rows are put together in scratch, this many at a time, and then written out in whole cache lines.
+STAGE_ROWS = 64
 
 
 @kernel
-def transpose(band: Array, columns: Array, stride: int, count: int, rows: int, kind: Any) -> None:
-    """Interleave `count` columns that start `stride` bytes apart."""
+def transpose(band: Array, columns: Array, stride: int, count: int, rows: int, stage: Array, kind: Any) -> None:
+    """Interleave `count` columns that start `stride` bytes apart. Up to seven rows more are read."""
     width = byte_width(kind)
     row_bytes = count * width
-    tiled = rows - rows % LANES if count >= LANES else 0
     source, target = address(columns, 0, count * stride), address(band, 0, rows * row_bytes)
-    for row in range(0, tiled, LANES):
-        for start in range(0, count, LANES):
+    staged = address(stage, 0, STAGE_ROWS * row_bytes)
+    for first in range(0, rows, STAGE_ROWS):
+        size, start = min(STAGE_ROWS, rows - first), source + first * width
+        for tile in range(0, count if count >= LANES else 0, LANES):
             # The last tile overlaps the one before it.
-            column = min(start, count - LANES)
-            to = target + row * row_bytes + column * width
-            transpose_tile(to, row_bytes, source + column * stride + row * width, stride, kind)
-    for block in range(tiled, rows, 512):
-        for column in range(count):
-            for row in range(block, min(block + 512, rows)):
-                value = load(source, column * stride + row * width, kind)
-                store(target, row * row_bytes + column * width, kind, value)
+            column = min(tile, count - LANES)
+            for row in range(0, size, LANES):
+                to = staged + row * row_bytes + column * width
+                transpose_tile(to, row_bytes, start + column * stride + row * width, stride, kind)
+        for column in range(count if 1 < count < LANES else 0):
+            for row in range(size):
+                store(staged, row * row_bytes + column * width, kind, load(start, column * stride + row * width, kind))
+        stream(target + first * row_bytes, staged if count > 1 else start, size * row_bytes)
 
 
 @kernel

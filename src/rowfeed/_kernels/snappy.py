@@ -7,8 +7,37 @@ through Python takes the GIL twice a page, which starves the loader beside a bus
 
 import numpy as np
 
-from rowfeed._kernels.memory import SLACK, load, move, store, view
+from rowfeed._kernels.compiler import helper
+from rowfeed._kernels.memory import SLACK, address, choose, load, move, store, view
+from rowfeed._kernels.tables import Array
 from rowfeed._kernels.thrift import varint
+
+
+def _describe(tag: int) -> tuple[int, int, int, int]:
+    """An element's length, the mask and high bits of its distance, and the least distance at which
+    one 32-byte move makes it. A literal has distance 0, and what needs more care can never qualify."""
+    kind, upper = tag & 3, tag >> 2
+    length = (upper & 7) + 4 if kind == 1 else upper + 1
+    least = 1 << 20 if length > 32 or kind == 3 else length if kind else 0
+    return length, (0, 0xFF, 0xFFFF, 0)[kind], tag >> 5 << 8 if kind == 1 else 0, least
+
+
+_LENGTH, _MASK, _HIGH, _LEAST = np.array([_describe(tag) for tag in range(256)], np.int32).T.copy()
+
+
+@helper
+def _short_elements(target: Array, out: int, size: int, source: Array, at: int, end: int) -> tuple[int, int]:
+    """Literals and copies alternate unpredictably, so they share a path with no branch between them."""
+    while at + 33 <= end and out + 32 <= size:
+        tag = load(source, at, np.uint8)
+        length, kind = _LENGTH[tag], tag & 3
+        distance = (load(source, at + 1, np.uint16) & _MASK[tag]) | _HIGH[tag]
+        if distance < _LEAST[tag] or distance > out:
+            break
+        move(target, out, choose(kind == 0, address(source, at + 1, 32), address(target, out - distance, 32)), 0, 32)
+        out += length
+        at += choose(kind == 0, (tag >> 2) + 2, kind + 1)
+    return at, out
 
 
 def decompress(target_address: int, size: int, source_address: int, end: int) -> int:
@@ -19,28 +48,26 @@ def decompress(target_address: int, size: int, source_address: int, end: int) ->
         return -1
     out = 0
     while at < end:
+        at, out = _short_elements(target, out, size, source, at, end)
+        if at >= end:
+            break
         word = load(source, at, np.int64)
         tag, kind = word & 0xFF, word & 3
-        length = (tag >> 2) + 1
+        length = np.int64(_LENGTH[tag])
         if kind == 0:
             at += 1
-            if length <= 16 and length <= min(end - at, size - out):
-                move(target, out, source, at, 16)
-            else:
-                if length > 60:
-                    extra = length - 60
-                    length = ((word >> 8) & ((1 << 8 * extra) - 1)) + 1
-                    at += extra
-                length = min(length, end - at)
-                if not 0 <= length <= size - out:
-                    return out if length < 0 else -1
-                move(target, out, source, at, length)
+            if length > 60:
+                extra = length - 60
+                length = ((word >> 8) & ((1 << 8 * extra) - 1)) + 1
+                at += extra
+            length = min(length, end - at)
+            if not 0 <= length <= size - out:
+                return out if length < 0 else -1
+            move(target, out, source, at, length)
             at += length
         else:
-            short = kind == 1
             extra = kind + (kind == 3)
-            distance = ((word >> 8) & ((1 << 8 * extra) - 1)) | ((tag >> 5 << 8) if short else 0)
-            length = ((tag >> 2) & 7) + 4 if short else length
+            distance = ((word >> 8) & ((1 << 8 * extra) - 1)) | _HIGH[tag]
             at += 1 + extra
             if at > end:
                 return out

@@ -1,5 +1,6 @@
 """The tables through which Python hands work to kernels: many items, in one call."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ def record(*names: str) -> np.dtype[Any]:
 
 
 def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+    # Several times as fast as `array.ctypes.data`.
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0
 
 
 class Damaged(Exception):

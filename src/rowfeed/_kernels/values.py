@@ -4,9 +4,10 @@ import numpy as np
 
 from rowfeed._kernels.compiler import helper
 from rowfeed._kernels.hybrid import look_up
-from rowfeed._kernels.memory import load, move, store
+from rowfeed._kernels.memory import address, load, move, store
 from rowfeed._kernels.pages import PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY, TARGET, Record, sized_range
 from rowfeed._kernels.tables import Array, Damaged, NeedsRoom, Unsupported
+from rowfeed._kernels.vectors import stream
 
 # What a chunk's values are. A text value is the int64 offset of its size, which its bytes follow.
 NUMBER, BOOL, TEXT = range(3)
@@ -73,23 +74,22 @@ def decode_values(
             store(target, out + index, np.uint8, (load(data, at + (bit >> 3), np.uint8) >> (bit & 7)) & 1)
     elif job["kind"] == BOOL and encoding == RLE:
         at, stop = sized_range(data, at, end)
-        look_up(data, at, min(stop, end), 1, skip, count, table, 2, target, out, np.uint8)
+        look_up(data, at, min(stop, end), 1, skip, count, table, 2, target, out, 1)
     elif job["kind"] == TEXT and encoding == PLAIN:
         copy_text(job, work, data, at, end, skip, count, target, target, out)
     elif encoding == PLAIN:
         if (skip + count) * width > end - at:
             raise Damaged("a page has fewer values than its header says")
-        move(target, out, data, at + skip * width, count * width)
+        if job["element_level"]:
+            # Lists go straight to the window, which is not read for a long time.
+            stream(address(target, out, count * width), address(data, at + skip * width, count * width), count * width)
+        else:
+            move(target, out, data, at + skip * width, count * width)
     elif job["kind"] != BOOL and encoding in (RLE_DICTIONARY, PLAIN_DICTIONARY):
         bits = load(data, at, np.uint8)
         if at >= end or bits > 32:
             raise Damaged("dictionary indices are wider than 32 bits")
-        if width == 4:
-            look_up(data, at + 1, end, bits, skip, count, table, entries, target, out, np.int32)
-        elif width == 8:
-            look_up(data, at + 1, end, bits, skip, count, table, entries, target, out, np.int64)
-        else:
-            look_up(data, at + 1, end, bits, skip, count, table, entries, target, out, np.uint16)
+        look_up(data, at + 1, end, bits, skip, count, table, entries, target, out, width)
     else:
         raise Unsupported("an encoding that the footer does not list")
 

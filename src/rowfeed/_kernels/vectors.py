@@ -6,9 +6,11 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from rowfeed._kernels.memory import INT32, INT64, instruction
+from rowfeed._kernels.compiler import helper
+from rowfeed._kernels.memory import INT32, INT64, instruction, move
 
 LANES = 8
+LINE = 64
 
 
 def _at(builder: Any, place: Any, vector: Any) -> Any:
@@ -17,6 +19,48 @@ def _at(builder: Any, place: Any, vector: Any) -> Any:
 
 def _splat(element: Any, lanes: int, value: float) -> Any:
     return ir.Constant(ir.VectorType(element, lanes), [element(value)] * lanes)
+
+
+def _store_past_caches(builder: Any, values: Any, place: Any, alignment: int) -> None:
+    # Such stores are weakly ordered, but other threads look only after a lock, which orders them.
+    stored = builder.store(values, _at(builder, place, values.type), align=alignment)
+    stored.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+
+
+@instruction
+def stream_line(typing: Any, target: Any, source: Any) -> Any:
+    """Copy to an aligned cache line without reading it first, which beyond the caches is up to three
+    times as fast, and leaves the caches to the trainer."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        values = builder.load(_at(builder, args[1], ir.VectorType(INT64, LINE // 8)), align=1)
+        _store_past_caches(builder, values, args[0], LINE)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@instruction
+def stream_word(typing: Any, target: Any, word: Any) -> Any:
+    """Like `stream_line`, with eight copies of an int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        values = _splat(INT64, LINE // 8, 0)
+        for lane in range(LINE // 8):
+            values = builder.insert_element(values, args[1], INT32(lane))
+        _store_past_caches(builder, values, args[0], LINE)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@helper
+def stream(target: int, source: int, size: int) -> None:
+    """Copy between addresses, past the caches."""
+    head = min(-target % LINE, size)
+    body = size - (size - head) % LINE
+    move(target, 0, source, 0, head)
+    for at in range(head, body, LINE):
+        stream_line(target + at, source + at)
+    move(target, body, source, body, size - body)
 
 
 @instruction
@@ -45,14 +89,17 @@ def transpose_tile(typing: Any, target: Any, target_stride: Any, source: Any, so
     return types.void(*[types.int64] * 4, kind), emit
 
 
-def _converter(lanes: int) -> Any:
+def _converter(lanes: int, streaming: bool = False) -> Any:
     def define(typing: Any, target: Any, source: Any, source_kind: Any, target_kind: Any) -> Any:
         old, new = source_kind.literal_value, target_kind.literal_value
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             values = builder.load(_at(builder, args[1], ir.VectorType(_element(old), lanes)), align=1)
             values, changed = _convert(builder, values, old, new)
-            builder.store(values, _at(builder, args[0], values.type), align=1)
+            if streaming:
+                _store_past_caches(builder, values, args[0], min(lanes * int(new[1]), LINE))
+            else:
+                builder.store(values, _at(builder, args[0], values.type), align=1)
             if changed is None:
                 return INT64(0)
             return builder.zext(builder.bitcast(changed, ir.IntType(lanes)), INT64)
@@ -126,6 +173,8 @@ def _convert(builder: Any, values: Any, old: str, new: str) -> tuple[Any, Any]:
     return _resize(builder, values, wanted, signed), builder.or_(below, above)
 
 
-# Both take (target address, source address, source type, target type), the types as constants such
+# All take (target address, source address, source type, target type), the types as constants such
 # as "i4", and return a bit for each value that the conversion changed.
-convert_one, convert_eight = _converter(1), _converter(LANES)
+convert_one, convert_four, convert_eight = _converter(1), _converter(4), _converter(LANES)
+# The target must be aligned to sixteen values or to a cache line.
+stream_sixteen = _converter(16, streaming=True)

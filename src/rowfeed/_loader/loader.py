@@ -105,7 +105,7 @@ class Loader:
             only_32_bits=output == "jax" and not framework("jax", "output='jax'").config.jax_enable_x64,
         )
         self._rows = ParquetRows(ParquetDataset._of(source), columns, wishes)
-        derived = default_window_rows(self._memory, self._rows.nominal_row_bytes, self._lanes or 1)
+        derived = default_window_rows(self._memory, *self._rows.nominal_size, self._lanes or 1)
         self._own_window = min(self._asked_window or derived, MAX_WINDOW_ROWS) if self._shuffle else derived
         self._window_rows = self._own_window
         self._statistics = Statistics(self._memory)

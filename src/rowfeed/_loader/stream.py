@@ -26,7 +26,7 @@ from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import ThreadPool
 
-_RUN_BYTES = 4 << 20
+_RUN_BYTES = 8 << 20
 _RUN_STEPS = 256
 # With a transform, a run is as many batches as take about this long.
 _RUN_SECONDS = 0.004
@@ -77,8 +77,8 @@ class Stream:
         self._following: EpochPlan | None = None
         self._add_epoch(plan)
         self._pending: deque[tuple[Run, Future[None]]] = deque()
-        self._step_bytes = rows.batch_row_bytes * plan.share.cut.batch * len(self._feeds)
-        self._step_seconds = _RUN_SECONDS
+        # Runs start as single steps, until one shows how large and slow they are.
+        self._step_bytes, self._step_seconds = 0.0, _RUN_SECONDS
         self._closed = False
 
     def runs(self, steps: int, read_past_epoch: bool) -> Iterator[Run]:
@@ -99,7 +99,8 @@ class Stream:
             self._on_held(self._held())
             self._pending.popleft()
             if run.steps:
-                self._step_bytes, self._step_seconds = run.size / len(run.steps), run.seconds / len(run.steps)
+                self._step_bytes = max(run.size / len(run.steps), 0.9 * self._step_bytes, 1)
+                self._step_seconds = run.seconds / len(run.steps)
             for feed, window in run.used_up:
                 feed.release(window)
             if self.pool.size and not run.error:
@@ -133,8 +134,8 @@ class Stream:
             self._add_epoch(self.plan.following())
             for feed in self._feeds:
                 feed.advance()
-        threads, step_bytes = self.pool.size, max(self._step_bytes, 1)
-        depth = 2 * threads + 2 if threads else 1
+        threads, step_bytes = self.pool.size, self._step_bytes or self._budget.batches + 1
+        depth = threads + 3 if threads else 1
         steps = min(_RUN_BYTES, self._budget.batches / depth) / step_bytes
         if self._delivery.transforms:
             steps = min(steps, _RUN_SECONDS / max(self._step_seconds, 1e-9) if threads else 1)

@@ -62,9 +62,14 @@ class Part:
         )
 
 
-def default_window_rows(memory: int, row_bytes: int, lanes: int) -> int:
-    """A quarter of the budget: one window is served while the next is decoded, and both need slack."""
-    return min(max(1, memory // (4 * lanes * row_bytes)), MAX_WINDOW_ROWS)
+def default_window_rows(memory: int, row_bytes: int, columns: int, lanes: int) -> int:
+    """From an eighth of the budget to a quarter, which is as much as two windows with slack can have.
+
+    A window that takes only slices of its row groups reads a dictionary and a page twice for each
+    column, so more columns get more. Few columns get less, since fresh memory is slow to fault in.
+    """
+    size = min(memory // 4, max(memory // 8, columns * lanes << 24))
+    return min(max(1, size // (lanes * row_bytes)), MAX_WINDOW_ROWS)
 
 
 class EpochOrder:

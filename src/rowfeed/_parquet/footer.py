@@ -18,7 +18,6 @@ from rowfeed._storage.files import Handle, StoredFile, read_bytes
 MAGIC = b"PAR1"
 MAX_FOOTER = 1 << 30
 _FIRST_READ = 1 << 16
-_MAX_COUNT = 1 << 48
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
     b"PARE": "an encrypted Parquet file, which rowfeed does not read",
@@ -67,13 +66,12 @@ class FooterReader:
         schema = self._by_bytes.get(key)
         if schema is None:
             no_rows, no_chunks = np.empty(0, np.int64), np.empty((0, 0), kernels.CHUNK)
-            kernels.read_tables(data, found, schema_at, groups_at, elements, no_rows, no_chunks)
+            kernels.read_tables(data, found, schema_at, groups_at, 0, elements, no_rows, no_chunks)
             schema = self._by_bytes[key] = self._describe(footer, stored, elements)
         if groups * len(schema.leaves) > len(footer):
             raise Damaged("it lists more row groups than it holds")
         rows, chunks = np.empty(groups, np.int64), np.empty((groups, len(schema.leaves)), kernels.CHUNK)
-        kernels.read_tables(data, found, schema_at, groups_at, elements[:0], rows, chunks)
-        kernels.check_tables(rows, chunks, file.size - len(footer) - 8, _MAX_COUNT)
+        kernels.read_tables(data, found, schema_at, groups_at, file.size - len(footer) - 8, elements[:0], rows, chunks)
         return Footer(schema, rows, chunks, hashlib.sha256(footer).digest())
 
     def _describe(self, footer: bytearray, stored: bytes, elements: Array) -> FileSchema:
