@@ -150,7 +150,7 @@ class Filler:
         jobs["presence"] = marks_start + edges[:-1, None] + np.arange(count) * marks_stride if block.presence else -1
         for row, column in self._decode(window, block, bundle, jobs, scratch, workspace):
             stretch, field, job = bundle[row], block.fields[column], jobs[row, column]
-            values = scratch[job["out"] :][: (stretch.stop - stretch.start) * width].view(field.dtype)
+            values = scratch[job["out"] :][: (stretch.stop - stretch.start) * width].view(field.dtype or np.uint8)
             with self._failures_of(window, stretch, field):
                 for places, array in self._read(stretch, field):
                     values[places], marks = arrow_values.numbers(array, field)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowfeed._columns.fields import SCALAR, Block, Field, lay_out
+from rowfeed._columns.fields import SCALAR, Field, lay_out
 from rowfeed._columns.keys import BadText, Gathered, Key
 from rowfeed._columns.window import Segment
 from rowfeed._errors import DataError
@@ -190,7 +190,7 @@ class Program:
                 f"it holds a null, which {dtype} cannot. Give the column fill= or mask=, or the Loader nulls='mask'."
             )
             return self._error(segments, row, field, problem)
-        values = arena[at : at + count * fields[0].width].view(fields[0].dtype).tolist()
+        values = arena[at : at + count * fields[0].width].view(fields[0].dtype or _BYTE).tolist()
         place = next(place for place, value in enumerate(values) if not holds(dtype, value))
         problem = f"the cast to {dtype} would change the value {values[place]}. Choose a wider dtype."
         return self._error(segments, row, fields[place if is_scalar else 0], problem + self._draft.cast_advice)

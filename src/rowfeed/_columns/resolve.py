@@ -217,8 +217,8 @@ class _Resolver:
         if isinstance(spec, Padded):
             mask = mask or self._masks_itself(source, None)
             value = checked_value("value", spec.value, written, source.name)
-            sides = {"pad_left": spec.side == "left", "keep_last": spec.keep == "last"}
-            step = replace(step, count=spec.length or -1, bits=bits_of(value, written), **sides)
+            step = replace(step, count=spec.length or -1, bits=bits_of(value, written))
+            step = replace(step, pad_left=spec.side == "left", keep_last=spec.keep == "last")
             # The mask costs no presence bytes where the footers rule out nulls.
             trusted = replace(source, nullable=source.may_have_nulls)
             rule = null_rule(trusted, written, value if mask else None, bool(mask))

@@ -81,7 +81,7 @@ def dense_shape(table: FileTable, column: SourceColumn, asked: tuple[int, ...] |
 def _first_shape(table: FileTable, column: SourceColumn, form: Structure) -> tuple[int, ...]:
     if not table.rows:
         return (0,) * form.depth
-    for skipped in range(min(np.count_nonzero(table.index.rows), 64)):
+    for skipped in range(min(int(np.count_nonzero(table.index.rows)), 64)):
         lists = _sample(table, column, skipped).drop_null()[:1]
         if len(lists):
             lists, shape = arrow_values.densify_vectors(lists) if form.is_vector else lists, []

@@ -9,7 +9,6 @@ from rowfeed._kernels.memory import address, byte_width, load, move, store
 from rowfeed._kernels.tables import SPAN_BYTES, SPAN_LENGTH, SPAN_PRESENCE, Array
 from rowfeed._kernels.vectors import LANES, stream, transpose_tile
 
-
 # Rows are put together in scratch, this many at a time, and then written out in whole cache lines.
 STAGE_ROWS = 64
 

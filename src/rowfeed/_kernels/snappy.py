@@ -22,7 +22,7 @@ def _describe(tag: int) -> tuple[int, int, int, int]:
     return length, (0, 0xFF, 0xFFFF, 0)[kind], tag >> 5 << 8 if kind == 1 else 0, least
 
 
-_LENGTH, _MASK, _HIGH, _LEAST = np.array([_describe(tag) for tag in range(256)], np.int32).T.copy()
+_LENGTH, _MASK, _HIGH, _LEAST = np.array([_describe(tag) for tag in range(256)], np.int64).T.copy()
 
 
 @helper
@@ -53,7 +53,7 @@ def decompress(target_address: int, size: int, source_address: int, end: int) ->
             break
         word = load(source, at, np.int64)
         tag, kind = word & 0xFF, word & 3
-        length = np.int64(_LENGTH[tag])
+        length = _LENGTH[tag]
         if kind == 0:
             at += 1
             if length > 60:

@@ -15,7 +15,7 @@ def record(*names: str) -> np.dtype[Any]:
 
 def address_of(array: Array) -> int:
     # Several times as fast as `array.ctypes.data`.
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0  # type: ignore[arg-type]
 
 
 class Damaged(Exception):

@@ -57,7 +57,7 @@ class TorchDevice(Device):
 
     def _with_tensor(self, leaf: Any, function: Callable[[Any], Any]) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            leaf = self._torch.from_numpy(np.require(leaf, requirements="CW"))
+            leaf = self._torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
         return function(leaf) if isinstance(leaf, self._torch.Tensor) else leaf
 
 

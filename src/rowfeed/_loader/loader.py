@@ -217,7 +217,8 @@ class Loader:
         return self.__dict__ | running
 
     def __repr__(self) -> str:
-        head = f"Loader({self._rows.dataset!r}, batch_size={self._batch_size}, shuffle={self._shuffle}, output={self._output!r})"
+        settings = f"batch_size={self._batch_size}, shuffle={self._shuffle}, output={self._output!r}"
+        head = f"Loader({self._rows.dataset!r}, {settings})"
         return "\n".join([head, *(printable(f"  {name}: {key}") for name, key in self._rows.keys.items())])
 
     def _identity(self) -> dict[str, Any]:
@@ -251,9 +252,9 @@ class Loader:
     def _stream_from(self, position: Position) -> Stream:
         """The stream that the last pass left, with its read-ahead, if that stopped just here."""
         plan, stream = self._plan_from(position), self._stream
-        if stream and not self._reader and not stream.pool.forked:
-            if stream.plan.share == plan.share and stream.plan.after(stream.step) == position:
-                return stream
+        paused = stream and not self._reader and not stream.pool.forked
+        if stream and paused and stream.plan.share == plan.share and stream.plan.after(stream.step) == position:
+            return stream
         self.close()
         self._warn_of_window(plan)
         threads = self._threads
@@ -279,9 +280,7 @@ class Loader:
         elif not self._asked_window and self._window_rows < min(
             lane_rows, max(plan.share.cut.batch, GROUPS_PER_WINDOW)
         ):
-            warn(
-                f"memory={memory} is too small to mix rows well: only {self._window_rows} are shuffled together. Raise it."
-            )
+            warn(f"memory={memory} is too small to mix well: only {self._window_rows} rows are shuffled together.")
 
     def _read(self, start: Position | None, steps: int | None, one_epoch: bool) -> Generator[Any, None, None]:
         """`steps` batches from `start`, or from the current position."""

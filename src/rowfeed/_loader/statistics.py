@@ -28,8 +28,8 @@ class Statistics:
     def note_held(self, size: int) -> None:
         if self._peak <= self._memory < size:
             warn(
-                f"The loader's buffers need {size_text(size)}, more than memory={size_text(self._memory)}: the floor is "
-                "a batch, and a page and a dictionary for each thread. Raise memory=, or lower batch_size= or threads=."
+                f"The loader's buffers need {size_text(size)}, more than memory={size_text(self._memory)}: the floor "
+                "is a batch, and a page and a dictionary for each thread. Raise memory=, or lower batch_size=."
             )
         self._peak = max(self._peak, size)
 

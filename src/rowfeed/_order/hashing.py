@@ -1,11 +1,11 @@
 """Random numbers that no library version changes: SplitMix64, by Steele, Lea and Flood."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-Words = TypeVar("Words", int, NDArray[np.uint64])
+Words = TypeVar("Words", int, NDArray[Any])
 
 _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E37_79B9_7F4A_7C15

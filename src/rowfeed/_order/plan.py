@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from rowfeed._order.lanes import Cut, continued, places_to_come, rows_left
 from rowfeed._order.state import Position
@@ -24,7 +25,7 @@ class Share:
         mine = lanes // world_size
         if batch_size % mine:
             raise ValueError(
-                f"lanes={lanes} must divide the global batch, which is {batch_size} rows on each of {world_size} rank(s)."
+                f"lanes={lanes} must divide the global batch, which is {batch_size} rows times {world_size} rank(s)."
             )
         return cls(Cut(lanes, batch_size // mine, tail), range(rank * mine, (rank + 1) * mine))
 
@@ -66,7 +67,7 @@ class EpochPlan:
         # Only the last two steps can be short.
         full = max(0, min(stop, self.steps - 2) - start)
         taken = [self._cut.taken(self._cut_rows, lane, done + step) for step in range(start + full, stop + 1)]
-        return [self._cut.batch] * full + [after - before for before, after in zip(taken, taken[1:], strict=False)]
+        return [self._cut.batch] * full + [after - before for before, after in pairwise(taken)]
 
     def parts(self, lane: int) -> Iterator[Part]:
         return self._order.parts(places_to_come(self.rows, self._cuts, lane))

@@ -125,7 +125,7 @@ class EpochOrder:
                 return
             pieces, rows = self._pieces(low, high), high - low
             slices = -(-rows // self._window_rows)
-            first = bisect_right(range(slices), max(start - low, 0), key=lambda index: _dealt(rows, slices, index)) - 1  # noqa: B023
+            first = bisect_right(range(slices), max(start - low, 0), key=lambda index: _dealt(rows, slices, index)) - 1
             for index in range(first, slices):
                 place, end = low + _dealt(rows, slices, index), low + _dealt(rows, slices, index + 1)
                 if place >= stop:

@@ -41,7 +41,8 @@ class ArrowReader:
                 if wanted:
                     yield array
             if stop < self._index.rows[group]:
-                cursor, self._cursors[group, path] = self._cursors.get((group, path)), cursor
+                kept = self._cursors.setdefault((group, path), cursor)
+                cursor = None if kept is cursor else cursor
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise DataError(f"PyArrow cannot read it: {str(error).strip()}") from error
         finally:
@@ -91,8 +92,8 @@ class _Cursor:
             self._rest = batch.column(0)
             for name in self._path[1:]:
                 self._rest = self._rest.flatten()[self._rest.type.get_field_index(name)]
-            # Damaged pages can give offsets and indices that point anywhere.
-            self._rest.validate(full=pa.types.is_nested(self._rest.type) or pa.types.is_dictionary(self._rest.type))
+            # Damaged pages can give dictionary indices that point anywhere.
+            self._rest.validate(full=pa.types.is_dictionary(self._rest.type))
         array, self._rest = self._rest[:most], self._rest[most:]
         self.row += len(array)
         return array

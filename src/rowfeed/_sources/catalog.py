@@ -108,8 +108,8 @@ def _match(index: Index, schemas: Sequence[FileSchema], path: ColumnPath) -> Sou
         parents = [schema.nodes.get(path[:depth]) for depth in range(1, len(path))]
         if path not in schema.nodes and not any(node and pa.types.is_null(node.type) for node in parents):
             absence = (
-                f"Column {name!r} is in {index.first_file_with(holders[0])}, but not in {index.first_file_with(schema)}. "
-                "Leave it out of columns=, or give it fill= or mask= to read it as null there."
+                f"Column {name!r} is in {index.first_file_with(holders[0])}, but not in "
+                f"{index.first_file_with(schema)}. Leave it out of columns=, or give it fill= or mask= for its nulls."
             )
     nullable = len(holders) < len(schemas) or any(schema.nodes[path].nullable for schema in holders)
     return SourceColumn(path, kind, nullable, conflict, absence)

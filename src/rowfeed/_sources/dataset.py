@@ -1,5 +1,6 @@
 """ParquetDataset."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -7,7 +8,7 @@ import pyarrow as pa
 from rowfeed._kernels.tables import Array
 from rowfeed._sources.catalog import usable
 from rowfeed._sources.table import FileTable
-from rowfeed._storage.listing import Paths, list_paths
+from rowfeed._storage.listing import Listing, Paths, list_paths
 
 
 class ParquetDataset:
@@ -17,13 +18,20 @@ class ParquetDataset:
         paths: A file, folder or glob pattern, or a list of them. A repeated path is read again.
     """
 
-    def __init__(self, paths: Paths) -> None:
-        self._open(paths)
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        filesystem: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: Any = None,
+    ) -> None:
+        self._open(list_paths(paths, filesystem, storage_options, cache))
         for column in self._table.catalog.flattened(self._table.catalog.top_level):
             usable(column, absent_is_null=True)
 
-    def _open(self, paths: Paths) -> None:
-        self._table = FileTable(list_paths(paths))
+    def _open(self, listings: Sequence[Listing]) -> None:
+        self._table = FileTable(listings)
 
     @classmethod
     def _of(cls, source: "ParquetDataset | Paths") -> "ParquetDataset":
@@ -31,7 +39,7 @@ class ParquetDataset:
         if isinstance(source, ParquetDataset):
             return source
         dataset = cls.__new__(cls)
-        dataset._open(source)
+        dataset._open(list_paths(source))
         return dataset
 
     def __len__(self) -> int:

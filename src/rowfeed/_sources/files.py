@@ -8,7 +8,6 @@ from rowfeed._errors import DataError, printable, warn
 from rowfeed._parquet.footer import Footer, FooterReader, NotParquet
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing
-from rowfeed._storage.local import LocalStore
 
 _PARQUET = (".parquet", ".parq", ".pq")
 _OTHER_TABLES = (".csv", ".tsv", ".csv.gz", ".orc", ".avro", ".arrow", ".feather")
@@ -44,7 +43,7 @@ def read_footers(listings: Sequence[Listing]) -> tuple[list[StoredFile], list[Fo
             return None
 
     # Local footers are mostly Python's work, which threads only slow down.
-    if all(isinstance(file.store, LocalStore) for _, file in candidates):
+    if all(file.store.is_local for _, file in candidates):
         footers = [read(candidate) for candidate in candidates]
     else:
         with ThreadPoolExecutor(32, thread_name_prefix="rowfeed-footers") as pool:

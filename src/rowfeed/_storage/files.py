@@ -22,6 +22,9 @@ class Handle(Protocol):
 
 
 class Store(Protocol):
+    # Reads cost no round trip, so nothing is gained by making many at once.
+    is_local: bool
+
     def is_folder(self, path: str) -> bool: ...
 
     def find(self, path: str) -> "StoredFile | None":

@@ -4,7 +4,7 @@ import fnmatch
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,9 @@ class Listing:
     named: bool  # the path is that of a file, so the user meant this very one
 
 
-def list_paths(paths: Paths) -> list[Listing]:
+def list_paths(
+    paths: Paths, filesystem: Any = None, storage_options: Mapping[str, Any] | None = None, cache: Any = None
+) -> list[Listing]:
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
     if isinstance(paths, bytes | dict | set | frozenset) or not isinstance(paths, Iterable):

@@ -10,6 +10,8 @@ from rowfeed._storage.files import ByteRange, StoredFile
 
 
 class LocalStore:
+    is_local = True
+
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
 

@@ -1,0 +1,80 @@
+"""Seeded Parquet files over types, null patterns, encodings, codecs and page sizes."""
+
+import numpy as np
+import pyarrow as pa
+from support import write
+
+NUMBERS = [
+    *(pa.bool_(), pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.uint8(), pa.uint16(), pa.uint32(), pa.uint64()),
+    *(pa.float16(), pa.float32(), pa.float64(), pa.date32(), pa.timestamp("us"), pa.time32("ms"), pa.duration("ns")),
+]
+CODECS = ["none", "snappy", "zstd", "gzip", "lz4"]
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def null_pattern(rng, size):
+    return pick(
+        rng,
+        [
+            np.zeros(size, bool),
+            np.zeros(size, bool),
+            np.ones(size, bool),
+            rng.random(size) < 0.02,
+            rng.random(size) < 0.5,
+            np.arange(size) // 37 % 2 == 0,
+            np.arange(size) == size - 1,
+        ],
+    )
+
+
+def values(rng, kind, size, nullable):
+    distinct = pick(rng, [1, 2, 40, 3000])
+    choice = np.repeat(rng.integers(distinct, size=size), pick(rng, [1, 1, 20]))[:size]
+    mask = null_pattern(rng, size) if nullable else None
+    if kind in (pa.string(), pa.binary()):
+        words = [f"{number}é" * int(rng.integers(6)) for number in range(distinct)]
+        return pa.array(np.array(words, object)[choice], pa.string(), mask=mask).cast(kind)
+    if kind == pa.bool_():
+        return pa.array(choice % 2 == 0, mask=mask)
+    # Any bits at all, so also extreme integers, NaN and subnormal floats.
+    bits = np.frombuffer(rng.bytes(distinct * kind.bit_width // 8), f"u{kind.bit_width // 8}")
+    return pa.array(bits[choice], mask=mask).view(kind)
+
+
+def column(rng, rows):
+    """A field and its values."""
+    nullable, form = rng.random() < 0.8, pick(rng, ["scalar", "scalar", "ragged", "equal", "text"])
+    if form in ("scalar", "text"):
+        array = values(rng, pick(rng, NUMBERS if form == "scalar" else [pa.string(), pa.binary()]), rows, nullable)
+        return array, nullable
+    element = pa.field("element", pick(rng, NUMBERS), rng.random() < 0.7)
+    absent = null_pattern(rng, rows) if nullable else np.zeros(rows, bool)
+    longest = pick(rng, [2, 9, 70])
+    lengths = np.where(absent, 0, rng.integers(longest, size=rows) if form == "ragged" else longest - 1)
+    elements = values(rng, element.type, int(lengths.sum()), element.nullable)
+    offsets = np.r_[0, lengths.cumsum()].astype("int32")
+    return pa.ListArray.from_arrays(offsets, elements, pa.list_(element), mask=pa.array(absent)), nullable
+
+
+def random_file(path, seed, columns=6, **options):
+    rng = np.random.default_rng(seed)
+    rows = pick(rng, [1, 7, 64, 300, 1100])
+    made = [column(rng, rows) for _ in range(columns)]
+    schema = pa.schema(pa.field(f"c{at}", array.type, nullable) for at, (array, nullable) in enumerate(made))
+    chosen = {
+        "compression": pick(rng, CODECS),
+        "data_page_version": pick(rng, ["1.0", "2.0"]),
+        "use_dictionary": bool(rng.random() < 0.7),
+        # A small limit makes a chunk change from its dictionary to plain values.
+        "dictionary_pagesize_limit": pick(rng, [100, 1 << 20]),
+        "data_page_size": pick(rng, [1, 300, 1 << 20]),
+        "write_batch_size": pick(rng, [5, 64, 1024]),
+        "row_group_size": pick(rng, [rows, rows // 3 + 1, rows // 11 + 1]),
+        "write_statistics": bool(rng.random() < 0.8),
+        "write_page_checksum": bool(rng.random() < 0.3),
+        "write_page_index": bool(rng.random() < 0.3),
+    }
+    return write(path, pa.table([array for array, _ in made], schema=schema), **chosen | options)
