@@ -13,7 +13,7 @@ from rowfeed._parquet import codecs
 
 def as_numbers(array):
     kind = array.type
-    if pa.types.is_list(kind) and pa.types.is_temporal(kind.value_type):
+    if isinstance(kind, pa.ListType | pa.LargeListType) and pa.types.is_temporal(kind.value_type):
         return array.cast(pa.list_(pa.type_for_alias(f"int{kind.value_type.bit_width}")))
     return array.cast(pa.type_for_alias(f"int{kind.bit_width}")) if pa.types.is_temporal(kind) else array
 
@@ -23,7 +23,7 @@ def assert_reads_as_pyarrow(path, decoder, batch_size=100, world_size=1, **optio
     table = pq.read_table(path)
     columns = {
         field.name: rf.Ragged(field.name, mask=True, row_mask=True)
-        if pa.types.is_list(field.type)
+        if isinstance(field.type, pa.ListType | pa.LargeListType)
         else rf.Column(field.name, mask=True)
         for field in table.schema
     }

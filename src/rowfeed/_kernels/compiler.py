@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event, types
+from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.types.misc import unliteral
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,7 +41,7 @@ def helper(function: Function) -> Function:
     compiled: Any = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
     template = compiled.get_call_template
     # Numba would compile the function anew for each constant that is passed to it.
-    compiled.get_call_template = lambda args, named: template(tuple(map(types.unliteral, args)), named)
+    compiled.get_call_template = lambda args, named: template(tuple(map(unliteral, args)), named)
     return cast(Function, compiled)
 
 
