@@ -1,49 +1,42 @@
-"""A dataset together with its chosen columns: all that the loader needs to know of a source."""
+"""All that the loader knows of a source and its chosen columns."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
-from rowfeed._columns.choose import Columns
-from rowfeed._columns.fields import OBJECT, SCALAR
-from rowfeed._columns.fill import Filler, Workspaces
-from rowfeed._columns.resolve import Wishes, resolve
-from rowfeed._columns.window import Segment
+from rowfeed._columns.fill import Workspaces
+from rowfeed._columns.keys import Key
+from rowfeed._columns.window import Segment, Window
+from rowfeed._kernels.tables import Array
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.tally import Tally
-from rowfeed._sources.dataset import ParquetDataset
+from rowfeed._runtime.threads import Task
 
 
-class ParquetRows:
-    def __init__(self, dataset: ParquetDataset, columns: Columns, wishes: Wishes) -> None:
-        self.dataset, table = dataset, dataset._table
-        self.program = resolve(table, columns, wishes)
-        self.keys = self.program.keys
-        self.group_rows, self.identity = dataset._group_rows, dataset._identity
-        rows = max(table.rows, 1)
+class WindowFiller(Protocol):
+    """Fills one lane's windows, one after the other."""
 
-        # The default window follows from this, and so does the order. It must not depend on how
-        # windows are laid out, or on `output`, and changing it needs a new state version.
-        leaves = {
-            leaf.path: leaf
-            for block in self.program.blocks
-            for field in block.fields
-            if field.column
-            for leaf in table.catalog.leaves(field.column)
-        }
-        row_bytes = 16 + sum(-(-table.extent(leaf).bytes // rows) + 1 for leaf in leaves.values())
-        self.nominal_size = row_bytes, len(leaves)
+    def stages(self, window: Window) -> Iterator[Sequence[Task]]:
+        """The work, in stages whose tasks may run side by side. `Full` asks for a smaller window."""
 
-        self.window_row_bytes = 4.0
-        for block in self.program.blocks:
-            self.window_row_bytes += block.stride + block.presence_stride
-            if block.form != SCALAR and (column := block.fields[0].column):
-                size = table.extent(column).bytes / rows
-                self.window_row_bytes += size * (1 + (block.presence and block.form != OBJECT) / block.width)
+    def close(self) -> None: ...
 
-    def filler(self, workspaces: Workspaces, tally: Tally) -> Filler:
-        return Filler(self.dataset, self.program.blocks, workspaces, tally)
+
+class Rows(Protocol):
+    group_rows: Array  # [groups]: the units that the plan permutes
+    identity: dict[str, Any]  # "rows", "selection" and "data", which a saved state must match
+    # Bytes per row and columns, from which the default window follows. Saved states depend on them.
+    nominal_size: tuple[int, int]
+    window_row_bytes: float  # what a row is expected to take in a window
+
+    @property
+    def dataset(self) -> object: ...
+
+    @property
+    def keys(self) -> Mapping[str, Key]: ...
+
+    def filler(self, workspaces: Workspaces, tally: Tally) -> WindowFiller: ...
 
     def gather(
         self, segments: Sequence[Segment], bounds: list[int], pool: BufferPool
     ) -> tuple[list[Sequence[Any]], int]:
-        return self.program.gather(segments, bounds, pool)
+        """Each key's values in the batches that `bounds` cut from these rows, and the bytes they take."""

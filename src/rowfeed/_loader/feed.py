@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 
-from rowfeed._columns.fill import Filler
+from rowfeed._columns.rows import WindowFiller
 from rowfeed._columns.window import Segment, Window
 from rowfeed._order.windows import Part
 from rowfeed._runtime.buffers import Arena, Full
@@ -20,7 +20,7 @@ _WORTH_FILLING = 32 << 20
 class Feed:
     """Only the consumer's thread calls it."""
 
-    def __init__(self, filler: Filler, pool: ThreadPool, window_bytes: int, row_bytes: float, batch: int) -> None:
+    def __init__(self, filler: WindowFiller, pool: ThreadPool, window_bytes: int, row_bytes: float, batch: int) -> None:
         self._filler, self._pool = filler, pool
         self._window_bytes, self._row_bytes, self._batch = window_bytes, row_bytes, batch
         self._most_rows = max(batch, int(window_bytes / row_bytes))

@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 from rowfeed._columns.choose import Columns
+from rowfeed._columns.open_rows import Source, open_rows
 from rowfeed._columns.resolve import Wishes
-from rowfeed._columns.rows import ParquetRows
 from rowfeed._errors import StateError, printable, warn
 from rowfeed._loader.budget import Budget
 from rowfeed._loader.delivery import Delivery
@@ -14,6 +14,7 @@ from rowfeed._loader.outputs import OUTPUTS, TABLES, framework
 from rowfeed._loader.ranks import DATALOADER_ADVICE, Ranks, in_dataloader_worker
 from rowfeed._loader.statistics import Statistics
 from rowfeed._loader.stream import Stream
+from rowfeed._loader.transforms import Transform
 from rowfeed._order import state as saved
 from rowfeed._order.lanes import TAILS
 from rowfeed._order.plan import EpochPlan, Share
@@ -21,8 +22,6 @@ from rowfeed._order.state import Position
 from rowfeed._order.windows import GROUPS_PER_WINDOW, MAX_WINDOW_ROWS, default_window_rows
 from rowfeed._runtime.arguments import byte_size, flag, one_of, size_text, whole_number
 from rowfeed._runtime.cores import share_of_cores
-from rowfeed._sources.dataset import ParquetDataset
-from rowfeed._storage.listing import Paths
 
 # A peek and a sanity check are normal. More restarts than that are likely a mistake.
 _RESTARTS_BEFORE_WARNING = 3
@@ -47,6 +46,7 @@ class Loader:
             a parameter `rng`, it gets a NumPy generator that a resume reproduces.
         device: A torch device, or a JAX device or sharding, to which arrays are copied ahead.
         threads: The default is this rank's share of the cores. 0 works on the calling thread.
+        processes: Run `transform` in this many processes, for Python code that holds the GIL.
         memory: The budget for this loader's buffers: bytes, or text such as `"512MiB"`.
         window_rows: How many rows are shuffled together. The default follows from `memory`.
         rank: With `world_size`, this process's share. The default comes from `torch.distributed`,
@@ -61,7 +61,7 @@ class Loader:
 
     def __init__(
         self,
-        source: ParquetDataset | Paths,
+        source: Source,
         batch_size: int,
         *,
         columns: Columns = None,
@@ -73,6 +73,7 @@ class Loader:
         transform: Callable[..., Any] | None = None,
         device: Any = None,
         threads: int | None = None,
+        processes: int = 0,
         memory: int | str = "1GiB",
         window_rows: int | None = None,
         rank: int | None = None,
@@ -88,13 +89,11 @@ class Loader:
         self._lanes = None if lanes is None else whole_number("lanes", lanes, minimum=1)
         self._asked_window = None if window_rows is None else whole_number("window_rows", window_rows, minimum=1)
         self._ranks = Ranks.checked(rank, world_size, group)
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be a function of a batch, not {transform!r}.")
         if device is not None and transform is None and output not in ("torch", "jax"):
             raise ValueError(
                 f"device= needs output='torch' or 'jax', or a transform that makes arrays of {output} batches."
             )
-        self._transform, self._device = transform, device
+        self._transform, self._device = Transform(transform, processes), device
         if self._ranks.explicit:
             self._share()
 
@@ -104,7 +103,7 @@ class Loader:
             as_table=output in TABLES,
             only_32_bits=output == "jax" and not framework("jax", "output='jax'").config.jax_enable_x64,
         )
-        self._rows = ParquetRows(ParquetDataset._of(source), columns, wishes)
+        self._rows = open_rows(source, columns, wishes)
         derived = default_window_rows(self._memory, *self._rows.nominal_size, self._lanes or 1)
         self._own_window = min(self._asked_window or derived, MAX_WINDOW_ROWS) if self._shuffle else derived
         self._window_rows = self._own_window
@@ -197,7 +196,11 @@ class Loader:
         return self._statistics.report()
 
     def close(self) -> None:
-        """End the threads and free the buffers. The loader keeps its position and can be used again."""
+        """End the workers and free the buffers. The loader keeps its position and can be used again."""
+        self._halt()
+        self._transform.close()
+
+    def _halt(self) -> None:
         stream, self._stream, self._reader = self._stream, None, None
         self._statistics.stop()
         if stream:
@@ -236,7 +239,7 @@ class Loader:
         return self._plan.after(self._steps) if self._plan else self._position
 
     def _go_to(self, position: Position) -> None:
-        self.close()
+        self._halt()
         self._position = self._pass_start = position
         self._plan, self._restarts = None, 0
 
@@ -255,7 +258,7 @@ class Loader:
         paused = stream and not self._reader and not stream.pool.forked
         if stream and paused and stream.plan.share == plan.share and stream.plan.after(stream.step) == position:
             return stream
-        self.close()
+        self._halt()
         self._warn_of_window(plan)
         threads = self._threads
         if threads is None:
@@ -310,7 +313,7 @@ class Loader:
             raise _superseded()
         finally:
             if self._reader is reader:
-                self.close()
+                self._halt()
 
     def _hand_over(
         self, stream: Stream, count: int, reader: object, is_last: bool, read_past_epoch: bool

@@ -15,7 +15,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from rowfeed._columns.fill import Workspaces
-from rowfeed._columns.rows import ParquetRows
+from rowfeed._columns.rows import Rows
 from rowfeed._columns.window import Segment, Window
 from rowfeed._errors import DataError
 from rowfeed._loader.budget import Budget
@@ -37,6 +37,7 @@ class Run:
     """Consecutive batches that one task makes."""
 
     epoch: int
+    first_step: int  # in its epoch
     first_spare_place: int  # keys the random numbers of a batch that is all padding
     segments: list[Segment] = field(default_factory=list)
     bounds: list[int] = field(default_factory=list)
@@ -52,7 +53,7 @@ class Run:
 class Stream:
     def __init__(
         self,
-        rows: ParquetRows,
+        rows: Rows,
         plan: EpochPlan,
         delivery: Delivery,
         budget: Budget,
@@ -61,7 +62,7 @@ class Stream:
     ) -> None:
         self.plan, self.step = plan, 0  # the next step to plan
         self._rows, self._delivery, self._budget, self._tally, self._on_held = rows, delivery, budget, tally, on_held
-        self.pool, self.hand_over = ThreadPool(budget.threads), delivery.hand_over
+        self.pool, self.hand_over = ThreadPool(budget.threads + delivery.waiting_threads), delivery.hand_over
         self._buffers = BufferPool(budget.batches, delivery.allocate)
         self._workspaces = Workspaces(budget.scratch)
         self._feeds = [
@@ -156,6 +157,7 @@ class Stream:
         sizes = [rows[:steps] for rows in sizes]
         run = Run(
             self.plan.position.epoch,
+            self.plan.position.steps + self.step,
             self.plan.rows + share.lanes[0],
             real_rows=list(map(sum, zip(*sizes, strict=True))),
         )
@@ -214,12 +216,12 @@ class Stream:
         if not self._delivery.has_more_to_do:
             run.steps += batches
             return
-        for batch, first_row in zip(batches, bounds, strict=False):
+        firsts = [_cut(segments, first_row, first_row + 1)[0] for first_row in bounds[:-1]]
+        places = [window.place(start) if window else run.first_spare_place for window, start, _ in firsts]
+        for step in self._delivery.finish(batches, run.epoch, places, run.first_step + len(run.steps)):
+            run.steps.append(step)
             if self._closed:
                 return
-            window, start, _ = _cut(segments, first_row, first_row + 1)[0]
-            place = window.place(start) if window else run.first_spare_place
-            run.steps.append(self._delivery.finish(batch, run.epoch, place))
 
 
 class _GatherFailed(Exception):

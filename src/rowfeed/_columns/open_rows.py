@@ -1,0 +1,14 @@
+"""Joins a loader's `source` and `columns`."""
+
+from rowfeed._columns.choose import Columns
+from rowfeed._columns.parquet_rows import ParquetRows
+from rowfeed._columns.resolve import Wishes
+from rowfeed._columns.rows import Rows
+from rowfeed._sources.dataset import ParquetDataset
+from rowfeed._storage.listing import Paths
+
+Source = ParquetDataset | Paths
+
+
+def open_rows(source: Source, columns: Columns, wishes: Wishes) -> Rows:
+    return ParquetRows(ParquetDataset._of(source), columns, wishes)
