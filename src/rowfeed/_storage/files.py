@@ -1,8 +1,9 @@
 """What the rest of rowfeed knows of a place where files lie."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 from rowfeed._errors import printable
 
@@ -36,6 +37,16 @@ class Store(Protocol):
     def open(self, file: "StoredFile", expected: Sequence[ByteRange] = ()) -> Handle:
         """Open a file, which must not have changed. The `expected` ranges will soon be read."""
 
+    def write(self, path: str) -> AbstractContextManager[BinaryIO]:
+        """A new, seekable file. When the block ends without an error, it replaces `path` whole and
+        durably, also if others write there at the same time. Missing folders are made."""
+
+    def delete(self, path: str) -> None:
+        """Remove a file, if it is there."""
+
+    def make_folder(self, path: str) -> None:
+        """Make a folder and those above it, if the store has folders and they are missing."""
+
 
 @dataclass(frozen=True)
 class StoredFile:
@@ -52,3 +63,8 @@ def read_bytes(handle: Handle, offset: int, size: int) -> bytearray:
     buffer = bytearray(size)
     count = handle.read_into(memoryview(buffer), offset)
     return buffer if count == size else buffer[:count]
+
+
+def read_file(file: StoredFile) -> bytes:
+    with closing(file.store.open(file)) as handle:
+        return bytes(read_bytes(handle, 0, file.size))

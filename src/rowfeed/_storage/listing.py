@@ -12,6 +12,7 @@ from rowfeed._errors import printable
 from rowfeed._runtime.arguments import suggestion
 from rowfeed._storage.files import Store, StoredFile
 from rowfeed._storage.local import LocalStore
+from rowfeed._storage.locate import locate
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -40,8 +41,7 @@ def list_paths(
         paths = [paths]
     if isinstance(paths, bytes | dict | set | frozenset) or not isinstance(paths, Iterable):
         raise TypeError(f"Expected a path or a list of paths, not a {type(paths).__name__}.")
-    store = LocalStore()
-    return [_list_path(store, _local_path(path)) for path in paths]
+    return [_list_path(*locate(path, filesystem, storage_options)) for path in paths]
 
 
 def relative_names(listings: Sequence[Listing], files: Iterable[StoredFile]) -> list[str]:
@@ -56,15 +56,6 @@ def natural_order(path: str) -> list[tuple[list[Any], str]]:
         ([int(run) if place % 2 else run for place, run in enumerate(re.split(r"([0-9]+)", name))], name)
         for name in path.split("/")
     ]
-
-
-def _local_path(path: Any) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"Expected a path, not a {type(path).__name__}.")
-    text = os.fsdecode(path)
-    if not text:
-        raise ValueError("A path is empty. For the current folder, give '.'.")
-    return os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
 
 
 def _list_path(store: Store, path: str) -> Listing:

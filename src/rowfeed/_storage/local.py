@@ -1,14 +1,24 @@
 """Files on this machine's file systems."""
 
+import errno
 import os
+import re
+import secrets
 import stat
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import BinaryIO
 
-from rowfeed._errors import DataError
+from rowfeed._errors import DataError, printable
 from rowfeed._storage.files import ByteRange, StoredFile
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNFINISHED = re.compile(r"(^|/)\.[^/]*\.[0-9a-f]{16}\.rowfeed\.tmp$")
 
+
+@dataclass(frozen=True)
 class LocalStore:
     is_local = True
 
@@ -47,6 +57,25 @@ class LocalStore:
             raise DataError(f"{file} has changed since the dataset was opened. Open the dataset again.")
         return handle
 
+    @contextmanager
+    def write(self, path: str) -> Iterator[BinaryIO]:
+        folder = os.path.dirname(path)
+        with room_for(path):
+            self.make_folder(folder)
+            with replacing(path, durable=True) as file:
+                yield file
+            _sync_folder(folder)
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+            _sync_folder(os.path.dirname(path))
+
+    def make_folder(self, path: str) -> None:
+        if not os.path.isdir(path):
+            os.makedirs(path, exist_ok=True)
+            _sync_folder(os.path.dirname(path))
+
     def _file(self, path: str, status: os.stat_result) -> StoredFile:
         return StoredFile(self, path, status.st_size, str(status.st_mtime_ns))
 
@@ -76,3 +105,49 @@ class LocalHandle:
             data = os.read(self.fileno, len(buffer))
         buffer[: len(data)] = data
         return len(data)
+
+
+@contextmanager
+def replacing(path: str, durable: bool) -> Iterator[BinaryIO]:
+    """A hidden file beside `path`, which takes its name if the block ends without an error."""
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f".{name[:40]}.{secrets.token_hex(8)}.rowfeed.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            # The caller gets a file of its own, since some writers close what they are given.
+            with open(file.fileno(), "wb", closefd=False) as lent:
+                yield lent
+            if durable:
+                os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def is_unfinished(path: str) -> bool:
+    """Whether this is what a writer leaves when it is killed, or is still writing."""
+    return bool(_UNFINISHED.search(path))
+
+
+@contextmanager
+def room_for(path: str) -> Iterator[None]:
+    """Name the file and the repair when a disk is full: the system's error has neither."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        problem = f"Cannot write {printable(path)}: {os.strerror(error.errno)}. Make room, and run it again."
+        raise OSError(error.errno, problem) from None
+
+
+def _sync_folder(path: str) -> None:
+    """Make a change of names outlast a power cut. Windows and some network file systems cannot."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
