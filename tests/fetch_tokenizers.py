@@ -15,12 +15,12 @@ FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "
 
 def fetch(name):
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError
 
     for file in FILES:
         try:
             hf_hub_download(name, file)
-        except RemoteEntryNotFoundError:
+        except EntryNotFoundError:
             if file == "tokenizer.json":
                 raise
 
