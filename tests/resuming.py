@@ -1,0 +1,55 @@
+"""Checks that a loader goes on exactly, from a state saved at any step."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+
+from support import comparable
+
+
+def plain(batch):
+    """A batch of any output as Python values that compare with ==."""
+    if isinstance(batch, pa.Table):
+        return comparable(batch.to_pydict())
+    if isinstance(batch, dict):
+        return {key: plain(value) for key, value in batch.items()}
+    if hasattr(batch, "columns"):
+        return plain(pa.Table.from_pandas(batch))
+    return comparable(np.asarray(batch).tolist() if hasattr(batch, "shape") else batch)
+
+
+def saved(loader):
+    """The loader's state, after a trip through JSON."""
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def assert_resumes_from_every_step(make_loader, epochs=2):
+    """Save before and after each batch of some epochs, and go on from each state in a fresh loader.
+
+    `make_loader()` makes equal loaders. Returns the unbroken run's batches, as `plain` gives them.
+    """
+    batches, epoch_ends = [], []
+    with make_loader() as unbroken:
+        states = [saved(unbroken)]
+        for _ in range(epochs):
+            for batch in unbroken:
+                batches.append(plain(batch))
+                states.append(saved(unbroken))
+            epoch_ends.append(len(batches))
+    assert batches
+
+    for done, state in enumerate(states):
+        with make_loader() as resumed:
+            resumed.load_state_dict(state)
+            assert saved(resumed) == state
+            assert resumed.epoch == sum(end <= done for end in epoch_ends)
+            step = done
+            for end in epoch_ends[resumed.epoch :]:
+                for batch in resumed:
+                    assert step < end, f"resumed after step {done}, the epoch is too long"
+                    assert plain(batch) == batches[step], f"resumed after step {done}, step {step} differs"
+                    step += 1
+                    assert saved(resumed) == states[step]
+                assert step == end, f"resumed after step {done}, the epoch is too short"
+    return batches
