@@ -56,6 +56,10 @@ class Varying:
     buffer: int
     dtype: types.Dtype
     padded: bool
+    # For joining the batches of several sources: how rows are padded, or the key of their offsets.
+    blank: Any = 0
+    pad_left: bool = False
+    offsets: str = ""
 
     def batches(self, gathered: Gathered) -> Sequence[Any]:
         values = gathered.buffers[self.buffer].astype(self.dtype, copy=False)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,3 +95,23 @@ def gathered_dtype(dtype: Dtype, sources: list[Numbers], computed: bool = False)
     if dtype != np.float16 or (not computed and all(source.stored == dtype for source in sources)):
         return dtype
     return np.dtype(np.float64 if any(source.stored.itemsize == 8 for source in sources) else np.float32)
+
+
+def moment(name: str, given: Any, neutral: float, sources: Sequence[Numbers]) -> Any:
+    """One float64 for each value of a stacked row."""
+    width = sum(source.count for source in sources)
+    try:
+        if isinstance(given, Mapping) or hasattr(given, "keys"):
+            if missing := [source.name for source in sources if source.name not in given]:
+                raise ValueError(f"it has no entry for {missing[0]!r}")
+            values = np.concatenate(
+                [np.broadcast_to(np.array(given[each.name], float), each.count) for each in sources]
+            )
+        else:
+            values = np.broadcast_to(np.array(neutral if given is None else given, float), width).copy()
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a number, {width} numbers, or a dict by column name: {error}.") from None
+    if not np.isfinite(values).all() or (name == "std" and (values < 0).any()):
+        raise ValueError(f"{name} must be finite{', and not negative' if name == 'std' else ''}, but is {values}.")
+    # A constant column is only centred.
+    return np.where(values == 0, neutral, values)

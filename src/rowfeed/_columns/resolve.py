@@ -3,7 +3,7 @@
 Every key, type and shape is fixed here, at open, and so is every error that needs no data.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns import keys, shapes
+from rowfeed._columns import keys, shapes, steps
 from rowfeed._columns.categories import CategoryIds
 from rowfeed._columns.choose import Columns, choices, stack_members
 from rowfeed._columns.fields import OBJECT, TEXT, Field
-from rowfeed._columns.numbers import NullRule, Numbers, bits_of, checked_value, gathered_dtype, null_rule
-from rowfeed._columns.program import Buffer, Draft, Program, Step
+from rowfeed._columns.numbers import Numbers, bits_of, checked_value, gathered_dtype, moment, null_rule
+from rowfeed._columns.program import Draft, Program, Step
 from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, Spec, Stack
 from rowfeed._kernels import gather
 from rowfeed._kernels.tables import address_of
@@ -106,10 +106,7 @@ class _Resolver:
         python_type = str if types.is_string(kind) else bytes
         if not isinstance(spec.fill, python_type | None):
             raise TypeError(f"fill must be {python_type.__name__} for column {column.name!r}, not {spec.fill!r}.")
-        self.draft.fields.append(field := Field(column, TEXT))
-        data = self.draft.add_buffer(Buffer(np.dtype(np.uint8), varies_with=(field, False)))
-        self.draft.steps.append(Step(gather.LIST, field, data, count=-1))
-        marks = self._row_marks(field)
+        data, marks = steps.text_buffers(self.draft, Field(column, TEXT))
         large = pa.large_string() if python_type is str else pa.large_binary()
         build = partial(keys.text_array, data, marks, kind if self._wishes.as_table else large, spec.fill)
         self.draft.add_key(key, keys.ArrowKey(build, f"list of {python_type.__name__}"))
@@ -130,12 +127,12 @@ class _Resolver:
         source = self._numbers(column.name, None, dense=False)
         rule = null_rule(source, source.dtype, None, masked=True)
         if source.is_list:
-            values, marks = self._list_buffers(
-                rule, source.dtype, Step(gather.LIST, rule.field, 0, count=-1), False, True
+            values, marks = steps.list_buffers(
+                self.draft, rule, source.dtype, Step(gather.LIST, rule.field, 0, count=-1), False, True
             )
-            build = partial(keys.list_array, values, marks, self._row_marks(rule.field), kind)
+            build = partial(keys.list_array, values, marks, steps.row_marks(self.draft, rule.field), kind)
         else:
-            values, marks = self._matrix_buffers([(source, rule)], source.dtype, masked=rule.field.presence)
+            values, marks = steps.matrix_buffers(self.draft, [(source, rule)], source.dtype, masked=rule.field.presence)
             build = partial(keys.number_array, values, marks, kind)
         self.draft.add_key(key, keys.ArrowKey(build, str(kind), source.may_have_nulls))
 
@@ -148,7 +145,7 @@ class _Resolver:
         ]
         dtype, moments = stack.dtype or np.result_type(*dtypes), None
         if stack.mean is not None or stack.std is not None:
-            moments = np.concatenate([_moment("mean", stack.mean, 0, sources), _moment("std", stack.std, 1, sources)])
+            moments = np.concatenate([moment("mean", stack.mean, 0, sources), moment("std", stack.std, 1, sources)])
             dtype = dtype if stack.dtype or dtype.kind == "f" else np.dtype(np.float32)
             if dtype.kind != "f":
                 raise ValueError(f"Stack with mean= or std= needs a float dtype, not {dtype}.")
@@ -171,42 +168,13 @@ class _Resolver:
         mask = mask or any(self._masks_itself(source, fill) for source, fill in members)
         written = gathered_dtype(dtype, [source for source, _ in members], computed=moments is not None)
         rules = [(source, null_rule(source, written, fill, bool(mask))) for source, fill in members]
-        values, marks = self._matrix_buffers(rules, written, bool(mask))
+        values, marks = steps.matrix_buffers(self.draft, rules, written, bool(mask))
         if moments is not None:
             self.draft.constants.append(moments)
             self.draft.steps.append(Step(gather.STANDARDIZE, None, values, count=shape[0], bits=address_of(moments)))
         self.draft.add_key(key, keys.Dense(values, dtype, shape))
         if marks is not None:
             self.draft.add_key(_mask_key(key, mask), keys.Dense(marks, _BOOL, shape))
-
-    def _matrix_buffers(
-        self, members: Sequence[tuple[Numbers, NullRule]], dtype: Dtype, masked: bool
-    ) -> tuple[int, int | None]:
-        blank = np.array([-(source.column is None) for source, _ in members for _ in range(source.count)])
-        values = self.draft.add_buffer(Buffer(dtype, len(blank), blank=blank))
-        marks = self.draft.add_buffer(Buffer(_BOOL, len(blank))) if masked else None
-        copies, fills, masks, column = [], [], [], 0
-        for source, rule in members:
-            self.draft.fields.append(rule.field)
-            step = Step(
-                gather.SCALARS, rule.field, values, column, source.count, no_nulls=rule.refused, dense=source.is_list
-            )
-            copies.append(
-                replace(step, kind=gather.LIST, bits=rule.bits) if source.is_list else replace(step, no_nulls=False)
-            )
-            if rule.needs_step:
-                fills.append(
-                    replace(step, kind=gather.LIST_NULLS if source.is_list else gather.SCALAR_NULLS, bits=rule.bits)
-                )
-            if marks is not None and source.is_list:
-                masks.append(Step(gather.LIST_MASK, rule.field, marks, column, source.count))
-            elif marks is not None and rule.field.presence:
-                masks.append(Step(gather.SCALARS, rule.field, marks, column, of_presence=True))
-            elif marks is not None:
-                masks.append(Step(gather.ONES, None, marks, column))
-            column += source.count
-        self.draft.steps += copies + fills + masks
-        return values, marks
 
     def _add_list(self, key: str, spec: Padded | Ragged, source: Numbers) -> None:
         if not source.is_list:
@@ -232,50 +200,35 @@ class _Resolver:
                 mask, row_mask = True, row_mask or True
             rule = null_rule(source, written, spec.fill, bool(mask))
         padded = isinstance(spec, Padded)
-        values, marks = self._list_buffers(rule, written, replace(step, field=rule.field), padded, bool(mask))
-        row_marks = self._row_marks(rule.field) if row_mask else None
-
-        def key_for(buffer: int, kind: Dtype) -> keys.Key:
-            if step.count >= 0:
-                return keys.Dense(buffer, kind, (step.count,))
-            if self._wishes.as_table and not padded:
-                element = pa.from_numpy_dtype(self.draft.buffers[buffer].dtype)
-                listed = pa.large_list(pa.from_numpy_dtype(kind))
-                return keys.ArrowKey(
-                    lambda rows: keys.list_array(buffer, None, None, element, rows).cast(listed), str(listed)
-                )
-            return keys.Varying(buffer, kind, padded)
-
-        self.draft.add_key(key, key_for(values, dtype))
-        if not padded and not self._wishes.as_table:
-            self.draft.add_key(f"{key}_offsets", keys.Offsets(values, self._narrowed(_INT64)))
-        if marks is not None:
-            self.draft.add_key(_mask_key(key, mask), key_for(marks, _BOOL))
-        if row_marks is not None:
+        values, marks = steps.list_buffers(
+            self.draft, rule, written, replace(step, field=rule.field), padded, bool(mask)
+        )
+        self._add_list_keys(key, values, marks, mask, dtype, step, padded)
+        if row_mask:
+            row_marks = steps.row_marks(self.draft, rule.field)
             self.draft.add_key(_mask_key(f"{key}_row", row_mask), keys.Dense(row_marks, _BOOL))
 
-    def _list_buffers(
-        self, rule: NullRule, dtype: Dtype, step: Step, padded: bool, masked: bool
-    ) -> tuple[int, int | None]:
-        self.draft.fields.append(rule.field)
-        varies_with = (rule.field, padded) if step.count < 0 else None
-        blank = np.array([step.bits], np.int64).view(dtype)[0]
-        values = self.draft.add_buffer(Buffer(dtype, max(step.count, 0), varies_with, blank))
-        self.draft.steps.append(replace(step, buffer=values))
-        if rule.needs_step:
-            self.draft.steps.append(
-                replace(step, kind=gather.LIST_NULLS, buffer=values, bits=rule.bits, no_nulls=rule.refused)
-            )
-        if not masked:
-            return values, None
-        marks = self.draft.add_buffer(Buffer(_BOOL, max(step.count, 0), varies_with))
-        self.draft.steps.append(replace(step, kind=gather.LIST_MASK, buffer=marks, bits=0))
-        return values, marks
+    def _add_list_keys(
+        self, key: str, values: int, marks: int | None, mask: Mask, dtype: Dtype, step: Step, padded: bool
+    ) -> None:
+        offsets = "" if padded or self._wishes.as_table else f"{key}_offsets"
 
-    def _row_marks(self, field: Field) -> int:
-        marks = self.draft.add_buffer(Buffer(_BOOL, 1))
-        self.draft.steps.append(Step(gather.ROW_MASK, field, marks))
-        return marks
+        def key_for(number: int, kind: Dtype) -> keys.Key:
+            buffer = self.draft.buffers[number]
+            if step.count >= 0:
+                return keys.Dense(number, kind, (step.count,))
+            if padded or offsets:
+                return keys.Varying(number, kind, padded, buffer.blank, step.pad_left, offsets)
+            element, listed = pa.from_numpy_dtype(buffer.dtype), pa.large_list(pa.from_numpy_dtype(kind))
+            return keys.ArrowKey(
+                lambda rows: keys.list_array(number, None, None, element, rows).cast(listed), str(listed)
+            )
+
+        self.draft.add_key(key, key_for(values, dtype))
+        if offsets:
+            self.draft.add_key(offsets, keys.Offsets(values, self._narrowed(_INT64)))
+        if marks is not None:
+            self.draft.add_key(_mask_key(key, mask), key_for(marks, _BOOL))
 
     def _find(self, name: str, *specs: Any) -> SourceColumn:
         expects_nulls = any(getattr(spec, "fill", None) is not None or getattr(spec, "mask", False) for spec in specs)
@@ -325,23 +278,3 @@ class _Resolver:
 
 def _mask_key(key: str, mask: Mask) -> str:
     return mask if isinstance(mask, str) else f"{key}_mask"
-
-
-def _moment(name: str, given: Any, neutral: float, sources: Sequence[Numbers]) -> Any:
-    """One float64 for each value of a stacked row."""
-    width = sum(source.count for source in sources)
-    try:
-        if isinstance(given, Mapping) or hasattr(given, "keys"):
-            if missing := [source.name for source in sources if source.name not in given]:
-                raise ValueError(f"it has no entry for {missing[0]!r}")
-            values = np.concatenate(
-                [np.broadcast_to(np.array(given[each.name], float), each.count) for each in sources]
-            )
-        else:
-            values = np.broadcast_to(np.array(neutral if given is None else given, float), width).copy()
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a number, {width} numbers, or a dict by column name: {error}.") from None
-    if not np.isfinite(values).all() or (name == "std" and (values < 0).any()):
-        raise ValueError(f"{name} must be finite{', and not negative' if name == 'std' else ''}, but is {values}.")
-    # A constant column is only centred.
-    return np.where(values == 0, neutral, values)

@@ -44,7 +44,7 @@ class Structure:
 def structure(kind: pa.DataType) -> Structure:
     if types.is_spark_vector(kind):
         return Structure(pa.float64(), (None,), is_vector=True)
-    if isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation:
+    if isinstance(kind, pa.FixedShapeTensorType) and sorted(kind.permutation or []) == (kind.permutation or []):
         return Structure(kind.value_type, tuple(kind.shape), is_tensor=True)
     sizes = []
     while types.is_list(kind):
