@@ -70,7 +70,7 @@ def random_file(path, seed, columns=6, **options):
         "use_dictionary": bool(rng.random() < 0.7),
         # A small limit makes a chunk change from its dictionary to plain values.
         "dictionary_pagesize_limit": pick(rng, [100, 1 << 20]),
-        "data_page_size": pick(rng, [1, 300, 1 << 20]),
+        "data_page_size": pick(rng, [40, 300, 1 << 20]),
         "write_batch_size": pick(rng, [5, 64, 1024]),
         "row_group_size": pick(rng, [rows, rows // 3 + 1, rows // 11 + 1]),
         "write_statistics": bool(rng.random() < 0.8),

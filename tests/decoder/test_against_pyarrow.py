@@ -135,3 +135,10 @@ def test_other_writers(tmp_path, writer, seed):
         with duckdb.connect() as connection:
             connection.from_arrow(table).write_parquet(str(path), compression=codec)
     assert_reads_as_pyarrow(path, "direct", shuffle=True, window_rows=200)
+
+
+def test_empty_pages_are_passed_over(tmp_path):
+    """PyArrow writes such pages at this page size, and its own reader then loses rows."""
+    rows = [[1, 2, 3], [], [4], [5, 6]]
+    path = write(tmp_path / "data.parquet", {"x": rows}, data_page_size=1, write_batch_size=5, row_group_size=1)
+    assert [row for batch in loader(path, 3) for row in rows_of(batch, "x")] == rows
