@@ -1,0 +1,1 @@
+"""Resumable parallel passes over data."""

@@ -1,0 +1,266 @@
+"""A job's files, and the order of writes that makes it safe to kill at any moment.
+
+    _rowfeed_job.json        first: what the job is. From here on, readers ask for the manifest.
+    _receipts/00007.json     what task 7 read, and the names and sizes of its files
+    part-00007.parquet       each appears whole or not at all
+    _manifest.json           last
+
+A task is finished when its receipt and all files that it names are there. The receipt is written
+just before the files appear, so every file that the job ever made is named in one, and starting
+over deletes exactly those. Nothing is locked: workers that run the same task write the same bytes.
+"""
+
+import hashlib
+import json
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from typing import Any, BinaryIO
+
+from rowfeed._errors import JobError, printable
+from rowfeed._jobs.job import Job, Receipt, Task, Work
+from rowfeed._sources.job_output import JOB, MANIFEST, Record, encode_record, read_manifest, read_record
+from rowfeed._storage.files import Store
+from rowfeed._storage.local import LocalStore, is_unfinished
+
+Place = tuple[Store, str]
+
+SCRATCH = "_rowfeed_scratch"  # a job's temporary files, which go when it is finished
+START_OVER = "To start over, pass overwrite=True (--overwrite)."
+_RECEIPTS = "_receipts"
+_RECEIPT_NAME = re.compile(r"[0-9]+\.json")
+
+
+class _FinishedElsewhere(Exception):
+    """Drops the files of a task that another worker finished first."""
+
+
+class JobFolder:
+    def __init__(self, output: Place, checkpoint: Place | None = None) -> None:
+        self.store, self.path = output
+        self._receipt_store, parent = checkpoint or output
+        self._receipt_path = posixpath.join(parent, _RECEIPTS)
+        self._record: Record = {}
+        self._id = ""
+
+    def __str__(self) -> str:
+        return printable(self.path)
+
+    def claim(self, job: Job, overwrite: bool) -> None:
+        """Make the folder this job's, unless it belongs to another or holds someone's data."""
+        if self.store.find(self.path):
+            raise ValueError(f"{self} is a file, but a job writes a folder.")
+        wanted = {"kind": job.kind, "inputs": job.inputs, "settings": job.settings, "code": dict(job.code)}
+        wanted = as_json({**wanted, "suffixes": job.suffixes})
+        # Listed first: a file of another worker is then never seen without the record that it wrote before.
+        names = _sizes(self.store, self.path)
+        was_a_job = self.store.find(self._join(JOB)) is not None
+        if not was_a_job:
+            self._refuse_strangers(name for name in names if name.endswith(job.suffixes) or name == MANIFEST)
+        if overwrite:
+            self._clear(names, job.suffixes)
+        if overwrite or not was_a_job:
+            _write(self.store, self._join(JOB), encode_record("job", wanted))
+        record = read_record(self.store, self._join(JOB), "job")
+        if record is None:
+            raise JobError(f"{self}/{JOB} is damaged, so it is not known what the folder holds. {START_OVER}")
+        self._compare(record, wanted, job.allow_changes)
+        self._record, self._id = record, _identity(record)
+
+    def check_claim(self) -> None:
+        record = read_record(self.store, self._join(JOB), "job")
+        if record is None:
+            raise JobError(
+                f"{self} has no {JOB} for this worker. Either it was deleted, or the job's machines do not "
+                "share this folder: use a shared file system or an object store."
+            )
+        if _identity(record) != self._id:
+            raise JobError(f"Another job, with other inputs or settings, has taken over {self}.")
+
+    def finished_tasks(self) -> dict[int, Receipt]:
+        receipts, sizes = self._read_receipts(), _sizes(self.store, self.path)
+        if any(record["job"] != self._id for record in receipts):
+            raise JobError(f"{printable(self._receipt_path)} holds the receipts of another job. {START_OVER}")
+        return {record["task"]: _receipt(record) for record in receipts if _are_there(record["files"], sizes)}
+
+    def is_finished(self, number: int, digits: int) -> bool:
+        return self._finished(self._receipt_of(number, digits)) is not None
+
+    def count_receipts(self) -> int:
+        return len(self._receipt_names())
+
+    def run_task(self, work: Work, number: int, digits: int, task: Task, again: bool) -> Receipt:
+        """Do the work, and publish its receipt and files. `again` replaces those of a finished task."""
+        receipt_path = self._receipt_of(number, digits)
+        files: dict[str, BinaryIO] = {}
+        try:
+            with ExitStack() as publishing:
+
+                def create(suffix: str) -> BinaryIO:
+                    name = f"part-{number:0{digits}}{suffix}"
+                    files[name] = publishing.enter_context(self.store.write(self._join(name)))
+                    return files[name]
+
+                result = work(task, create)
+                sizes = {name: file.seek(0, os.SEEK_END) for name, file in files.items()}
+                receipt = Receipt(number, *as_json([task.input, sizes, dict(result.counts), result.details]))
+                self.check_claim()
+                # Work that draws random numbers writes other bytes each time, so the first to finish wins.
+                if not again and self._finished(receipt_path):
+                    raise _FinishedElsewhere
+                record = encode_record("receipt", {"job": self._id, **asdict(receipt)})
+                _write(self._receipt_store, receipt_path, record)
+        except (_FinishedElsewhere, FileNotFoundError):
+            # The worker that finishes the job also removes the temporary files of any that still run.
+            if theirs := self._finished(receipt_path):
+                return theirs
+            raise
+        return receipt
+
+    def manifest(self) -> Record | None:
+        """The manifest, if it is this job's and all its files are there."""
+        manifest = read_manifest(self.store, self.path)
+        if manifest is None or manifest["job"] != self._id:
+            return None
+        sizes = _sizes(self.store, self.path)
+        return manifest if all(_are_there(part["files"], sizes) for part in manifest["parts"]) else None
+
+    def withdraw_manifest(self) -> None:
+        """Remove a manifest that is damaged or names missing files, while those are written again."""
+        if self.store.find(self._join(MANIFEST)) and not self.manifest():
+            self.store.delete(self._join(MANIFEST))
+
+    def write_manifest(self, receipts: Sequence[Receipt], totals: Mapping[str, int], details: Record) -> None:
+        self.check_claim()
+        parts = [{"task": each.task, "files": each.files, "counts": each.counts} for each in receipts]
+        about = {name: self._record[name] for name in ("kind", "inputs", "settings")}
+        manifest = {"job": self._id, **about, "totals": totals, "details": details, "parts": parts}
+        _write(self.store, self._join(MANIFEST), encode_record("manifest", manifest))
+
+    def tidy(self) -> None:
+        """Remove temporary files: the job's own, and those that killed workers left."""
+        scratch = self._join(SCRATCH)
+        for path in _walk(self.store, scratch):
+            self.store.delete(path)
+        if isinstance(self.store, LocalStore):
+            for folder in (posixpath.join(scratch, _RECEIPTS), scratch):
+                with suppress(OSError):
+                    os.rmdir(folder)
+        for store, folder in ((self.store, self.path), (self._receipt_store, self._receipt_path)):
+            for name in filter(is_unfinished, _sizes(store, folder)):
+                store.delete(posixpath.join(folder, name))
+
+    def _compare(self, found: Record, wanted: Record, allow_changes: bool) -> None:
+        if found["kind"] != wanted["kind"]:
+            raise JobError(f"{self} holds the output of another job: {printable(found['kind'])}. {START_OVER}")
+        for part in ("inputs", "settings"):
+            if changed := _differences(found[part], wanted[part]):
+                listed = "; ".join(
+                    f"{name} was {_brief(found[part].get(name))}, and is now {_brief(wanted[part].get(name))}"
+                    for name in changed
+                )
+                raise JobError(f"{self} holds a job with other {part}: {printable(listed)}. {START_OVER}")
+        if (changed := _differences(found["code"], wanted["code"])) and not allow_changes:
+            raise JobError(
+                f"{self} holds a job with other inputs or settings: {printable(', '.join(changed))} changed. "
+                f"{START_OVER} If the finished work is still right, pass allow_changes=True (--allow-changes)."
+            )
+
+    def _clear(self, names: Mapping[str, int], suffixes: tuple[str, ...]) -> None:
+        manifest = read_manifest(self.store, self.path)
+        made = {name for part in self._read_receipts() + (manifest or {}).get("parts", []) for name in part["files"]}
+        # Someone else's file may stay, unless a part could replace it.
+        self._refuse_strangers(
+            name for name in names.keys() - made if re.match(r"part-[0-9]{5,}\.", name) and name.endswith(suffixes)
+        )
+        for name in [MANIFEST, *made & names.keys()]:
+            self.store.delete(self._join(name))
+        for name in self._receipt_names():
+            self._receipt_store.delete(posixpath.join(self._receipt_path, name))
+        self.tidy()
+
+    def _refuse_strangers(self, names: Iterable[str]) -> None:
+        if strangers := sorted(names):
+            raise JobError(
+                f"{self} already holds {len(strangers):,} file(s) that no job of rowfeed is known to have made, such "
+                f"as {printable(strangers[0])}. They are never overwritten: move them, or choose another folder."
+            )
+
+    def _finished(self, receipt_path: str) -> Receipt | None:
+        record = read_record(self._receipt_store, receipt_path, "receipt")
+        if record is None or record["job"] != self._id:
+            return None
+        sizes = {name: file.size for name in record["files"] if (file := self.store.find(self._join(name)))}
+        return _receipt(record) if _are_there(record["files"], sizes) else None
+
+    def _receipt_of(self, number: int, digits: int) -> str:
+        return posixpath.join(self._receipt_path, f"{number:0{digits}}.json")
+
+    def _receipt_names(self) -> list[str]:
+        return [name for name in _sizes(self._receipt_store, self._receipt_path) if _RECEIPT_NAME.fullmatch(name)]
+
+    def _read_receipts(self) -> list[Record]:
+        def read(name: str) -> Record | None:
+            return read_record(self._receipt_store, posixpath.join(self._receipt_path, name), "receipt")
+
+        if self._receipt_store.is_local:
+            return list(filter(None, map(read, self._receipt_names())))
+        with ThreadPoolExecutor(32, thread_name_prefix="rowfeed-receipts") as pool:
+            return list(filter(None, pool.map(read, self._receipt_names())))
+
+    def _join(self, name: str) -> str:
+        return posixpath.join(self.path, name)
+
+
+def as_json(value: Any) -> Any:
+    """The value as it will be read back, with lists for tuples."""
+    return json.loads(json.dumps(value))
+
+
+def _identity(record: Record) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _receipt(record: Record) -> Receipt:
+    return Receipt(record["task"], record["input"], record["files"], record["counts"], record["details"])
+
+
+def _are_there(files: Mapping[str, int], sizes: Mapping[str, int]) -> bool:
+    return all(sizes.get(name) == size for name, size in files.items())
+
+
+def _differences(old: Record, new: Record) -> list[str]:
+    # As text, since NaN is not equal to itself.
+    return [name for name in old | new if json.dumps(old.get(name)) != json.dumps(new.get(name))]
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 100 else f"{text[:97]}..."
+
+
+def _write(store: Store, path: str, content: bytes) -> None:
+    try:
+        with store.write(path) as file:
+            file.write(content)
+    except FileNotFoundError:
+        # Another worker wrote it too, finished the job and removed our temporary file.
+        if not store.find(path):
+            raise
+
+
+def _walk(store: Store, folder: str) -> dict[str, int]:
+    while store.is_folder(folder):
+        with suppress(FileNotFoundError):  # another worker removed a folder inside it
+            return {file.path: file.size for file in store.walk(folder)}
+    return {}
+
+
+def _sizes(store: Store, folder: str) -> dict[str, int]:
+    """The sizes of the files that lie directly in a folder, by name."""
+    names = {path[len(folder) :].lstrip("/"): size for path, size in _walk(store, folder).items()}
+    return {name: size for name, size in names.items() if "/" not in name}

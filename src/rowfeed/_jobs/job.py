@@ -1,0 +1,105 @@
+"""What a job tells the runner, and what the runner tells the user."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+from rowfeed._sources.job_output import Record
+
+
+@dataclass(frozen=True)
+class Task:
+    # JSON that says what the task reads. A receipt with another input is refused, so put a digest here
+    # if `Job.inputs` does not pin the data.
+    input: Record
+    size: int  # in the job's unit of progress
+    payload: Any = None  # anything else that the work needs; pickled for processes and Ray
+
+
+@dataclass(frozen=True)
+class Result:
+    counts: Mapping[str, int] = field(default_factory=dict)  # summed into the manifest's totals
+    details: Record = field(default_factory=dict)  # JSON, kept in the receipt
+
+
+@dataclass(frozen=True)
+class Receipt:
+    task: int
+    input: Record
+    files: dict[str, int]  # name to size
+    counts: dict[str, int]
+    details: Record
+
+
+# Opens the task's file with one of the job's suffixes. The runner names it, and publishes all of a
+# task's files once the work has returned. A task may write none.
+Create = Callable[[str], BinaryIO]
+Work = Callable[[Task, Create], Result]
+
+
+class Job(ABC):
+    """Settings, a fingerprint of the input, and tasks that write files.
+
+    The tasks and their bytes must follow from the inputs and settings alone, never from the
+    number of workers. A job stays in the calling process; only `worker` and the tasks travel.
+    """
+
+    kind: str
+    suffixes: tuple[str, ...]
+    # JSON that a rerun must match. Leave out paths of folders, and anything else that differs by machine.
+    inputs: Record
+    settings: Record
+    # Makes the work, once in each process. On threads, all share the one that it makes.
+    worker: Callable[[], Work]
+
+    unit = "rows"  # or "bytes", "items" ...
+    total: int | None = None  # the tasks' sizes added up, if they are a stream and that is known
+    shown_counts: tuple[str, ...] = ()  # shown beside the progress
+    on_threads = False  # the work releases the GIL, so `processes` counts threads of this process
+    inputs_are_pinned = True  # if not, the rerun of a finished job still compares every task's input
+
+    # Fingerprints of the user's code, which a rerun must match too, unless the user says that it need not.
+    code: Mapping[str, str] = {}
+    allow_changes = False
+
+    @abstractmethod
+    def tasks(self) -> Iterable[Task]:
+        """All tasks, in order. This is not called for a job that is finished.
+
+        Workers share a sequence in contiguous runs. Anything else is a stream: every worker reads it
+        once, a few tasks ahead of the work, and takes every `num_workers`-th task.
+        """
+
+    def review(self, receipt: Receipt) -> None:  # noqa: B027
+        """See each of this worker's receipts, old or new, and raise if the job cannot end well."""
+
+    def revisions(self, receipts: Sequence[Receipt]) -> Mapping[int, Task]:
+        """When all tasks are done: any to run once more before the manifest, by number. Their files are replaced."""
+        return {}
+
+    def details(self, receipts: Sequence[Receipt]) -> Record:
+        """JSON for the manifest. Its "failed", a list of [index, error], goes into the summary."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a call did. The totals are the whole job's once it is complete, and until then this worker's."""
+
+    output: str | None
+    complete: bool  # false while other workers still have tasks
+    tasks_run: int
+    tasks_skipped: int  # finished before this call
+    totals: dict[str, int]
+    failed: dict[int, str]  # the error of each item that was skipped, by index
+    seconds: float
+    details: Record = field(repr=False)
+
+    def __str__(self) -> str:
+        totals = ", ".join(f"{count:,} {name}" for name, count in self.totals.items() if count or name != "failed")
+        state = "complete" if self.complete else "this worker's share is done, and others' is not"
+        return (
+            f"{state}: {totals or 'nothing to do'}; {self.tasks_run:,} tasks run in {self.seconds:.1f} s, "
+            f"{self.tasks_skipped:,} finished earlier"
+        )
