@@ -72,9 +72,7 @@ def train(path: str | Path, target: str) -> None:
             squares, rows = squares + error.item(), rows + len(y)
         print(f"round {number}: loss {squares / rows if rows else math.nan:.4f}")
     stats = loader.stats()
-    print(
-        f"Guessing the mean has loss 1. Training waited for data {stats['wait_seconds'] / stats['seconds']:.0%} of the time."
-    )
+    print(f"Guessing the mean has loss 1. Trained on {stats['rows']:,} rows in {stats['seconds']:.1f} s.")
 
 
 def main() -> None:

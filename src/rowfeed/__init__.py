@@ -3,10 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, Stack
 from rowfeed._errors import DataError, Error, JobError, RowfeedWarning, StateError
-from rowfeed._loader.loader import Loader
-from rowfeed._sources.dataset import ParquetDataset
 
 __version__ = "0.1.0"
 
@@ -17,6 +14,7 @@ __all__ = [
     "Error",
     "JobError",
     "Loader",
+    "Mix",
     "Padded",
     "ParquetDataset",
     "Ragged",
@@ -24,11 +22,21 @@ __all__ = [
     "RowfeedWarning",
     "Stack",
     "StateError",
+    "TokenDataset",
+    "Tokens",
+    "get_worker_assignment",
+    "preprocess",
+    "register_dataset",
+    "reshard",
+    "tokenize",
 ]
 
-# Imported at first use, which keeps `import rowfeed` quick.
-_LAZY = {
+# Names are imported at first use, so that a worker process loads only what its task needs.
+_HOMES = {
+    **dict.fromkeys(["Category", "Column", "Padded", "Ragged", "RowIndex", "Stack", "Tokens"], "_columns.specs"),
+    "Loader": "_loader.loader",
     "Mix": "_sources.mix",
+    "ParquetDataset": "_sources.dataset",
     "TokenDataset": "_sources.tokens",
     "get_worker_assignment": "_jobs.assignment",
     "preprocess": "_jobs.preprocess",
@@ -38,10 +46,26 @@ _LAZY = {
 }
 _ADAPTERS = ("ray", "tensorflow", "torch", "transformers")
 
+if _typing.TYPE_CHECKING:
+    from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, Stack, Tokens
+    from rowfeed._jobs.assignment import get_worker_assignment
+    from rowfeed._jobs.preprocess import preprocess
+    from rowfeed._jobs.registry import register_dataset
+    from rowfeed._jobs.reshard import reshard
+    from rowfeed._jobs.tokenize import tokenize
+    from rowfeed._loader.loader import Loader
+    from rowfeed._sources.dataset import ParquetDataset
+    from rowfeed._sources.mix import Mix
+    from rowfeed._sources.tokens import TokenDataset
+else:
 
-def __getattr__(name: str) -> _typing.Any:
-    if name in _ADAPTERS:
-        return _importlib.import_module(f"{__name__}.{name}")
-    if name in _LAZY:
-        return getattr(_importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name in _ADAPTERS:
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

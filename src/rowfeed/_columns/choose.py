@@ -21,7 +21,7 @@ def choices(catalog: Catalog, columns: Columns, keep_structs: bool) -> Iterator[
         for column in catalog.top_level if keep_structs else catalog.flattened(catalog.top_level):
             yield column.name, column
         return
-    for key, choice in _keyed(columns):
+    for key, choice in keyed(columns):
         if isinstance(choice, Spec):
             yield key, choice
         elif (column := catalog.find(choice)).is_struct and not keep_structs:
@@ -30,7 +30,7 @@ def choices(catalog: Catalog, columns: Columns, keep_structs: bool) -> Iterator[
             yield key, column
 
 
-def _keyed(columns: Any) -> list[tuple[str, str | Spec]]:
+def keyed(columns: Any) -> list[tuple[str, str | Spec]]:
     if isinstance(columns, str | Spec | bytes | set | frozenset) or not isinstance(columns, Iterable):
         raise TypeError(f"columns must be a list of names, or a dict of names or specs, not {columns!r}.")
     pairs = list(columns.items()) if isinstance(columns, Mapping) else [(_own_key(item), item) for item in columns]

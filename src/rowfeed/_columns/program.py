@@ -133,9 +133,7 @@ class Program:
         self, segments: Sequence[Segment], bounds: list[int], pool: BufferPool
     ) -> tuple[list[Sequence[Any]], int]:
         """Each key's values in the batches that `bounds` cut from these rows, and the bytes they take."""
-        for segment in segments:
-            _raise_failure(segment)
-        table = _table([number for segment in segments for number in _segment_row(segment)], kernels.SEGMENT)
+        table = segment_table(segments)
         layouts = {layout: _lay_out(table, bounds, *layout) for layout in set(self._layouts) if layout}
         gathered = Gathered(segments, bounds, [], [layout and layouts[layout] for layout in self._layouts])
         places: list[int] = []
@@ -209,6 +207,13 @@ def holds(dtype: Dtype, value: float) -> bool:
             return value != value or float(dtype.type(value)) == value
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return low <= value <= high and int(value) == value
+
+
+def segment_table(segments: Sequence[Segment]) -> Array:
+    """The segments as kernels take them. Raises the error of any row in them that could not be read."""
+    for segment in segments:
+        _raise_failure(segment)
+    return _table([number for segment in segments for number in _segment_row(segment)], kernels.SEGMENT)
 
 
 def _table(numbers: list[int], record: Dtype) -> Array:
