@@ -2,7 +2,10 @@
 
 import copy
 import dataclasses
+import operator
+import sys
 from collections.abc import Callable, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,8 @@ import numpy as np
 from rowfeed._errors import DataError
 from rowfeed._loader.outputs import framework
 from rowfeed._runtime.buffers import Bytes, reserve
+
+_PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class Device:
@@ -24,28 +29,56 @@ class Device:
         return step
 
 
-def is_jax_device(device: Any) -> bool:
-    return type(device).__module__.partition(".")[0] in ("jax", "jaxlib")
+def check_device(device: Any, output: str) -> None:
+    """Raise if there is no such device. This does not start CUDA: a launcher may have yet to fork, or to pick a GPU."""
+    if device is not None:
+        (_jax_device if _is_for_jax(device, output) else _torch_device)(device)
 
 
 def open_device(device: Any, output: str) -> Device:
     """Call it on the consumer's thread, whose current CUDA device "cuda" stands for."""
     if device is None:
         return Device()
-    if is_jax_device(device) or output == "jax":
-        return JaxDevice(device)
-    torch = framework("torch", f"device={device!r}")
+    if _is_for_jax(device, output):
+        return JaxDevice(_jax_device(device))
+    device = _torch_device(device)
+    return CudaDevice(device) if device.type == "cuda" else TorchDevice(device)
+
+
+def _is_for_jax(device: Any, output: str) -> bool:
+    jax = sys.modules.get("jax")
+    return output == "jax" or bool(jax and isinstance(device, jax.Device | jax.sharding.Sharding))
+
+
+def _torch_device(asked: Any) -> Any:
+    torch = framework("torch", f"device={asked!r}")
     try:
-        device = torch.device("cuda", device) if type(device) is int else torch.device(device)
+        device = torch.device("cuda", asked) if type(asked) is int else torch.device(asked)
     except (RuntimeError, TypeError):
-        raise ValueError(f"device must be a torch device such as 'cuda:0', or a JAX device, not {device!r}.") from None
-    if device.type != "cuda":
-        return TorchDevice(device)
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f"device={str(device)!r} was asked for, but torch finds {torch.cuda.device_count()} CUDA device(s)."
-        )
-    return CudaDevice(torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index))
+        raise ValueError(f"device must be a torch device such as 'cuda:0', or a JAX device, not {asked!r}.") from None
+    if backend := getattr(torch, device.type, None):
+        found = backend.device_count() if hasattr(backend, "device_count") else None
+        if device.type != "cpu" and found is not None and (device.index or 0) >= found:
+            raise ValueError(
+                f"device={str(device)!r} was asked for, but torch finds {found} {device.type.upper()} device(s)."
+            )
+    return device
+
+
+def _jax_device(asked: Any) -> Any:
+    jax = framework("jax", "device=")
+    if isinstance(asked, jax.Device | jax.sharding.Sharding):
+        return asked
+    if not isinstance(asked, str):
+        raise TypeError(f"With JAX, device must be a JAX device, a sharding or a name such as 'gpu:0', not {asked!r}.")
+    platform, _, number = asked.partition(":")
+    try:
+        devices = jax.local_devices(backend=platform)
+    except RuntimeError as error:
+        raise ValueError(f"JAX has no device {asked!r}: {error}") from None
+    if number and not (number.isdecimal() and int(number) < len(devices)):
+        raise ValueError(f"JAX has no device {asked!r}: it finds {len(devices)} {platform} device(s).")
+    return devices[int(number or 0)]
 
 
 class TorchDevice(Device):
@@ -53,46 +86,62 @@ class TorchDevice(Device):
         self._torch, self._device = framework("torch", "device="), device
 
     def move(self, step: Any) -> Any:
-        return map_leaves(step, lambda leaf: self._with_tensor(leaf, lambda tensor: tensor.to(self._device)))
+        return map_leaves(step, self._move_leaf)
 
-    def _with_tensor(self, leaf: Any, function: Callable[[Any], Any]) -> Any:
+    def _move_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             leaf = self._torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
-        return function(leaf) if isinstance(leaf, self._torch.Tensor) else leaf
+        if isinstance(leaf, self._torch.Tensor):
+            return self._copy(leaf)
+        return leaf.to(self._device) if _moves_itself(leaf) else leaf
+
+    def _copy(self, tensor: Any) -> Any:
+        return tensor.to(self._device)
 
 
 class CudaDevice(TorchDevice):
-    """Gathers into pinned memory and copies on a side stream, so that copies overlap the step."""
+    """Gathers into pinned memory and copies on a side stream, so that copies overlap the step.
+
+    The worker waits for its copy to end. So a pinned buffer is never reused early, and whichever
+    stream the step runs on can read the batch without waiting for an event.
+    """
 
     def __init__(self, device: Any) -> None:
         super().__init__(device)
-        self._stream = self._torch.cuda.Stream(device)
+        self._cuda = cuda = self._torch.cuda
+        if device.index is None:
+            self._device = self._torch.device("cuda", cuda.current_device())
+        self._stream = cuda.Stream(self._device)
         self.allocate, self.hand_over = self._pinned, self._claim
 
     def move(self, step: Any) -> Any:
-        cuda = self._torch.cuda
-        with cuda.device(self._device), cuda.stream(self._stream):
-            moved = map_leaves(step, lambda leaf: self._with_tensor(leaf, self._copy))
-            copied = cuda.Event(blocking=True)
-            copied.record()
-        # `step` keeps its pinned buffers from reuse until the copy has ended. After that, any
-        # stream may read the result.
-        copied.synchronize()
+        # A new thread's device is GPU 0, where any call would make a context for this rank.
+        with self._cuda.device(self._device):
+            moved = super().move(step)
+            # A blocking event sleeps where the default one would spin on a core.
+            copied = self._cuda.Event(blocking=True)
+            copied.record(self._stream)
+            copied.synchronize()
         return moved
 
     def _copy(self, tensor: Any) -> Any:
-        if tensor.device.type == "cpu" and not tensor.is_pinned():
-            tensor = tensor.pin_memory()
-        return tensor.to(self._device, non_blocking=True)
+        if tensor.is_cuda:
+            # The transform made it, perhaps with kernels that are still queued.
+            self._stream.wait_stream(self._cuda.current_stream(tensor.device))
+        elif tensor.layout == self._torch.strided and not tensor.is_pinned():
+            # torch keeps memory that it pinned itself from reuse until the copy has ended.
+            tensor = tensor.contiguous().pin_memory()
+        with self._cuda.stream(self._stream):
+            return tensor.to(self._device, non_blocking=True)
 
     def _pinned(self, size: int) -> Bytes:
-        with self._torch.cuda.device(self._device):
-            block: Bytes = self._torch.empty(size, dtype=self._torch.uint8, pin_memory=True).numpy()
+        with self._cuda.device(self._device):
+            block: Bytes = self._torch.empty(size, dtype=self._torch.uint8, device="cpu", pin_memory=True).numpy()
         return block
 
     def _claim(self, step: Any) -> None:
-        # Without this, torch would reuse the memory for the side stream while the step still reads it.
-        stream = self._torch.cuda.current_stream(self._device)
+        # Without this, torch would give a dropped batch's memory to the next copy while the step's kernels read it.
+        stream = self._cuda.current_stream(self._device)
 
         def record(leaf: Any) -> Any:
             if isinstance(leaf, self._torch.Tensor) and leaf.is_cuda:
@@ -104,55 +153,81 @@ class CudaDevice(TorchDevice):
 
 class JaxDevice(Device):
     def __init__(self, device: Any) -> None:
-        self._jax = jax = framework("jax", "device=")
-        if isinstance(device, str):
-            platform, _, number = device.partition(":")
-            try:
-                device = jax.local_devices(backend=platform)[int(number or 0)]
-            except (RuntimeError, IndexError, ValueError) as error:
-                raise ValueError(f"JAX has no device {device!r}: {error}") from None
-        if not isinstance(device, jax.Device | jax.sharding.Sharding):
-            raise TypeError(
-                f"With JAX, device must be a JAX device, a sharding or a name such as 'gpu:0', not {device!r}."
-            )
-        self._device = device
+        self._jax, self._device = framework("jax", "device="), device
 
     def move(self, step: Any) -> Any:
-        return map_leaves(step, self._put)
+        # JAX's own walk knows its users' registered classes, but would sort a dict's keys.
+        return map_leaves(step, lambda leaf: self._jax.tree.map(self._put, leaf))
 
     def _put(self, leaf: Any) -> Any:
-        jax = self._jax
-        if not isinstance(leaf, np.ndarray | jax.Array) or leaf.dtype.kind in "OSU":
+        jax, torch = self._jax, sys.modules.get("torch")
+        if torch and isinstance(leaf, torch.Tensor):
+            leaf = leaf.numpy(force=True)
+        if not isinstance(leaf, np.ndarray | jax.Array) or (
+            isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUMm"
+        ):
             return leaf
-        narrow = jax.dtypes.canonicalize_dtype(leaf.dtype)
-        if narrow != leaf.dtype and narrow.kind in "iu" and not np.array_equal(leaf.astype(narrow), leaf):
-            raise DataError(f"JAX would change these {leaf.dtype} values to fit {narrow}. Set jax_enable_x64.")
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
+            narrow = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            if narrow != leaf.dtype and not np.array_equal(leaf.astype(narrow), leaf):
+                raise DataError(f"JAX would change these {leaf.dtype} values to fit {narrow}. Set jax_enable_x64.")
+        device = self._device
+        if isinstance(device, jax.sharding.NamedSharding) and len(device.spec) > leaf.ndim:
+            # One sharding serves all keys, so a vector or a scalar takes only as much of it as it has axes for.
+            spec = jax.sharding.PartitionSpec(*device.spec[: leaf.ndim])
+            device = jax.sharding.NamedSharding(device.mesh, spec, memory_kind=device.memory_kind)
         try:
-            if getattr(self._device, "is_fully_addressable", True):
-                return jax.device_put(leaf, self._device)
-            return jax.make_array_from_process_local_data(self._device, np.asarray(leaf))
+            if getattr(device, "is_fully_addressable", True):
+                return jax.device_put(leaf, device)
+            return jax.make_array_from_process_local_data(device, np.asarray(leaf))
         except ValueError as error:
             error.add_note(
-                "rowfeed: a sharding must divide every batch. For a short last one, use tail='pad' or 'drop'."
+                f"rowfeed: the sharding in device= must divide every array of a batch, and one has shape {leaf.shape}. "
+                "For a short last batch, use tail='pad' or 'drop'; for Ragged, use Padded."
             )
             raise
 
 
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """A copy of nested containers, with `function` applied to all that is in them."""
+    """Nested containers with `function` applied to all that is in them. Only those that change are copied."""
+    if type(value) in _PLAIN_TYPES:
+        return value
     if isinstance(value, Mapping):
-        mapped = {key: map_leaves(item, function) for key, item in value.items()}
-        if type(value) is dict or not isinstance(value, MutableMapping):
-            return mapped
-        result = copy.copy(value)
-        result.update(mapped)
+        changes = _changes(value, function)
+        if not changes:
+            return value
+        result = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+        result.update(changes)
         return result
+    if isinstance(value, np.ndarray) or _moves_itself(value):
+        return function(value)
     if isinstance(value, list | tuple):
-        items = [item if type(item) in (str, bytes) else map_leaves(item, function) for item in value]
+        # A column of strings is thousands of items, which this passes over without running Python for each.
+        if _PLAIN_TYPES.issuperset(map(type, value)):
+            return value
+        items = [map_leaves(item, function) for item in value]
+        if all(map(operator.is_, items, value)):
+            return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, SimpleNamespace):
+        return _with_attributes(value, _changes(vars(value), function))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        instance = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(instance, field.name, map_leaves(getattr(value, field.name), function))
-        return instance
+        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        return _with_attributes(value, _changes(fields, function))
     return function(value)
+
+
+def _moves_itself(value: Any) -> bool:
+    """Tensors, and such classes as PackedSequence, which knows that part of it must stay on the CPU."""
+    return callable(getattr(type(value), "to", None))
+
+
+def _changes(items: Mapping[Any, Any], function: Callable[[Any], Any]) -> dict[Any, Any]:
+    return {key: new for key, old in items.items() if (new := map_leaves(old, function)) is not old}
+
+
+def _with_attributes(value: Any, changes: Mapping[str, Any]) -> Any:
+    result = copy.copy(value) if changes else value
+    for name, item in changes.items():
+        object.__setattr__(result, name, item)
+    return result

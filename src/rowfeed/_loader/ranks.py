@@ -2,10 +2,16 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rowfeed._runtime.arguments import whole_number
+
+DATALOADER_ADVICE = (
+    "A rowfeed Loader makes its own batches, on its own workers. Iterate over it in place of "
+    "torch.utils.data.DataLoader, with threads= or processes= for num_workers and transform= for collate_fn. "
+    "For Hugging Face's Trainer, use rowfeed.transformers.TrainerMixin."
+)
 
 
 @dataclass(frozen=True)
@@ -15,12 +21,13 @@ class Ranks:
     rank: int | None
     world_size: int | None
     group: Any
+    made_in: int = field(default_factory=os.getpid)
 
     @classmethod
     def checked(cls, rank: Any, world_size: Any, group: Any) -> "Ranks":
         rank = None if rank is None else whole_number("rank", rank, minimum=0)
         world_size = None if world_size is None else whole_number("world_size", world_size, minimum=1)
-        ranks = cls(rank, world_size, group.get_group() if hasattr(group, "get_group") else group)
+        ranks = cls(rank, world_size, _process_group(group))
         if ranks.explicit:
             ranks.find()
         return ranks
@@ -45,14 +52,32 @@ class Ranks:
             )
         return rank, world_size
 
+    def check_dataloader_worker(self) -> None:
+        """Refuse to read in a worker of torch's DataLoader, unless the workers cannot read the same rows."""
+        data = sys.modules.get("torch.utils.data")
+        if not (data and (worker := data.get_worker_info())):
+            return
+        if self.made_in != os.getpid():
+            raise RuntimeError(
+                f"Each DataLoader worker has a copy of this loader, and would read the same rows. {DATALOADER_ADVICE}"
+            )
+        # The workers of a map-style dataset are handed different items.
+        if not isinstance(worker.dataset, data.IterableDataset):
+            return
+        rank, world_size = self.find()
+        if world_size % worker.num_workers or rank % worker.num_workers != worker.id:
+            raise RuntimeError(
+                f"This loader has rank={rank} and world_size={world_size} in DataLoader worker {worker.id} of "
+                f"{worker.num_workers}, so the workers may read the same rows. {DATALOADER_ADVICE} Or give it "
+                "rank=rank * num_workers + worker_id and world_size=world_size * num_workers."
+            )
+
     def _ask_launcher(self) -> tuple[int, int]:
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
-            if distributed.get_rank(self.group) < 0:
-                raise ValueError("This process is not a member of group=. Give each rank its own data-parallel group.")
             return distributed.get_rank(self.group), distributed.get_world_size(self.group)
         if self.group is not None:
-            raise ValueError("group= takes a torch.distributed process group, after init_process_group().")
+            raise ValueError("The process group in group= no longer exists. Give rank= and world_size= instead.")
         jax = sys.modules.get("jax")
         if jax and jax.distributed.is_initialized():
             return jax.process_index(), jax.process_count()
@@ -67,10 +92,22 @@ class Ranks:
         return int(rank), int(world_size)
 
 
-DATALOADER_ADVICE = (
-    "A rowfeed Loader makes its own batches, on its own workers. Iterate over it in place of "
-    "torch.utils.data.DataLoader, with threads= or processes= for num_workers and transform= for collate_fn."
-)
+def _process_group(group: Any) -> Any:
+    """The group itself, or that of a DeviceMesh."""
+    if group is None:
+        return None
+    if hasattr(group, "get_group"):
+        if group.ndim != 1:
+            raise ValueError(f"group= takes the data-parallel dimension of a mesh, such as mesh['dp'], not {group!r}.")
+        return group.get_group()
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available():
+        if isinstance(group, distributed.ProcessGroup):
+            return group
+        # What new_group() returns to the processes that it leaves out.
+        if type(group) is int and group == distributed.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError("This process is not a member of group=. Give each rank its own data-parallel group.")
+    raise TypeError(f"group must be a torch.distributed process group or a DeviceMesh, not {group!r}.")
 
 
 def in_dataloader_worker() -> bool:
