@@ -1,0 +1,140 @@
+"""Uses a fast library as far as it can be shown to agree with the reference.
+
+Ordinary text proves little: the libraries differ on rare characters, mostly because they follow
+other versions of Unicode. So there are three checks. A probe of awkward text comes first. Then each
+character is tried when it is first met, and a document that holds a wrong one goes to the
+reference. Last, a sample of the real documents is compared for as long as the work goes on.
+"""
+
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowfeed._errors import printable
+from rowfeed._text.backends import BACKENDS, Backend
+from rowfeed._text.pieces import excerpt
+from rowfeed._text.probes import CONTEXTS, awkward_texts, in_contexts
+from rowfeed._text.reference import Reference
+from rowfeed._text.texts import Encoded, Texts, batch_bounds
+
+_UNTRIED, _WRONG, _RIGHT = range(3)
+# A library that gets one of these wrong would be left with no documents.
+_EVERYDAY = [*range(0x20, 0x7F), ord("\n"), ord("\r")]
+_CHARACTERS_PER_TRIAL = 1 << 12
+# The reference is a hundred times slower, so one byte in 2,000 costs a twentieth of the time.
+_SAMPLE_BYTES = 1 << 9
+_FIRST_BYTES_COMPARED = 1 << 15
+# The libraries remember every word that they have met, so they are made anew now and then.
+_BYTES_PER_LIFE = 1 << 30
+
+
+class Mismatch(Exception):
+    """A library refused, failed, or gave other ids than the reference."""
+
+
+class CheckedBackend:
+    def __init__(self, name: str, reference: Reference) -> None:
+        self.name = name
+        self._reference = reference
+        self._library = self._load()
+        self._lock = threading.Lock()
+        self._bytes_done = 0
+        self._verdicts = np.zeros(0x110000, np.uint8)  # by code point
+        self._try_characters(np.arange(0x80))
+        if wrong := [chr(code) for code in _EVERYDAY if self._verdicts[code] == _WRONG]:
+            raise Mismatch(f"it gives other ids for text with {wrong[0]!r}")
+        self._has_wrong_controls = bool((self._verdicts[:0x80] == _WRONG).any())
+        probe = Texts.of(awkward_texts(reference.added_tokens))
+        self._compare(probe, self._route(probe))
+
+    def encode(self, texts: Texts) -> Encoded:
+        with self._lock:
+            before = self._bytes_done
+            self._bytes_done = after = before + len(texts.data)
+        if before // _BYTES_PER_LIFE < after // _BYTES_PER_LIFE:
+            self._library = self._load()
+        encoded = self._route(texts)
+        if before < _FIRST_BYTES_COMPARED:
+            _, stop = next(batch_bounds(texts.offsets, _FIRST_BYTES_COMPARED - before))
+            self._sample(texts, encoded, 0, stop, 0, _FIRST_BYTES_COMPARED - before)
+        if len(texts.data):
+            # The text picks the place, so that a rerun looks at the same.
+            place = zlib.crc32(texts.data[-64:].data, len(texts.data)) % len(texts.data)
+            row = int(np.searchsorted(texts.offsets, place, "right")) - 1
+            self._sample(texts, encoded, row, row + 1, place - int(texts.offsets[row]), _SAMPLE_BYTES)
+        return encoded
+
+    def _sample(self, texts: Texts, encoded: Encoded, start: int, stop: int, place: int, size: int) -> None:
+        """Compare these documents, or if they are longer than `size`, that much of them from `place` on."""
+        sample = texts.slice(start, stop)
+        if len(sample.data) <= size:
+            self._compare(sample, encoded.slice(start, stop))
+        else:
+            sample = Texts.of([excerpt(sample.data, min(place, len(sample.data) - size), size)])
+            self._compare(sample, self._route(sample))
+
+    def _compare(self, texts: Texts, encoded: Encoded) -> None:
+        for row in self._reference.encode(texts).differences(encoded):
+            raise Mismatch(f"it gives other ids for {excerpt(texts.slice(row, row + 1).data, 0, 60)!r}")
+
+    def _route(self, texts: Texts) -> Encoded:
+        risky = self._holds_wrong_characters(texts)
+        if risky is None:
+            return self._call(texts)
+        if risky.all():
+            return self._reference.encode(texts)
+        return Encoded.merge(risky, self._reference.encode(texts.select(risky)), self._call(texts.select(~risky)))
+
+    def _holds_wrong_characters(self, texts: Texts) -> NDArray[np.bool_] | None:
+        """For each document; or None, if none does."""
+        data = texts.data
+        unusual = data.view(np.int8) < 0x20 if self._has_wrong_controls else data >= 0x80
+        if self._has_wrong_controls:
+            unusual |= data == 0x7F
+        codes = np.frombuffer(str(data[unusual].data, "utf-8").encode("utf-32-le"), "<u4")
+        verdicts = self._verdicts.take(codes)
+        if verdicts.min(initial=_RIGHT) == _UNTRIED:
+            self._try_characters(np.unique(codes[verdicts == _UNTRIED]))
+            verdicts = self._verdicts.take(codes)
+        if verdicts.min(initial=_RIGHT) == _RIGHT:
+            return None
+        places = np.flatnonzero(unusual & (data & 0xC0 != 0x80))[verdicts == _WRONG]
+        risky = np.zeros(len(texts), np.bool_)
+        risky[np.searchsorted(texts.offsets, places, "right") - 1] = True
+        return risky
+
+    def _try_characters(self, codes: NDArray[np.integer]) -> None:
+        # Two threads may try the same character. They find the same, so no lock is needed.
+        for start in range(0, len(codes), _CHARACTERS_PER_TRIAL):
+            some = codes[start : start + _CHARACTERS_PER_TRIAL]
+            trials = Texts.of(in_contexts(map(chr, some.tolist())))
+            verdicts = np.full(len(some), _RIGHT, np.uint8)
+            wrong = self._reference.encode(trials).differences(self._call(trials))
+            verdicts[[trial // len(CONTEXTS) for trial in wrong]] = _WRONG
+            self._verdicts[some] = verdicts
+
+    def _load(self) -> Backend:
+        if self._reference.is_random:
+            raise Mismatch("a tokenizer with dropout gives nothing to compare it with")
+        with _as_mismatch():
+            return BACKENDS[self.name](self._reference.json)
+
+    def _call(self, texts: Texts) -> Encoded:
+        with _as_mismatch():
+            return self._library.encode(texts)
+
+
+@contextmanager
+def _as_mismatch() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # A panic in Rust arrives as a BaseException, of a class that cannot be imported.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        reason = printable(str(error).partition("\n")[0])
+        raise Mismatch(f"it failed with {type(error).__name__}: {reason}") from error

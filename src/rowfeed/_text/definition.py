@@ -1,0 +1,121 @@
+"""Finds what a user's `tokenizer` argument stands for."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rowfeed._errors import printable
+
+_TOKENIZER_FILE = "tokenizer.json"
+# The files that may name the special tokens, the most trusted first.
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class Definition:
+    """All that decides a tokenizer's ids, in a form that pickles."""
+
+    name: str  # for messages
+    json: str = field(repr=False)
+    # By role, "eos" or "pad": the token, its id, or None where the tokenizer says that it has none.
+    roles: Mapping[str, str | int | None] = field(default_factory=dict)
+    splits_special_tokens: bool = False
+
+
+def find_definition(spec: Any) -> Definition:
+    if isinstance(spec, str | os.PathLike):
+        return _from_file(_find_file(spec), printable(os.fsdecode(spec)))
+    inner = getattr(spec, "backend_tokenizer", spec)
+    if not hasattr(inner, "to_str"):
+        raise TypeError(
+            "tokenizer must be a Hub name, a folder, a tokenizer.json, or a tokenizer of `tokenizers` or a fast one "
+            f"of `transformers`, not a {type(spec).__name__}."
+        )
+    try:
+        text = inner.to_str()
+    except Exception as error:
+        raise ValueError(f"The tokenizer has a part that cannot be saved as JSON: {error}") from error
+    roles = {role: getattr(spec, f"{role}_token_id") for role in ("eos", "pad") if hasattr(spec, f"{role}_token_id")}
+    name = printable(getattr(spec, "name_or_path", "") or type(spec).__name__)
+    return Definition(name, text, roles, getattr(inner, "encode_special_tokens", False))
+
+
+def _find_file(spec: str | os.PathLike[str]) -> Path:
+    path = Path(spec).expanduser()
+    if os.fspath(spec) == "":
+        raise ValueError("tokenizer is empty. Give a Hub name, a folder or a tokenizer.json.")
+    if path.is_file():
+        return path
+    if (path / _TOKENIZER_FILE).is_file():
+        return path / _TOKENIZER_FILE
+    if path.is_dir():
+        raise FileNotFoundError(
+            f"{printable(str(path))} holds no {_TOKENIZER_FILE}. To make one from other tokenizer files, "
+            "load them with transformers' AutoTokenizer and call save_pretrained."
+        )
+    if isinstance(spec, str) and _HUB_NAME.fullmatch(spec) and not spec.endswith(".json"):
+        return _from_hub(spec)
+    raise FileNotFoundError(f"There is no tokenizer file or folder {printable(str(path))}.")
+
+
+def _from_hub(name: str) -> Path:
+    """A cached copy wins, so that a rerun has the same tokenizer and needs no network."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        path = Path(_cached(try_to_load_from_cache(name, _TOKENIZER_FILE)) or hf_hub_download(name, _TOKENIZER_FILE))
+    except Exception as error:
+        reason = printable(str(error).strip().partition("\n")[0])
+        raise FileNotFoundError(
+            f"{name} is not a file or folder here, and its {_TOKENIZER_FILE} did not come from the Hugging Face Hub: "
+            f"{reason} Check the name; a private or gated model needs HF_TOKEN."
+        ) from error
+    if not path.with_name(_SETTINGS_FILES[0]).exists():
+        # The file whose presence is tested comes last, so that a broken download is taken up again.
+        for file in reversed(_SETTINGS_FILES):
+            with suppress(EntryNotFoundError):
+                hf_hub_download(name, file, revision=path.parent.name)
+    return path
+
+
+def _cached(answer: Any) -> str | None:
+    return answer if isinstance(answer, str) else None
+
+
+def _from_file(path: Path, name: str) -> Definition:
+    roles: dict[str, str | int | None] = {}
+    # The settings beside a file of another name may belong to another tokenizer.
+    for file in _SETTINGS_FILES if path.name == _TOKENIZER_FILE else ():
+        settings = _read_settings(path.with_name(file))
+        for role in ("eos", "pad"):
+            for key in (f"{role}_token", f"{role}_token_id"):
+                if key in settings and roles.get(role) is None:
+                    roles[role] = _token_of(settings[key])
+    try:
+        return Definition(name, path.read_bytes().decode("utf-8-sig"), roles)
+    except UnicodeDecodeError:
+        raise ValueError(f"{name} is not a {_TOKENIZER_FILE}: it is not UTF-8 text.") from None
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{printable(str(path))} is not a JSON object: {error}") from None
+
+
+def _token_of(value: Any) -> str | int | None:
+    if isinstance(value, dict):
+        value = value.get("content")
+    elif isinstance(value, list):
+        value = value[0] if value else None
+    return value if isinstance(value, str | int) else None

@@ -1,0 +1,36 @@
+"""Texts on which tokenizer libraries tend to differ."""
+
+from collections.abc import Iterable
+from itertools import product
+
+# One of each kind of thing that pre-tokenizers tell apart. Every sequence of up to three is tried.
+_KINDS = ("a", "B", "1", " ", "\n", "\r", "\t", "'s", ".", "é", "中")
+# The first shows whether a character counts as a letter, digit, space or sign, and the second how it combines.
+# They are apart because libraries take a short cut for text that is all ASCII or has no combining mark.
+CONTEXTS = ("#'s ##1#a#", "e#\u0323")
+_AWKWARD = (
+    "",
+    "The quick brown fox jumps over the lazy dog.",
+    "I'm sure they've said: WE'LL see, DON'T you? It'S 'd 'RE o'clock ''s \u2019s",
+    "3.14159 1,000,000 12345678901234567890 1st 0x1F 1e-9 ²³ ½ Ⅷ ١٢٣ \uff11\uff12\uff13",
+    "def f(x):\r\n    return {x: [x**2]}  # ok\n\n\n        pass \n \n",
+    "camelCase HTTPServer snake_case http://example.com/a/b?c=d&e=%20#f a@b.c \\n //\n/",
+    "e\u0301 \u00e9 a\u0323\u0308 a\u0308\u0323 \u0301a A\u030a \u212b \u1112\u1161\u11ab 한국어 \u304b\u3099",
+    "ΟΔΟΣ ΟΔΟΣ. İstanbul ß ẞ ǅ ﬁ ㍿ ™ … Привет, мир!",
+    "日本語のテキスト。中文文本、ｶﾞ ภาษาไทย हिन्दी क्षि مَرْحَبًا שָׁלוֹם",
+    "👩\u200d👩\u200d👧 👍🏽 🇩🇪 ❤\ufe0f 1\ufe0f\u20e3",
+    "\ufeffa\u00a0b\u2003c\u3000d\u2028e\u0085f\u200bg\u00adh\ufffd",
+    "▁a ▁ Ġa Ċ ##a ## a</w> <0x41> <unk> [UNK]",
+    *(character * count for character in "a1 \n=é" for count in (5, 100, 101, 257)),
+)
+
+
+def awkward_texts(added_tokens: Iterable[str]) -> list[str]:
+    short = ["".join(kinds) for count in (1, 2, 3) for kinds in product(_KINDS, repeat=count)]
+    added = [f"{token}a {token} b{token}{token}\n {token} {token[:-1]} {token.swapcase()}" for token in added_tokens]
+    return [*_AWKWARD, *short, *added]
+
+
+def in_contexts(characters: Iterable[str]) -> list[str]:
+    """For each character, one text for each of CONTEXTS."""
+    return [context.replace("#", character) for character in characters for context in CONTEXTS]

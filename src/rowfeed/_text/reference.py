@@ -1,0 +1,80 @@
+"""Hugging Face's `tokenizers`, whose ids are right by definition."""
+
+import importlib
+from collections.abc import Sequence
+
+from rowfeed._errors import DataError, printable
+from rowfeed._text.definition import Definition
+from rowfeed._text.texts import Encoded, Texts
+
+# A bare tokenizer.json does not say which token plays which role.
+_USUAL_NAMES = {
+    "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "<EOS>"),
+    "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>", "<PAD>"),
+}
+_NO_REAL_ID = (1 << 32) - 1
+
+
+class Reference:
+    name = "tokenizers"
+
+    def __init__(self, definition: Definition) -> None:
+        try:
+            library = importlib.import_module("tokenizers")
+        except ImportError as error:
+            raise ImportError("Tokenizing needs more packages: pip install 'rowfeed[text]'.") from error
+        try:
+            self._tokenizer = tokenizer = library.Tokenizer.from_str(definition.json)
+        except Exception as error:
+            raise ValueError(f"{definition.name} is not a valid tokenizer.json: {printable(str(error))}") from None
+        self._definition = definition
+        self.json = definition.json
+        self._own_pad_id: int | None = (tokenizer.padding or {}).get("pad_id")
+        if tokenizer.truncation or tokenizer.padding:
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+            self.json = tokenizer.to_str()
+        tokenizer.encode_special_tokens = definition.splits_special_tokens
+        self.added_tokens: list[str] = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+        self.is_random = bool(getattr(tokenizer.model, "dropout", None))
+        self.prefix, self.suffix = self._frame()
+        self.largest_id: int = max([0, *tokenizer.get_vocab().values(), *self.prefix, *self.suffix])
+
+    def encode(self, texts: Texts) -> Encoded:
+        """Without `prefix` and `suffix`, as every back end does."""
+        return Encoded.from_lists(self.encode_strings(texts.to_strings()))
+
+    def encode_strings(self, texts: Sequence[str]) -> list[list[int]]:
+        try:
+            # Unlike `encode`, this lets go of the GIL.
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            raise DataError(f"{self._definition.name} cannot encode a document: {printable(str(error))}") from error
+        return [encoding.ids for encoding in encodings]
+
+    def find_id(self, token: str | int | None) -> int | None:
+        if isinstance(token, str):
+            found: int | None = self._tokenizer.token_to_id(token)
+            return found
+        return token if token is not None and 0 <= token <= self.largest_id else None
+
+    def id_for(self, role: str) -> int | None:
+        """The id of the "eos" or "pad" token, if there is one."""
+        if role in self._definition.roles:
+            return self.find_id(self._definition.roles[role])
+        if role == "pad" and self._own_pad_id is not None:
+            return self._own_pad_id
+        found = [self.find_id(name) for name in _USUAL_NAMES[role] if name in self.added_tokens]
+        if role == "eos" and self.suffix and self.suffix[-1] in found:
+            return self.suffix[-1]
+        return found[0] if len(found) == 1 else None
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after every document."""
+        marker = self._tokenizer.encode("", add_special_tokens=False)
+        marker.pad(len(marker) + 1, pad_id=_NO_REAL_ID)
+        ids = self._tokenizer.post_process(marker).ids
+        if ids.count(_NO_REAL_ID) != 1:
+            raise ValueError(f"The post-processor of {self._definition.name} must hold the text exactly once.")
+        place = ids.index(_NO_REAL_ID)
+        return ids[:place], ids[place + 1 :]
