@@ -11,16 +11,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 from rowfeed._columns.fill import Workspaces
 from rowfeed._columns.rows import Rows
-from rowfeed._columns.window import Segment, Window
 from rowfeed._errors import DataError
 from rowfeed._loader.budget import Budget
 from rowfeed._loader.delivery import Delivery
 from rowfeed._loader.feed import Feed
+from rowfeed._loader.supply import Supply, Taken
 from rowfeed._order.plan import EpochPlan
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.tally import Tally
@@ -39,10 +38,7 @@ class Run:
     epoch: int
     first_step: int  # in its epoch
     first_spare_place: int  # keys the random numbers of a batch that is all padding
-    segments: list[Segment] = field(default_factory=list)
-    bounds: list[int] = field(default_factory=list)
-    real_rows: list[int] = field(default_factory=list)  # in each step, without padding
-    used_up: list[tuple[Feed, Window]] = field(default_factory=list)
+    taken: Taken
     # What the task leaves: the steps up to the first error.
     steps: deque[Any] = field(default_factory=deque)
     error: BaseException | None = None
@@ -53,7 +49,7 @@ class Run:
 class Stream:
     def __init__(
         self,
-        rows: Rows,
+        supply: Supply,
         plan: EpochPlan,
         delivery: Delivery,
         budget: Budget,
@@ -61,22 +57,14 @@ class Stream:
         on_held: Callable[[int], None],
     ) -> None:
         self.plan, self.step = plan, 0  # the next step to plan
-        self._rows, self._delivery, self._budget, self._tally, self._on_held = rows, delivery, budget, tally, on_held
+        self._supply, self._delivery, self._budget = supply, delivery, budget
+        self._tally, self._on_held = tally, on_held
         self.pool, self.hand_over = ThreadPool(budget.threads + delivery.waiting_threads), delivery.hand_over
         self._buffers = BufferPool(budget.batches, delivery.allocate)
         self._workspaces = Workspaces(budget.scratch)
-        self._feeds = [
-            Feed(
-                rows.filler(self._workspaces, tally),
-                self.pool,
-                budget.window,
-                rows.window_row_bytes,
-                plan.share.cut.batch,
-            )
-            for _ in plan.share.lanes
-        ]
+        self._feeds = supply.open(plan.share, self._new_feed)
         self._following: EpochPlan | None = None
-        self._add_epoch(plan)
+        supply.add_epoch(plan)
         self._pending: deque[tuple[Run, Future[None]]] = deque()
         # Runs start as single steps, until one shows how large and slow they are.
         self._step_bytes, self._step_seconds = 0.0, _RUN_SECONDS
@@ -102,17 +90,14 @@ class Stream:
             if run.steps:
                 self._step_bytes = max(run.size / len(run.steps), 0.9 * self._step_bytes, 1)
                 self._step_seconds = run.seconds / len(run.steps)
-            for feed, window in run.used_up:
+            for feed, window in run.taken.used_up:
                 feed.release(window)
             if self.pool.size and not run.error:
                 self._schedule(stop, read_past_epoch)
             yield run
 
     def begin_next_epoch(self) -> None:
-        if not self._following:
-            self._add_epoch(self.plan.following())
-        assert self._following
-        self.plan, self._following, self.step = self._following, None, 0
+        self.plan, self._following, self.step = self._following or self._add_next_epoch(), None, 0
 
     def close(self) -> None:
         self._closed = True
@@ -121,18 +106,22 @@ class Stream:
         self._pending.clear()
         for feed in self._feeds:
             feed.close()
-        self._feeds = []
+        self._feeds.clear()
 
-    def _add_epoch(self, plan: EpochPlan) -> None:
-        self._following = None if plan is self.plan else plan
-        for lane, feed in zip(plan.share.lanes, self._feeds, strict=True):
-            feed.add_epoch(plan.parts(lane))
+    def _new_feed(self, rows: Rows, share_of_memory: float) -> Feed:
+        filler, window_bytes = rows.filler(self._workspaces, self._tally), int(self._budget.window * share_of_memory)
+        return Feed(filler, self.pool, window_bytes, rows.window_row_bytes, self.plan.share.cut.batch)
+
+    def _add_next_epoch(self) -> EpochPlan:
+        following = self.plan.following()
+        self._supply.add_epoch(following)
+        return following
 
     def _schedule(self, stop: int, read_past_epoch: bool) -> None:
         for feed in self._feeds:
             feed.advance()
         if read_past_epoch and not self._following and all(feed.drained for feed in self._feeds):
-            self._add_epoch(self.plan.following())
+            self._following = self._add_next_epoch()
             for feed in self._feeds:
                 feed.advance()
         threads, step_bytes = self.pool.size, self._step_bytes or self._budget.batches + 1
@@ -142,49 +131,19 @@ class Stream:
             steps = min(steps, _RUN_SECONDS / max(self._step_seconds, 1e-9) if threads else 1)
         steps = max(1, min(int(steps), _RUN_STEPS))
         depth = max(1, min(depth, int(self._budget.batches / (steps * step_bytes))))
-        while self.step < stop and len(self._pending) < depth and (run := self._plan_run(min(steps, stop - self.step))):
+        while self.step < stop and len(self._pending) < depth:
+            plan = self.plan
+            if not (taken := self._supply.take(plan, self.step, min(steps, stop - self.step))):
+                return
+            run = Run(plan.position.epoch, plan.position.steps + self.step, plan.rows + plan.share.lanes[0], taken)
+            self.step += len(taken.real_rows)
             self._pending.append((run, self.pool.submit(partial(self._make, run))))
 
-    def _plan_run(self, steps: int) -> Run | None:
-        """As many of the next steps as the filled windows allow."""
-        share = self.plan.share
-        sizes = [self.plan.lane_rows(lane, self.step, self.step + steps) for lane in share.lanes]
-        for feed, rows in zip(self._feeds, sizes, strict=True):
-            if sum(rows) > feed.available:
-                steps = min(steps, sum(total <= feed.available for total in accumulate(rows)))
-        if not steps:
-            return None
-        sizes = [rows[:steps] for rows in sizes]
-        run = Run(
-            self.plan.position.epoch,
-            self.plan.position.steps + self.step,
-            self.plan.rows + share.lanes[0],
-            real_rows=list(map(sum, zip(*sizes, strict=True))),
-        )
-        padded = share.cut.tail == "pad"
-        totals = [share.cut.batch * len(sizes)] * steps if padded else run.real_rows
-        run.bounds = list(accumulate(totals, initial=0))
-        # One lane's steps adjoin, so they are taken at once. Only an epoch's last step has padding.
-        turns = (
-            [([sum(sizes[0])], run.bounds[-1])]
-            if len(sizes) == 1
-            else [(rows, share.cut.batch) for rows in zip(*sizes, strict=True)]
-        )
-        for turn, full in turns:
-            for feed, rows_taken in zip(self._feeds, turn, strict=True):
-                run.used_up += [(feed, window) for window in feed.take(rows_taken, run.segments)]
-                if padded and rows_taken < full:
-                    run.segments.append(Segment(None, 0, full - rows_taken))
-        self.step += steps
-        return run
-
     def _wait_for_rows(self) -> None:
-        for lane, feed in zip(self.plan.share.lanes, self._feeds, strict=True):
-            if feed.available < self.plan.lane_rows(lane, self.step, self.step + 1)[0]:
-                feed.advance(starving=not feed.filled)
-                if feed.filled:
-                    self._tally.time("waiting for windows", self.pool.wait, feed.filled)
-                return
+        if feed := self._supply.lacking(self.plan, self.step):
+            feed.advance(starving=not feed.filled)
+            if feed.filled:
+                self._tally.time("waiting for windows", self.pool.wait, feed.filled)
 
     def _held(self) -> int:
         batches = sum(run.size for run, _ in self._pending) + self._buffers.idle_bytes
@@ -195,20 +154,22 @@ class Stream:
         start = time.perf_counter()
         try:
             try:
-                self._make_steps(run, run.segments, run.bounds)
+                self._make_steps(run, run.taken)
             except _GatherFailed:
                 # Go batch by batch, so that the error comes at its place in the order.
-                for low, high in pairwise(run.bounds):
-                    self._make_steps(run, _cut(run.segments, low, high), [0, high - low])
+                for step in range(len(run.taken.real_rows)):
+                    self._make_steps(run, run.taken.only(step))
         except _GatherFailed as failure:
             run.error = failure.__cause__
-        except Exception as error:
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and not self.pool.size:
+                raise
             run.error = error
         run.seconds = time.perf_counter() - start
 
-    def _make_steps(self, run: Run, segments: list[Segment], bounds: list[int]) -> None:
+    def _make_steps(self, run: Run, taken: Taken) -> None:
         try:
-            values, size = self._tally.time("gather", self._rows.gather, segments, bounds, self._buffers)
+            values, size = self._tally.time("gather", taken.gather, self._buffers)
         except (DataError, OSError) as error:
             raise _GatherFailed from error
         run.size += size
@@ -216,8 +177,7 @@ class Stream:
         if not self._delivery.has_more_to_do:
             run.steps += batches
             return
-        firsts = [_cut(segments, first_row, first_row + 1)[0] for first_row in bounds[:-1]]
-        places = [window.place(start) if window else run.first_spare_place for window, start, _ in firsts]
+        places = [run.first_spare_place if place is None else place for place in taken.first_places()]
         for step in self._delivery.finish(batches, run.epoch, places, run.first_step + len(run.steps)):
             run.steps.append(step)
             if self._closed:
@@ -226,13 +186,3 @@ class Stream:
 
 class _GatherFailed(Exception):
     """Tells a fault in the data from the same exception out of a transform, which must not run twice."""
-
-
-def _cut(segments: list[Segment], low: int, high: int) -> list[Segment]:
-    """Rows `low` to `high` of the segments."""
-    result = []
-    for window, start, stop in segments:
-        if max(low, 0) < min(high, stop - start):
-            result.append(Segment(window, start + max(low, 0), min(start + high, stop)))
-        low, high = low - (stop - start), high - (stop - start)
-    return result

@@ -18,8 +18,8 @@ def mix(words: Words) -> Words:
     """A bijection of 64-bit words in which every bit affects all others."""
     words = ((words ^ (words >> 30)) * 0xBF58_476D_1CE4_E5B9) & _MASK
     words = ((words ^ (words >> 27)) * 0x94D0_49BB_1331_11EB) & _MASK
-    words = words ^ (words >> 31)
-    return words
+    mixed: Words = words ^ (words >> 31)
+    return mixed
 
 
 def key(*parts: int) -> int:

@@ -6,8 +6,9 @@ lanes is joined and cut anew. So a few numbers per change say exactly which plac
 ranks agree on them without a message.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 TAILS = ("short", "drop", "pad")
 
@@ -55,11 +56,9 @@ class Cut:
         given_by_longer = longer * self.taken(rows, 0, self.steps)
         return rows - given_by_longer - (self.lanes - longer) * self.taken(rows, self.lanes - 1, self.steps)
 
-
-def rows_left(rows: int, cuts: Sequence[Cut]) -> int:
-    for cut in cuts:
-        rows = cut.left(rows)
-    return rows
+    def ranges_left(self, rows: int) -> Iterator[Range]:
+        for lane in range(self.lanes):
+            yield self.lane_start(rows, lane) + self.taken(rows, lane, self.steps), self.lane_start(rows, lane + 1)
 
 
 def continued(cuts: tuple[Cut, ...], wanted: Cut) -> tuple[Cut, ...]:
@@ -67,31 +66,30 @@ def continued(cuts: tuple[Cut, ...], wanted: Cut) -> tuple[Cut, ...]:
     return cuts if cuts and cuts[-1].after(0) == wanted else (*cuts, wanted)
 
 
+def cut_sizes(rows: int, cuts: Sequence[Cut]) -> list[int]:
+    """The rows that each cut divides."""
+    return list(accumulate(cuts[:-1], lambda size, cut: cut.left(size), initial=rows))
+
+
 def places_to_come(rows: int, cuts: Sequence[Cut], lane: int) -> list[Range]:
     """The places that a lane of the last cut has yet to give, in order."""
-    sizes = [rows]
-    for cut in cuts[:-1]:
-        sizes.append(cut.left(sizes[-1]))
-    last, size = cuts[-1], sizes[-1]
+    *earlier, (last, size) = zip(cuts, cut_sizes(rows, cuts), strict=True)
     start = last.lane_start(size, lane)
     ranges = [(start + last.taken(size, lane, last.steps), start + last.taken(size, lane, last.total_steps(size)))]
-    for cut, size in zip(reversed(cuts[:-1]), reversed(sizes[:-1]), strict=True):
-        ranges = _before_cut(ranges, cut, size)
+    for cut, size in reversed(earlier):
+        ranges = within(cut.ranges_left(size), ranges)
     return [(start, stop) for start, stop in ranges if start < stop]
 
 
-def _before_cut(ranges: list[Range], cut: Cut, rows: int) -> list[Range]:
-    """Turn ascending ranges of the rows that `cut` left into ranges of the rows that it cut."""
-    result = []
-    lane = passed = 0
-    for start, stop in ranges:
+def within(outer: Iterable[Range], inner: Iterable[Range]) -> list[Range]:
+    """Lay the `outer` ranges end to end, and return what the ascending `inner` ranges select of them."""
+    result, remaining = [], iter(outer)
+    passed = shift = 0
+    for start, stop in inner:
         while start < stop:
-            taken = cut.taken(rows, lane, cut.steps)
-            left = cut.lane_size(rows, lane) - taken
-            if start >= passed + left:
-                lane, passed = lane + 1, passed + left
-                continue
-            end, shift = min(stop, passed + left), cut.lane_start(rows, lane) + taken - passed
-            result.append((start + shift, end + shift))
-            start = end
+            while passed <= start:
+                low, high = next(remaining)
+                passed, shift = passed + high - low, low - passed
+            result.append((start + shift, min(stop, passed) + shift))
+            start = passed
     return result

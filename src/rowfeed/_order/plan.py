@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
-from rowfeed._order.lanes import Cut, continued, places_to_come, rows_left
-from rowfeed._order.state import Position
+from rowfeed._order.lanes import Cut, continued, cut_sizes, places_to_come
+from rowfeed._order.state import MAX_LANES, Position
 from rowfeed._order.windows import Counts, EpochOrder, Part
 
 
@@ -20,6 +19,8 @@ class Share:
     @classmethod
     def of(cls, rank: int, world_size: int, lanes: int | None, batch_size: int, tail: str) -> "Share":
         lanes = lanes or world_size
+        if lanes > MAX_LANES:
+            raise ValueError(f"There can be at most {MAX_LANES:,} ranks or lanes, not {lanes:,}.")
         if lanes % world_size:
             raise ValueError(f"lanes={lanes} must be a multiple of the world size, {world_size}.")
         mine = lanes // world_size
@@ -31,16 +32,12 @@ class Share:
 
 
 class EpochPlan:
-    """The steps from `position` to the end of its epoch. They are numbered from 0 here."""
+    """The steps from `position` to the end of its epoch of `rows` rows. They are numbered from 0 here."""
 
-    def __init__(
-        self, group_rows: Counts, seed: int | None, window_rows: int, share: Share, position: Position
-    ) -> None:
-        self.position, self.share = position, share
-        self._group_rows, self._seed, self._window_rows = group_rows, seed, window_rows
-        self.rows = int(group_rows.sum())
-        self._cuts = continued(position.cuts, share.cut)
-        self._cut, self._cut_rows = self._cuts[-1], rows_left(self.rows, self._cuts[:-1])
+    def __init__(self, rows: int, share: Share, position: Position) -> None:
+        self.rows, self.share, self.position = rows, share, position
+        self.cuts = continued(position.cuts, share.cut)
+        self._cut, self._cut_rows = self.cuts[-1], cut_sizes(rows, self.cuts)[-1]
         self.steps = self._cut.total_steps(self._cut_rows) - self._cut.steps
 
     def check(self) -> None:
@@ -52,26 +49,34 @@ class EpochPlan:
             )
 
     def following(self) -> "EpochPlan":
-        return EpochPlan(self._group_rows, self._seed, self._window_rows, self.share, self.after(self.steps))
+        return EpochPlan(self.rows, self.share, self.end)
+
+    @property
+    def end(self) -> Position:
+        return Position(self.position.epoch + 1, just_ended=True)
 
     def after(self, steps: int) -> Position:
-        if steps >= self.steps:
-            return Position(self.position.epoch + 1, just_ended=True)
         if not steps:
             return self.position
-        return Position(self.position.epoch, (*self._cuts[:-1], self._cut.after(self._cut.steps + steps)))
+        if steps == self.steps:
+            return self.end
+        return Position(self.position.epoch, (*self.cuts[:-1], self._cut.after(self._cut.steps + steps)))
+
+    def taken(self, lane: int, step: int) -> int:
+        """The rows that a lane has given before this step, since the last resize."""
+        return self._cut.taken(self._cut_rows, lane, self._cut.steps + step)
 
     def lane_rows(self, lane: int, start: int, stop: int) -> list[int]:
         """The rows that a lane gives in each of these steps, without padding."""
-        done = self._cut.steps
         # Only the last two steps can be short.
-        full = max(0, min(stop, self.steps - 2) - start)
-        taken = [self._cut.taken(self._cut_rows, lane, done + step) for step in range(start + full, stop + 1)]
+        full = min(stop, self.steps - 2) - start
+        if full == stop - start:
+            return [self._cut.batch] * full
+        taken = [self.taken(lane, step) for step in range(start + max(full, 0), stop + 1)]
         return [self._cut.batch] * full + [after - before for before, after in pairwise(taken)]
 
-    def parts(self, lane: int) -> Iterator[Part]:
-        return self._order.parts(places_to_come(self.rows, self._cuts, lane))
-
-    @cached_property
-    def _order(self) -> EpochOrder:
-        return EpochOrder(self._group_rows, self._seed, self.position.epoch, self._cuts[0].lanes, self._window_rows)
+    def parts(self, group_rows: Counts, seed: int | None, window_rows: int) -> list[Iterator[Part]]:
+        """For each of this rank's lanes, the rows that it has yet to give. No seed means no shuffle."""
+        order, first = EpochOrder(group_rows, seed, self.position.epoch, window_rows), self.cuts[0]
+        edges = [first.lane_start(self.rows, lane) for lane in range(first.lanes + 1)]
+        return [order.parts(places_to_come(self.rows, self.cuts, lane), edges) for lane in self.share.lanes]

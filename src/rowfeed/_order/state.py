@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rowfeed._errors import StateError
-from rowfeed._order.lanes import TAILS, Cut, rows_left
+from rowfeed._order.lanes import TAILS, Cut, cut_sizes
 from rowfeed._order.windows import MAX_WINDOW_ROWS
 
 FORMAT = "rowfeed.loader"
@@ -21,7 +22,9 @@ IDENTITY = {
     "shuffle": "shuffle",
     "seed": "seed",
 }
-_MAX_LANES = 1 << 24
+MAX_LANES = 1 << 20
+_LONGEST_TEXT = 240
+_CUT = re.compile(rf"([0-9]{{1,19}})x([0-9]{{1,19}}):({'|'.join(TAILS)}):([0-9]{{1,19}})")
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,12 @@ def save(identity: Mapping[str, Any], window_rows: int, position: Position) -> d
     state = {
         "format": FORMAT,
         "version": VERSION,
-        **{name: identity[name] for name in IDENTITY},
+        **{name: _shortened(identity[name]) for name in IDENTITY},
         "window_rows": window_rows,
         "epoch": position.epoch,
         "just_ended": position.just_ended,
-        "cuts": [[cut.lanes, cut.batch, cut.tail, cut.steps] for cut in position.cuts],
+        # Text, since checkpoint libraries flatten lists into keys, which must not vary.
+        "cuts": " ".join(f"{cut.lanes}x{cut.batch}:{cut.tail}:{cut.steps}" for cut in position.cuts),
     }
     return state | {"checksum": _checksum(state)}
 
@@ -57,22 +61,21 @@ def restore(identity: Mapping[str, Any], state: Any) -> tuple[int, Position]:
         raise StateError(f"The state is damaged: it lacks {', '.join(missing)}.")
     try:
         intact = state["checksum"] == _checksum({name: state[name] for name in expected if name != "checksum"})
-        cuts = tuple(Cut(*cut) for cut in state["cuts"])
     except (TypeError, ValueError):
         raise StateError("The state is damaged: it holds values of the wrong type.") from None
     if not intact:
         raise StateError("The state is damaged: its values do not match its checksum.")
     differences = [
-        f"its {meaning} is {state[name]!r}, and this loader's is {identity[name]!r}"
+        f"its {meaning} is {state[name]!r}, and this loader's is {expected[name]!r}"
         for name, meaning in IDENTITY.items()
-        if state[name] != identity[name]
+        if state[name] != expected[name]
     ]
     if differences:
         raise StateError(
             f"The state belongs to another loader: {'; '.join(differences)}. "
             "Use the data and arguments that it was saved with, or start a new epoch with set_epoch()."
         )
-    position = Position(state["epoch"], cuts, bool(state["just_ended"]))
+    position = Position(state["epoch"], _cuts(state["cuts"]), bool(state["just_ended"]))
     if not _is_possible(identity["rows"], state["window_rows"], identity["shuffle"], position):
         raise StateError("The state is damaged: its position is not one that a loader can reach.")
     return state["window_rows"], position
@@ -91,19 +94,30 @@ def _check_format(state: Any) -> None:
         raise StateError(f"The state has version {version}, newer than this rowfeed's {VERSION}. Upgrade rowfeed.")
 
 
-def _checksum(state: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()[:16]
+def _shortened(value: Any) -> Any:
+    """A long filter would outgrow the state. Its start is kept, for error messages."""
+    if not isinstance(value, str) or len(escaped := json.dumps(value)) <= _LONGEST_TEXT:
+        return value
+    return f"{value[: _LONGEST_TEXT // 2 if value.isascii() and value.isprintable() else 20]}... {_checksum(escaped)}"
+
+
+def _cuts(text: Any) -> tuple[Cut, ...]:
+    matches = [_CUT.fullmatch(word) for word in str(text).split()]
+    if not all(matches):
+        raise StateError(f"The state is damaged: its cuts are {text!r}.")
+    return tuple(Cut(int(match[1]), int(match[2]), match[3], int(match[4])) for match in matches if match)
+
+
+def _checksum(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _is_possible(rows: int, window_rows: Any, shuffle: bool, position: Position) -> bool:
-    counts = [number for cut in position.cuts for number in (cut.lanes, cut.batch, cut.steps)]
-    if any(type(number) is not int for number in (window_rows, position.epoch, *counts)):
+    cuts = position.cuts
+    if type(window_rows) is not int or type(position.epoch) is not int:
         return False
-    if position.epoch < 0 or not shuffle <= window_rows <= MAX_WINDOW_ROWS or min(counts, default=1) < 1:
+    if position.epoch < 0 or not shuffle <= window_rows <= MAX_WINDOW_ROWS:
         return False
-    return all(
-        cut.tail in TAILS
-        and cut.lanes <= _MAX_LANES
-        and cut.steps < cut.total_steps(rows_left(rows, position.cuts[:at]))
-        for at, cut in enumerate(position.cuts)
-    )
+    if not all(cut.batch and cut.steps and 0 < cut.lanes <= MAX_LANES for cut in cuts):
+        return False
+    return all(cut.steps < cut.total_steps(size) for cut, size in zip(cuts, cut_sizes(rows, cuts), strict=False))

@@ -7,9 +7,10 @@ keeps these windows, so a place means the same row all epoch long.
 Saved states stand for this order: any change to it needs a new state version.
 """
 
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -75,30 +76,39 @@ def default_window_rows(memory: int, row_bytes: int, columns: int, lanes: int) -
 class EpochOrder:
     """The order of one epoch. `window_rows` also sizes the reads of an unshuffled epoch."""
 
-    def __init__(self, group_rows: Counts, seed: int | None, epoch: int, lanes: int, window_rows: int) -> None:
-        self._seed, self._epoch, self._lanes, self._window_rows = seed, epoch, lanes, window_rows
+    def __init__(self, group_rows: Counts, seed: int | None, epoch: int, window_rows: int) -> None:
+        self._seed, self._epoch, self._window_rows = seed, epoch, window_rows
         groups = np.flatnonzero(group_rows)
         if seed is not None:
             groups = groups[hashing.permutation(hashing.key(hashing.GROUPS, seed, epoch), len(groups))]
         self._groups = groups
         # [groups + 1]: each group's first place, were the windows not shuffled.
         self._bounds = np.concatenate([[0], np.cumsum(group_rows[groups])])
-        self._lane_size, self._longer_lanes = divmod(int(self._bounds[-1]), lanes)
 
-    def parts(self, ranges: Iterable[Range]) -> Iterator[Part]:
-        """The parts of windows that hold these places, in order."""
+    def parts(self, ranges: Iterable[Range], lane_edges: Sequence[int]) -> Iterator[Part]:
+        """The parts of windows that hold these places, in order. No window crosses a lane's edge."""
         for start, stop in ranges:
             if self._seed is None:
                 yield from self._unshuffled(start, stop)
                 continue
-            for lane in range(self._lane_of(start), self._lane_of(stop - 1) + 1):
+            for lane in pairwise(lane_edges[bisect_right(lane_edges, start) - 1 : bisect_left(lane_edges, stop) + 1]):
                 yield from self._shuffled(self._seed, lane, start, stop)
 
-    def _lane_start(self, lane: int) -> int:
-        return lane * self._lane_size + min(lane, self._longer_lanes)
-
-    def _lane_of(self, place: int) -> int:
-        return bisect_right(range(self._lanes), place, key=self._lane_start) - 1
+    def sets(self, start: int, stop: int) -> Iterator[Range]:
+        """A lane in sets of as many row groups as fit a window, and of at least eight."""
+        first, last = np.searchsorted(self._bounds, [start, stop - 1], side="right")
+        edges = [start, *self._bounds[first:last].tolist(), stop]
+        at, groups = 0, len(edges) - 1
+        while at < groups:
+            end = at + GROUPS_PER_WINDOW
+            if end < groups and edges[end] < edges[at] + self._window_rows:
+                end = bisect_right(edges, edges[at] + self._window_rows, end) - 1
+            if groups - end < GROUPS_PER_WINDOW:
+                # Too few would be left for a set. Leave eight if this set can spare them, else take all.
+                can_spare = end < groups and groups - at >= 2 * GROUPS_PER_WINDOW
+                end = groups - GROUPS_PER_WINDOW if can_spare else groups
+            yield edges[at], edges[end]
+            at = end
 
     def _pieces(self, start: int, stop: int) -> list[Piece]:
         first, last = np.searchsorted(self._bounds, [start, stop - 1], side="right") - 1
@@ -117,8 +127,8 @@ class EpochOrder:
             yield Part(self._pieces(start, end), None, start, 0, end - start)
             start = end
 
-    def _shuffled(self, seed: int, lane: int, start: int, stop: int) -> Iterator[Part]:
-        for low, high in self._sets(lane):
+    def _shuffled(self, seed: int, lane: Range, start: int, stop: int) -> Iterator[Part]:
+        for low, high in self.sets(*lane):
             if high <= start:
                 continue
             if low >= stop:
@@ -132,21 +142,6 @@ class EpochOrder:
                     return
                 key = hashing.key(hashing.WINDOW, seed, self._epoch, place)
                 yield Part(_slice(pieces, slices, index), key, place, max(start - place, 0), min(stop, end) - place)
-
-    def _sets(self, lane: int) -> Iterator[Range]:
-        """The lane in sets of as many row groups as fit a window, and of at least eight."""
-        start, stop = self._lane_start(lane), self._lane_start(lane + 1)
-        first, last = np.searchsorted(self._bounds, [start, stop - 1], side="right")
-        edges = [start, *self._bounds[first:last].tolist(), stop]
-        at, groups = 0, len(edges) - 1
-        while at < groups:
-            end = max(at + GROUPS_PER_WINDOW, bisect_right(edges, edges[at] + self._window_rows) - 1)
-            if groups - end < GROUPS_PER_WINDOW:
-                # Too few would be left for a set. Leave eight if this set can spare them, else take all.
-                can_spare = end < groups and groups - at >= 2 * GROUPS_PER_WINDOW
-                end = groups - GROUPS_PER_WINDOW if can_spare else groups
-            yield edges[at], edges[end]
-            at = end
 
 
 def _dealt(rows: int, hands: int, index: int) -> int:

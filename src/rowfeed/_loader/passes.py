@@ -1,0 +1,173 @@
+"""A loader's position, and the passes that move it.
+
+The position moves when a batch is handed over, never when one is made. Trainers peek, leave passes
+early, stop by `len()` without asking for more, and set epochs that are current or just over; the
+rules here are those under which none of that loses or repeats a row.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rowfeed._errors import warn
+from rowfeed._loader.statistics import Statistics
+from rowfeed._loader.stream import Stream
+from rowfeed._order.plan import EpochPlan
+from rowfeed._order.state import Position
+
+# Gives a stream from a position. It may use the one that is paused there, if any.
+StreamFrom = Callable[[Position, Stream | None], Stream]
+
+# A peek and a sanity check are normal. More restarts than that are likely a mistake.
+_RESTARTS_BEFORE_WARNING = 3
+
+
+class Passes:
+    def __init__(self, statistics: Statistics, shuffle: bool) -> None:
+        self._statistics = statistics
+        self._pass_start = Position()
+        # The position is `_steps` steps into `_plan`, or without a plan the start of the pass.
+        self._plan: EpochPlan | None = None
+        self._steps = 0
+        self._stream: Stream | None = None
+        self._reader: object | None = None  # stands for the one iterator that may go on
+        self._ended_epoch_may_be_set = self._next_pass_is_empty = False
+        self._restarts, self._may_warn_of_restarts = 0, shuffle
+        self._has_ended_an_epoch = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_stream": None, "_reader": None}
+
+    @property
+    def position(self) -> Position:
+        return self._plan.after(self._steps) if self._plan else self._pass_start
+
+    def set_epoch(self, epoch: int) -> None:
+        current = self.position.epoch
+        # A trainer that saved in the last step of an epoch comes back to that epoch.
+        self._next_pass_is_empty = self._ended_epoch_may_be_set and epoch == current - 1
+        if not self._next_pass_is_empty:
+            self._ended_epoch_may_be_set = False
+            if epoch != current:
+                self.load(Position(epoch))
+
+    def load(self, position: Position) -> None:
+        self.halt()
+        self._start_passes_at(position)
+        self._ended_epoch_may_be_set, self._next_pass_is_empty = position.just_ended, False
+
+    def halt(self) -> None:
+        """End the current pass and its threads, and free its buffers."""
+        stream, self._stream, self._reader = self._stream, None, None
+        self._statistics.stop()
+        if stream:
+            stream.close()
+
+    def one_pass(self, stream_from: StreamFrom) -> Iterator[Any]:
+        if self._next_pass_is_empty:
+            self._next_pass_is_empty = self._ended_epoch_may_be_set = False
+            return
+        if self.position != self._pass_start:
+            self._count_restart()
+        yield from self._read(self._open(stream_from, self._pass_start), None, one_epoch=True)
+
+    def steps(self, stream_from: StreamFrom, count: int | None) -> Iterator[Any]:
+        if count != 0:
+            yield from self._read(self._open(stream_from, self.position), count, one_epoch=False)
+
+    def _start_passes_at(self, position: Position) -> None:
+        self._pass_start, self._plan, self._restarts = position, None, 0
+
+    def _count_restart(self) -> None:
+        self._restarts += 1
+        if self._may_warn_of_restarts and self._restarts == _RESTARTS_BEFORE_WARNING:
+            self._may_warn_of_restarts = False
+            warn(
+                f"Epoch {self._pass_start.epoch} keeps being left early and restarted, so it gives the same first "
+                "batches. To go on from the last batch, use loader.steps(n); for a new order, call set_epoch()."
+            )
+
+    def _open(self, stream_from: StreamFrom, position: Position) -> Stream:
+        last = self._stream
+        if not last or self._reader or last.pool.forked or last.plan.after(last.step) != position:
+            self.halt()
+        stream = stream_from(position, self._stream)
+        if stream is not self._stream:
+            self.halt()
+        self._stream = stream
+        return stream
+
+    def _read(self, stream: Stream, steps: int | None, one_epoch: bool) -> Iterator[Any]:
+        self._reader = reader = object()
+        self._ended_epoch_may_be_set = self._next_pass_is_empty = False
+        self._statistics.start()
+        # The next epoch is read ahead only for those who have shown that they will want it.
+        read_past_epoch = not one_epoch or self._has_ended_an_epoch
+        try:
+            while self._reader is reader:
+                self._plan, self._steps = plan, _ = stream.plan, stream.step
+                plan.check()
+                count = min(plan.steps - stream.step, plan.steps if steps is None else steps)
+                steps = None if steps is None else steps - count
+                is_last = one_epoch or steps == 0
+                if count:
+                    yield from self._hand_over(stream, count, reader, is_last, read_past_epoch)
+                else:
+                    _explain_empty_epoch(plan, one_epoch)
+                    self._end_stretch(stream, is_last)
+                if is_last:
+                    return
+            raise _superseded()
+        finally:
+            if self._reader is reader:
+                self.halt()
+
+    def _hand_over(
+        self, stream: Stream, count: int, reader: object, is_last: bool, read_past_epoch: bool
+    ) -> Iterator[Any]:
+        statistics, claim, stop = self._statistics, stream.hand_over, stream.step + count
+        for run in stream.runs(count, read_past_epoch):
+            ready = run.steps
+            for rows in run.taken.real_rows[: len(ready)]:
+                if claim:
+                    claim(ready[0])
+                self._steps += 1
+                statistics.rows += rows
+                statistics.batches += 1
+                # Trainers that count steps never ask for more, so all is settled before the last.
+                if ends := self._steps == stop:
+                    self._end_stretch(stream, is_last)
+                yield ready.popleft()
+                if ends:
+                    return
+                if self._reader is not reader:
+                    raise _superseded()
+            if run.error:
+                raise run.error
+
+    def _end_stretch(self, stream: Stream, is_last: bool) -> None:
+        if stream.step == stream.plan.steps:
+            self._start_passes_at(stream.plan.end)
+            self._has_ended_an_epoch = True
+            stream.begin_next_epoch()
+        if is_last:
+            self._reader = None
+            self._statistics.stop()
+            stream.pool.pause()
+
+
+def _explain_empty_epoch(plan: EpochPlan, one_epoch: bool) -> None:
+    if plan.position.cuts:
+        return
+    cut = plan.share.cut
+    why = f"its {plan.rows:,} rows are fewer than one global batch of {cut.lanes * cut.batch:,}, and tail='drop'"
+    if not one_epoch:
+        raise ValueError(f"The loader has no batches to give: {why if plan.rows else 'the dataset has no rows'}.")
+    if plan.rows:
+        warn(f"The epoch is empty: {why}.")
+
+
+def _superseded() -> RuntimeError:
+    return RuntimeError(
+        "This iterator cannot go on: its loader was closed, moved to another position, or iterated again. "
+        "A loader has one position; for two at once, make two loaders."
+    )
