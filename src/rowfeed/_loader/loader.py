@@ -1,6 +1,5 @@
 """Loader: its arguments and its public face."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
@@ -10,9 +9,10 @@ from rowfeed._columns.resolve import Wishes
 from rowfeed._errors import printable
 from rowfeed._loader.budget import Budget
 from rowfeed._loader.delivery import Delivery
-from rowfeed._loader.outputs import OUTPUTS, TABLES, framework
+from rowfeed._loader.devices import check_device
+from rowfeed._loader.outputs import OUTPUTS, TABLES, converter, framework
 from rowfeed._loader.passes import Passes
-from rowfeed._loader.ranks import DATALOADER_ADVICE, Ranks, in_dataloader_worker
+from rowfeed._loader.ranks import DATALOADER_ADVICE, Ranks
 from rowfeed._loader.statistics import Statistics
 from rowfeed._loader.stream import Stream
 from rowfeed._loader.supply import PlainSupply
@@ -106,9 +106,9 @@ class Loader:
         self._rows = open_rows(source, columns, wishes)
         self._window = WindowSize(window_rows, self._shuffle, self._memory, self._lanes or 1, self._rows)
         self._statistics = Statistics(self._memory)
-        self._delivery()
+        converter(output, self._rows.keys)  # fails now if the framework is missing
+        check_device(device, output)
         self._passes = Passes(self._statistics, self._shuffle)
-        self._process = os.getpid()
 
     @property
     def batch_size(self) -> int:
@@ -117,7 +117,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._passes.position.epoch
+        return self._where().epoch
 
     @property
     def sampler(self) -> "_Sampler":
@@ -130,7 +130,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The current epoch's steps, done and to come."""
-        position = self._passes.position
+        position = self._where()
         return position.steps + self._plan_from(position).steps
 
     def __iter__(self) -> Iterator[Any]:
@@ -143,7 +143,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over: small, plain JSON, the same on every rank."""
-        return saved.save(self._identity(), self._window.rows if self._shuffle else 0, self._passes.position)
+        return saved.save(self._identity(), self._window.rows if self._shuffle else 0, self._where())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any world size, batch size and tail."""
@@ -175,6 +175,9 @@ class Loader:
         head = f"Loader({self._rows.dataset!r}, {settings})"
         return "\n".join([head, *(printable(f"  {name}: {key}") for name, key in self._rows.keys.items())])
 
+    def _where(self) -> Position:
+        return self._passes.position
+
     def _identity(self) -> dict[str, Any]:
         return self._rows.identity | {"shuffle": self._shuffle, "seed": self._seed}
 
@@ -192,8 +195,7 @@ class Loader:
 
     def _stream_from(self, position: Position, paused: Stream | None) -> Stream:
         """The stream that paused at this position, with its read-ahead, or else a new one."""
-        if in_dataloader_worker() and not (self._ranks.explicit and self._process == os.getpid()):
-            raise RuntimeError(f"Each DataLoader worker would read the same rows. {DATALOADER_ADVICE}")
+        self._ranks.check_dataloader_worker()
         plan = self._plan_from(position)
         if paused and paused.plan.share == plan.share:
             return paused

@@ -108,8 +108,3 @@ def _process_group(group: Any) -> Any:
         if type(group) is int and group == distributed.GroupMember.NON_GROUP_MEMBER:
             raise ValueError("This process is not a member of group=. Give each rank its own data-parallel group.")
     raise TypeError(f"group must be a torch.distributed process group or a DeviceMesh, not {group!r}.")
-
-
-def in_dataloader_worker() -> bool:
-    data = sys.modules.get("torch.utils.data")
-    return bool(data and data.get_worker_info())
