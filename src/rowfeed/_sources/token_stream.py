@@ -1,0 +1,51 @@
+"""Documents end to end, as one stream of tokens: what both formats of token files look like from above."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rowfeed._kernels.tables import Array
+
+
+class Excerpt(NamedTuple):
+    """Room for consecutive tokens of a stream. The arrays have one length."""
+
+    tokens: Array
+    labels: Array | None
+    is_start: Array  # bool: a document starts here. Readers only set it, never clear it.
+
+    def part(self, start: int, stop: int) -> "Excerpt":
+        labels = None if self.labels is None else self.labels[start:stop]
+        return Excerpt(self.tokens[start:stop], labels, self.is_start[start:stop])
+
+
+class TokenReader(Protocol):
+    """Serves one thread at a time, and is fastest when it is asked for ascending places."""
+
+    def read(self, unit: int, start: int, into: Excerpt) -> int:
+        """Fill `into` from token `start` of a unit on. Returns the bytes that it read, if it knows."""
+
+    def close(self) -> None: ...
+
+
+class TokenStream(Protocol):
+    """A stream is made of units, files or row groups, and no document crosses from one to the next."""
+
+    unit_tokens: Array  # [units]
+    documents: int
+    dtype: np.dtype[Any]  # uint16, int32 or int64: it holds all tokens and labels
+    has_labels: bool
+    is_seekable: bool  # reading may start anywhere in a unit, at no extra cost
+    fingerprint: str
+    selection: str
+
+    def reader(self) -> TokenReader: ...
+
+    def name(self, unit: int) -> str:
+        """For errors."""
+
+
+def holding(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrowest of a stream's types for values of all these."""
+    narrow = (np.dtype(np.uint16), np.dtype(np.int32))
+    return next((kind for kind in narrow if all(np.can_cast(dtype, kind) for dtype in dtypes)), np.dtype(np.int64))

@@ -1,0 +1,125 @@
+"""TokenDataset."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from rowfeed._errors import printable, warn
+from rowfeed._runtime.arguments import flag, whole_number
+from rowfeed._sources.dataset import ParquetDataset
+from rowfeed._sources.token_files import MegatronStream, holds_megatron_files
+from rowfeed._sources.token_lists import LABELS, ListStream
+from rowfeed._sources.token_stream import TokenStream
+from rowfeed._storage.listing import Listing, Paths, list_paths
+
+# Megatron's files have no row groups, so the plan permutes blocks of rows: large enough for a fast read, and
+# so many that each rank gets other rows in each epoch. Saved states depend on both numbers.
+_BLOCK_TOKENS = 1 << 19
+_FEWEST_BLOCKS = 64
+
+
+class TokenDataset:
+    """Tokenized documents, packed end to end into rows of `seq_len` tokens.
+
+    A loader gives int64 `input_ids`, `labels` and `position_ids`. Positions restart with each document and
+    row, and a label that would be predicted from another document is -100. Tokens that do not fill a last
+    row are left out. `len()` is the number of rows.
+
+    Args:
+        path: The output of `tokenize`; Megatron files, by their prefix, either file or their folder; Parquet
+            files with a list of tokens in each row; a list of any one kind; or a `ParquetDataset`.
+        seq_len: Tokens per row.
+        shift: Labels are the next tokens. Otherwise they equal `input_ids`, as Hugging Face models expect.
+        column: The Parquet column of tokens. The default is `input_ids`, or the only list of integers.
+        labels: The Parquet column with a label for each token, such as -100 for a prompt's. The default is
+            used if the files have it. With None, labels come from the tokens.
+        filesystem: As for `ParquetDataset`.
+        storage_options: As for `ParquetDataset`.
+        cache: As for `ParquetDataset`.
+    """
+
+    def __init__(
+        self,
+        path: Paths | ParquetDataset,
+        seq_len: int,
+        *,
+        shift: bool = False,
+        column: str | None = None,
+        labels: str | None = LABELS,
+        filesystem: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: Any = None,
+    ) -> None:
+        self._seq_len, self._shift = whole_number("seq_len", seq_len, minimum=1), flag("shift", shift)
+        for name, value in ("column", column), ("labels", labels):
+            if not isinstance(value, str | None):
+                raise TypeError(f"{name} must be the name of a column or None, not {value!r}.")
+        storage = {"filesystem": filesystem, "storage_options": storage_options, "cache": cache}
+        self._stream = _open_stream(path, column, labels, storage)
+        # [units + 1]: where each starts in the stream.
+        self._unit_starts = np.concatenate([[0], np.cumsum(self._stream.unit_tokens)])
+        self._tokens = int(self._unit_starts[-1])
+        if self._tokens and not len(self):
+            warn(f"The dataset has no rows: its {self._tokens:,} tokens are fewer than seq_len={self._seq_len:,}.")
+        # [groups + 1]: the first row of each group of rows that the plan permutes.
+        if self._stream.is_seekable:
+            block = max(1, min(_BLOCK_TOKENS // self._seq_len, len(self) // _FEWEST_BLOCKS))
+            self._group_starts = np.append(np.arange(0, len(self), block), len(self))
+        else:
+            # A row belongs to the row group in which it starts.
+            self._group_starts = np.minimum(-(-self._unit_starts // self._seq_len), len(self))
+
+    @property
+    def seq_len(self) -> int:
+        return self._seq_len
+
+    def __len__(self) -> int:
+        return self._tokens // self._seq_len
+
+    def __repr__(self) -> str:
+        return (
+            f"TokenDataset({len(self):,} rows, seq_len={self._seq_len}, shift={self._shift}, "
+            f"{self._stream.documents:,} documents, {self._tokens % self._seq_len:,} tokens left over)"
+        )
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        selection = f"{self._stream.selection}, packed to seq_len={self._seq_len}"
+        return {"rows": len(self), "data": self._stream.fingerprint, "selection": selection}
+
+
+def _open_stream(
+    source: Paths | ParquetDataset, column: str | None, labels: str | None, storage: Mapping[str, Any]
+) -> TokenStream:
+    if isinstance(source, ParquetDataset):
+        if given := [name for name, value in storage.items() if value is not None]:
+            raise ValueError(f"Give {given[0]}= to the ParquetDataset, which has opened the files already.")
+        return ListStream(source, column, labels)
+    is_one = isinstance(source, str | os.PathLike | bytes | Mapping | set | frozenset) or not isinstance(
+        source, Iterable
+    )
+    paths: list[Any] = [source] if is_one else list(source)  # type: ignore[arg-type]
+    listings = [_list(path, storage) for path in paths]
+    others = [listing for listing in listings if not holds_megatron_files(listing)]
+    if len(others) == len(listings):
+        return ListStream(ParquetDataset(paths, **storage), column, labels)
+    if others:
+        where = others[0].files[0] if others[0].named else printable(others[0].root)
+        raise ValueError(f"{where} holds no Megatron files, but other paths do. For two formats, use a Mix.")
+    if column is not None or labels not in (None, LABELS):
+        raise ValueError("Megatron files have no columns. column= and labels= are for Parquet.")
+    return MegatronStream(listings)
+
+
+def _list(path: Any, storage: Mapping[str, Any]) -> Listing:
+    try:
+        return list_paths([path], **storage)[0]
+    except FileNotFoundError:
+        # Megatron names a pair of files by what comes before their endings.
+        for ending in ".idx", ".bin":
+            with suppress(FileNotFoundError):
+                return list_paths([os.fspath(path) + ending], **storage)[0]
+        raise

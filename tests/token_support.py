@@ -1,0 +1,57 @@
+"""Token files for tests, and a plain model of packing."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from support import write
+
+from rowfeed._text.megatron import write_index
+
+KEYS = ("input_ids", "labels", "position_ids")
+
+
+def write_megatron(prefix, documents, dtype="uint16"):
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    np.array([token for document in documents for token in document], dtype).tofile(f"{prefix}.bin")
+    with Path(f"{prefix}.idx").open("wb") as file:
+        write_index(file, list(map(len, documents)), dtype)
+    return prefix
+
+
+def write_lists(path, documents, labels=None, dtype="int32", **options):
+    columns = {"input_ids": pa.array(documents, pa.list_(pa.from_numpy_dtype(np.dtype(dtype))))}
+    if labels is not None:
+        columns["labels"] = pa.array(labels, pa.list_(pa.int64()))
+    return write(path, columns, **options)
+
+
+def packed(documents, seq_len, shift=False, labels=None):
+    """The rows that packing must give, each a dict of lists."""
+    stream = [
+        (number, token, label)
+        for number, (tokens, its_labels) in enumerate(zip(documents, labels or documents, strict=True))
+        for token, label in zip(tokens, its_labels, strict=True)
+    ]
+
+    def label(place):
+        follows_its_own = 0 < place < len(stream) and stream[place - 1][0] == stream[place][0]
+        return stream[place][2] if follows_its_own else -100
+
+    rows = []
+    for first in range(0, len(stream) - seq_len + 1, seq_len):
+        places, positions = range(first, first + seq_len), []
+        for place in places:
+            goes_on = place > first and stream[place - 1][0] == stream[place][0]
+            positions.append(positions[-1] + 1 if goes_on else 0)
+        ids = [stream[place][1] for place in places]
+        rows.append({"input_ids": ids, "labels": [label(place + shift) for place in places], "position_ids": positions})
+    return rows
+
+
+def rows_in(batches, keys=KEYS):
+    return [
+        dict(zip(keys, row, strict=True))
+        for batch in batches
+        for row in zip(*(np.asarray(batch[key]).tolist() for key in keys), strict=True)
+    ]
