@@ -9,6 +9,7 @@ from rowfeed._loader.outputs import converter
 from rowfeed._loader.transforms import Transform
 from rowfeed._order import hashing
 from rowfeed._runtime.tally import Tally
+from rowfeed._runtime.workers import Tasks
 
 
 class Delivery:
@@ -22,15 +23,26 @@ class Delivery:
         self.convert = converter("numpy" if output == "jax" and self._moves and not self.transforms else output, keys)
         self.allocate, self.hand_over = self._device.allocate, self._device.hand_over
         self.has_more_to_do = self.transforms or self._moves
-        # Beyond the loader's `threads`, since these only wait.
-        self.waiting_threads = 2 * transform.processes
+        self.processes = transform.processes
+        # Beyond the loader's `threads`, since these only wait. Each process has one run and the next.
+        self.waiting_threads = 2 * self.processes + 2 if self.processes else 0
+        self._tasks: Tasks | None = None
+
+    def open(self) -> None:
+        """On the consumer's thread, before any run."""
+        self._tasks = self._transform.open()
+
+    def abandon(self) -> None:
+        """Free the threads that wait for processes. The processes stay, for the next pass."""
+        if self._tasks:
+            self._tasks.abandon()
 
     def finish(self, batches: Sequence[Any], epoch: int, places: Sequence[int], first_step: int) -> Iterator[Any]:
         """On a worker: the steps of a run. `places` are those of the batches' first rows in their epoch."""
         steps = iter(batches)
         if self.transforms:
             keys = [hashing.key(hashing.TRANSFORM, self._seed, epoch, place) for place in places]
-            steps = self._transform.apply(batches, keys, first_step)
+            steps = self._transform.apply(batches, keys, epoch, first_step, self._tasks)
         for _ in places:
             step = self._tally.time("transform", next, steps) if self.transforms else next(steps)
             yield self._tally.time("device", self._device.move, step) if self._moves else step

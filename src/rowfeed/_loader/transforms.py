@@ -1,12 +1,18 @@
-"""Runs a user's `transform` on batches."""
+"""Runs a user's `transform` on batches, here or in worker processes. Workers import this, so keep it light."""
 
 import inspect
+import random
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 import numpy as np
 
+from rowfeed._order import hashing
 from rowfeed._runtime.arguments import whole_number
+from rowfeed._runtime.workers import Tasks, Workers
 
 
 class Transform:
@@ -15,26 +21,76 @@ class Transform:
     def __init__(self, function: Callable[..., Any] | None, processes: int) -> None:
         if function is not None and not callable(function):
             raise TypeError(f"transform must be a function of a batch, not {function!r}.")
-        self.function = function
-        self.processes = whole_number("processes", processes, minimum=0) if function else 0
-        self._wants_rng = function is not None and _wants_rng(function)
+        self.function, self.processes = function, whole_number("processes", processes, minimum=0)
+        if function is None:
+            self.processes = 0
+        self._keyed = _keyed(function)
+        self._workers = Workers(self.processes, partial(SeededCalls, transform=function), "transform")
 
-    def apply(self, batches: Sequence[Any], keys: Sequence[int], first_step: int) -> Iterator[Any]:
+    def open(self) -> Tasks | None:
+        """Start the processes, if there are any to start. The result is for `apply`."""
+        return self._workers.open() if self.processes else None
+
+    def apply(
+        self, batches: Sequence[Any], keys: Sequence[int], epoch: int, first_step: int, tasks: Tasks | None
+    ) -> Iterator[Any]:
         """Each batch's result, up to the first that raises. `keys` seed their random numbers."""
-        assert self.function is not None
-        for batch, key in zip(batches, keys, strict=True):
-            if self._wants_rng:
-                yield self.function(batch, rng=np.random.Generator(np.random.PCG64(key)))
-            else:
-                yield self.function(batch)
+        pairs = zip(batches, keys, strict=True)
+        if tasks is None:
+            yield from (self._keyed(batch, key) for batch, key in pairs)
+            return
+        for step, future in enumerate([tasks.submit("transform", batch, key) for batch, key in pairs], first_step):
+            yield tasks.result(future, f"the transform of batch {step} of epoch {epoch}")
 
     def close(self) -> None:
-        """Called by `Loader.close`. The transform can be applied again afterwards."""
+        """End the processes. The transform can be opened again."""
+        self._workers.close()
 
 
-def _wants_rng(function: Callable[..., Any]) -> bool:
+class SeededCalls:
+    """In a worker: calls a user's function by its name, with the global generators seeded from a key."""
+
+    def __init__(self, **functions: Callable[..., Any] | None) -> None:
+        self._functions = {name: _keyed(function) for name, function in functions.items()}
+        self._key = 0
+        sys.meta_path.insert(0, self)
+
+    def __call__(self, name: str, value: Any, key: int) -> Any:
+        # All three are Mersenne Twisters, so one seed would give them the same numbers.
+        self._key = key
+        random.seed(hashing.key(key, 0))
+        np.random.seed(divmod(hashing.key(key, 1), 1 << 32))
+        self._seed_torch()
+        return self._functions[name](value, key)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        """An import hook, for a function that imports torch itself. Importing it beforehand would take seconds."""
+        spec = PathFinder.find_spec(name, path) if name == "torch" else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_seed(module: Any) -> None:
+                execute(module)
+                self._seed_torch()
+
+            spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
+        return spec
+
+    def _seed_torch(self) -> None:
+        # torch.manual_seed is far slower, since it also queues a call for each kind of accelerator.
+        if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+            generator.manual_seed(hashing.key(self._key, 2))
+
+
+def _keyed(function: Any) -> Callable[[Any, int], Any]:
+    """The function as one of a value and a key."""
     try:
         # A torch module's own signature is (*args, **kwargs).
-        return "rng" in inspect.signature(getattr(function, "forward", function)).parameters
+        wants_rng = "rng" in inspect.signature(getattr(function, "forward", function)).parameters
     except (TypeError, ValueError):
-        return False
+        wants_rng = False
+    return partial(_call, function, wants_rng)
+
+
+def _call(function: Callable[..., Any], wants_rng: bool, value: Any, key: int) -> Any:
+    return function(value, rng=np.random.Generator(np.random.PCG64(key))) if wants_rng else function(value)

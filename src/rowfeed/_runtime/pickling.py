@@ -1,9 +1,11 @@
 """Pickles what crosses between a pool and its workers. Only those two ever read it."""
 
 import io
+import marshal
 import pickle
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -66,6 +68,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._numbers:
             return _numbered_class, (self._numbers[id(value)],)
+        if isinstance(value, types.CodeType):
+            # cloudpickle drops the file's name, without which a traceback shows no source.
+            return marshal.loads, (marshal.dumps(value),)
         if type(value) is getattr(self._torch, "Tensor", None):
             # torch would save the whole storage that a view is of, and inside the pickle.
             with suppress(TypeError, RuntimeError):

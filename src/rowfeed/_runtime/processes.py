@@ -83,6 +83,10 @@ class ProcessPool:
         """Whether this is a copy in a forked child, which the workers do not serve."""
         return self._process != os.getpid()
 
+    @property
+    def usable(self) -> bool:
+        return not (self.forked or self._crew.closed)
+
     def submit(self, *args: Any) -> Future[Any]:
         """The arguments are pickled later, so leave them unchanged. A task can be cancelled until it is sent."""
         if self.forked:
