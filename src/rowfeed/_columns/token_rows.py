@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from rowfeed._columns.choose import Columns, _keyed
+from rowfeed._columns.choose import Columns, keyed
 from rowfeed._columns.fill import Workspaces
 from rowfeed._columns.keys import Dense, Gathered, Key, Valid
-from rowfeed._columns.program import Draft, _raise_failure, _segment_row, _table
+from rowfeed._columns.program import Draft, segment_table
 from rowfeed._columns.resolve import Wishes
 from rowfeed._columns.specs import Column, RowIndex, Spec
 from rowfeed._columns.token_fill import TokenFiller, window_strides
 from rowfeed._columns.window import Segment
 from rowfeed._errors import DataError
 from rowfeed._kernels import packing
-from rowfeed._kernels.gather import SEGMENT
 from rowfeed._kernels.tables import Array, address_of
 from rowfeed._kernels.vectors import LANES
 from rowfeed._parquet.types import Dtype
@@ -44,7 +43,7 @@ class TokenRows:
         # Each key has a buffer of its own, so that changing one in place leaves the others alone.
         self._buffers: list[tuple[str, int, Dtype]] = []
         draft = Draft()
-        for key, choice in _keyed(list(_COLUMNS) if columns is None else columns):
+        for key, choice in keyed(list(_COLUMNS) if columns is None else columns):
             output, dtype = _resolve(choice)
             if wishes.only_32_bits and dtype.itemsize == 8:
                 dtype = np.dtype(f"{dtype.kind}4")
@@ -78,9 +77,7 @@ class TokenRows:
 
     def _pack(self, segments: Sequence[Segment], rows: int, pool: BufferPool) -> dict[int, Array]:
         """The outputs that some key needs, as int64 with one row for each row."""
-        for segment in segments:
-            _raise_failure(segment)
-        table = _table([number for segment in segments for number in _segment_row(segment)], SEGMENT)
+        table = segment_table(segments)
         seq_len, packed, addresses = self.dataset.seq_len, dict[int, Array](), np.zeros(len(_BLANKS), np.int64)
         for output in {output for _, output, _ in self._buffers}:
             width = 1 if output == packing.ROW_INDEX else seq_len

@@ -1,7 +1,7 @@
 """TokenDataset."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from rowfeed._errors import printable, warn
 from rowfeed._runtime.arguments import flag, whole_number
 from rowfeed._sources.dataset import ParquetDataset
+from rowfeed._sources.job_output import MANIFEST, check_finished
 from rowfeed._sources.token_files import MegatronStream, holds_megatron_files
 from rowfeed._sources.token_lists import LABELS, ListStream
 from rowfeed._sources.token_stream import TokenStream
@@ -98,20 +99,27 @@ def _open_stream(
         if given := [name for name, value in storage.items() if value is not None]:
             raise ValueError(f"Give {given[0]}= to the ParquetDataset, which has opened the files already.")
         return ListStream(source, column, labels)
-    is_one = isinstance(source, str | os.PathLike | bytes | Mapping | set | frozenset) or not isinstance(
-        source, Iterable
-    )
-    paths: list[Any] = [source] if is_one else list(source)  # type: ignore[arg-type]
+    paths = list(source) if isinstance(source, Sequence | Iterator) and not isinstance(source, str | bytes) else [source]
+    if not paths:
+        raise ValueError("The list of paths is empty.")
     listings = [_list(path, storage) for path in paths]
-    others = [listing for listing in listings if not holds_megatron_files(listing)]
-    if len(others) == len(listings):
-        return ListStream(ParquetDataset(paths, **storage), column, labels)
-    if others:
-        where = others[0].files[0] if others[0].named else printable(others[0].root)
+    others = [(path, listing) for path, listing in zip(paths, listings, strict=True) if _is_parquet(listing)]
+    if others and any(map(holds_megatron_files, listings)):
+        where = others[0][1].files[0] if others[0][1].named else printable(others[0][1].root)
         raise ValueError(f"{where} holds no Megatron files, but other paths do. For two formats, use a Mix.")
+    if others:
+        return ListStream(ParquetDataset([path for path, _ in others], **storage), column, labels)
     if column is not None or labels not in (None, LABELS):
         raise ValueError("Megatron files have no columns. column= and labels= are for Parquet.")
     return MegatronStream(listings)
+
+
+def _is_parquet(listing: Listing) -> bool:
+    """Whether it must be read as Parquet. A job whose input was empty leaves no files of either format."""
+    check_finished(listing)
+    if not listing.files and not any(file.path.endswith(f"/{MANIFEST}") for file in listing.hidden):
+        raise FileNotFoundError(f"{printable(listing.root)} holds no token files, in Megatron's format or Parquet.")
+    return bool(listing.files) and not holds_megatron_files(listing)
 
 
 def _list(path: Any, storage: Mapping[str, Any]) -> Listing:
