@@ -1,5 +1,6 @@
 """Where tasks run: on this thread, on threads, in processes or on Ray."""
 
+import pickle
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
@@ -32,6 +33,13 @@ def start_engine(setup: Setup, options: JobOptions, on_threads: bool, most_tasks
     return _Threads(setup, size) if on_threads or not size else _Processes(setup, size)
 
 
+def not_portable(error: Exception) -> TypeError:
+    return TypeError(
+        f"The job cannot be sent to its workers: {error}. Open files, locks and connections on first use, "
+        "or in setup. Or pass processes=0 to run it in this process."
+    )
+
+
 class _Threads:
     def __init__(self, setup: Setup, size: int) -> None:
         self._run = setup()
@@ -58,7 +66,11 @@ class _Processes:
     def __init__(self, setup: Setup, size: int) -> None:
         from rowfeed._runtime.processes import ProcessPool
 
-        self._pool = ProcessPool(size, setup)
+        # Sums of floats depend on the number of threads, and that must not depend on the number of workers.
+        try:
+            self._pool = ProcessPool(size, setup, threads=1)
+        except (pickle.PicklingError, TypeError) as error:
+            raise not_portable(error) from error
         self.capacity = 2 * size
 
     def submit(self, *arguments: Any) -> Future[Any]:

@@ -62,6 +62,7 @@ class Job(ABC):
     # Fingerprints of the user's code, which a rerun must match too, unless the user says that it need not.
     code: Mapping[str, str] = {}
     allow_changes = False
+    label: str | None = None  # for the progress bar, in place of `kind`
 
     @abstractmethod
     def tasks(self) -> Iterable[Task]:
@@ -70,6 +71,9 @@ class Job(ABC):
         Workers share a sequence in contiguous runs. Anything else is a stream: every worker reads it
         once, a few tasks ahead of the work, and takes every `num_workers`-th task.
         """
+
+    def cancel(self) -> None:  # noqa: B027
+        """The run is ending. Threads cannot be killed, so work that runs on them should stop soon."""
 
     def review(self, receipt: Receipt) -> None:  # noqa: B027
         """See each of this worker's receipts, old or new, and raise if the job cannot end well."""

@@ -3,11 +3,13 @@
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
+from types import ModuleType
 from typing import Any
 
 from rowfeed._errors import JobError
-from rowfeed._jobs.engines import Setup
+from rowfeed._jobs.engines import Setup, not_portable
 from rowfeed._jobs.options import JobOptions
+from rowfeed._runtime.processes import RemoteTraceback
 
 try:
     import ray
@@ -30,7 +32,10 @@ class RayEngine:
         if not ray.is_initialized():
             ray.init()
         # In a list, Ray passes the reference, so only workers that have no copy fetch the dataset.
-        self._setup = [ray.put(setup)]
+        try:
+            self._setup = [ray.put(setup)]
+        except TypeError as error:
+            raise not_portable(error) from error
 
     @property
     def capacity(self) -> int:
@@ -53,6 +58,11 @@ class RayEngine:
                 ray.cancel(reference, force=True)
 
 
+def send_by_value(module: ModuleType) -> None:
+    """Send this module's classes and functions with the job, for nodes that cannot import it."""
+    ray.cloudpickle.register_pickle_by_value(module)
+
+
 def _run(token: str, setup: list[Any], *arguments: Any) -> Any:
     if token not in _prepared:
         _prepared.clear()
@@ -66,6 +76,7 @@ def _pass_on(done: Future[Any], future: Future[Any]) -> None:
     if error is None:
         future.set_result(done.result())
     elif isinstance(error, ray.exceptions.RayTaskError) and not isinstance(error.cause, ray.exceptions.RayError):
+        error.cause.__cause__ = RemoteTraceback(f"in a Ray worker:\n\n{error.traceback_str}")
         future.set_exception(error.cause)
     elif isinstance(error, _DEATHS):
         future.set_exception(error)

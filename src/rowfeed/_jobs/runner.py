@@ -199,6 +199,7 @@ class Run:
         setup = partial(_prepare, self._job.worker, self._folder)
         self._engine = start_engine(setup, self._options, self._job.on_threads, most_tasks)
         self._resources.callback(self._engine.close)
+        self._resources.callback(self._job.cancel)
         return self._engine
 
     def _finish(self, folder: JobFolder, receipts: Mapping[int, Receipt]) -> None:
@@ -213,7 +214,7 @@ class Run:
 
     def _progress(self, total: int | None, done: int) -> Progress:
         job, options = self._job, self._options
-        label = job.kind if options.num_workers == 1 else f"{job.kind}, worker {options.worker_id}"
+        label = (job.label or job.kind) + (f", worker {options.worker_id}" if options.num_workers > 1 else "")
         return Progress(label, job.unit, total, done, job.shown_counts, options.progress)
 
     def _summary(self, manifest: Record | None, seconds: float) -> Summary:

@@ -1,0 +1,137 @@
+"""Reads the YAML file that lists the datasets for `rowfeed preprocess`."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    place: str  # the file, line and key, for errors
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class OptionsFile:
+    imports: list[str]
+    imports_place: str
+    datasets: list[Entry]
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML, with the numbers that people mean, and no key that silently replaces another."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        if isinstance(node, yaml.MappingNode):
+            self.refuse_repeats(node)
+        return super().construct_mapping(node, deep)
+
+    def refuse_repeats(self, node: yaml.MappingNode) -> None:
+        seen = set()
+        for key, _ in node.value:
+            # Once merged, a mapping also lists the keys of its anchors, which lie elsewhere in the file.
+            is_own = node.start_mark.index <= key.start_mark.index < node.end_mark.index
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<" and is_own:
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        # YAML 1.1 reads 010 as 8 and 1:30 as 90.
+        if ":" in node.value:
+            return str(node.value)
+        return int(node.value) if re.fullmatch(r"[-+]?[0-9]+", node.value) else self.construct_yaml_int(node)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?[0-9]+$"), list("-+0"))
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"^[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"),
+    list("-+.0123456789"),
+)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", lambda loader, node: tuple(loader.construct_sequence(node, True))
+)
+
+
+def read_options_file(path: str) -> OptionsFile:
+    try:
+        with open(path, "rb") as file:
+            text = _decoded(path, file.read())
+    except FileNotFoundError:
+        raise FileNotFoundError(f"There is no options file {path}.") from None
+    try:
+        loader = _Loader(text)
+        return _read(path, loader, loader.get_single_node())
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        place = f"{path}, line {mark.line + 1}, column {mark.column + 1}" if mark else path
+        begun = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
+        context = f" ({error.context}{begun})" if error.context else ""
+        raise ValueError(f"{place}: bad YAML: {error.problem}{context}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ValueError(
+            f"{path}, line {line}: bad YAML: it holds the control character {error.character:#x}."
+        ) from None
+    except RecursionError:
+        raise ValueError(f"{path}: bad YAML: it is nested too deeply.") from None
+
+
+def _decoded(path: str, content: bytes) -> str:
+    try:
+        return content.decode(
+            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+
+
+def _read(path: str, loader: _Loader, root: yaml.Node | None) -> OptionsFile:
+    """Only our two sections are built, so that others may hold tags that only the training code knows."""
+
+    def place(node: yaml.Node, key: str) -> str:
+        return f"{path}, line {node.start_mark.line + 1}: {key}"
+
+    def build(node: yaml.Node) -> Any:
+        try:
+            return loader.construct_document(node)  # type: ignore[no-untyped-call]
+        except ValueError as error:  # a date or number that only looks like one
+            raise ValueError(f"{place(node, 'bad YAML')}: {error}. Put the value in quotes.") from None
+
+    sections = _children(loader, root)
+    if "datasets" not in sections:
+        found = f", only {', '.join(map(repr, sections))}" if sections else ""
+        raise ValueError(f"{path} has no section 'datasets'{found}.")
+    imports, imports_place = [], path
+    if "imports" in sections:
+        key, node = sections["imports"]
+        imports, imports_place = build(node) or [], place(key, "imports")
+        imports = [imports] if isinstance(imports, str) else imports
+        if not isinstance(imports, list) or not all(isinstance(name, str) and name for name in imports):
+            raise ValueError(f"{imports_place} must be a list of module names.")
+    entries = []
+    for name, (key, node) in _children(loader, sections["datasets"][1]).items():
+        if isinstance(node, yaml.MappingNode):
+            entries.append(entry := Entry(name, place(key, f"datasets.{name}"), build(node)))
+            if not isinstance(entry.settings.get("type"), str):
+                raise ValueError(f"{entry.place} needs a type: the name of the dataset's class.")
+    if not entries:
+        raise ValueError(
+            f"{place(sections['datasets'][0], 'datasets')} lists no dataset. Write each as 'key: {{type: ClassName}}'."
+        )
+    return OptionsFile(imports, imports_place, entries)
+
+
+def _children(loader: _Loader, node: yaml.Node | None) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+    if not isinstance(node, yaml.MappingNode):
+        return {}
+    loader.refuse_repeats(node)
+    loader.flatten_mapping(node)
+    return {str(key.value): (key, value) for key, value in node.value}
