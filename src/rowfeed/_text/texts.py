@@ -1,5 +1,6 @@
 """A batch of documents as UTF-8 bytes back to back, and their token ids likewise."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -10,6 +11,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 Offsets = NDArray[np.int64]
+
+
+def as_utf8(text: str) -> bytes:
+    """A lone surrogate becomes one invalid byte, to be found with the others."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        # Those left out stand for bytes that an earlier decoding could not read.
+        return re.sub("[\ud800-\udc7f\udd00-\udfff]", "\udcff", text).encode(errors="surrogateescape")
 
 
 def offsets_of(lengths: Any) -> Offsets:
@@ -40,8 +50,7 @@ class Texts:
 
     @classmethod
     def of(cls, documents: Iterable[str | bytes]) -> Self:
-        """A lone surrogate becomes invalid UTF-8, to be found with the rest."""
-        encoded = [text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text for text in documents]
+        encoded = [as_utf8(text) if isinstance(text, str) else text for text in documents]
         return cls(np.frombuffer(b"".join(encoded), np.uint8), offsets_of(list(map(len, encoded))))
 
     @classmethod
