@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import BinaryIO, Protocol
 
-from rowfeed._errors import printable
+from rowfeed._storage.client import shown
 
 ByteRange = tuple[int, int]
 
@@ -47,6 +47,9 @@ class Store(Protocol):
     def make_folder(self, path: str) -> None:
         """Make a folder and those above it, if the store has folders and they are missing."""
 
+    def native_options(self) -> dict[str, str] | None:
+        """The options with which a library built on Rust's object_store reaches the same place, if it can."""
+
 
 @dataclass(frozen=True)
 class StoredFile:
@@ -56,7 +59,10 @@ class StoredFile:
     version: str  # changes when the content does
 
     def __str__(self) -> str:
-        return printable(self.path)
+        return shown(self.path)
+
+    def __repr__(self) -> str:
+        return f"StoredFile({self})"
 
 
 def read_bytes(handle: Handle, offset: int, size: int) -> bytearray:

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rowfeed._errors import printable
 from rowfeed._runtime.arguments import suggestion
+from rowfeed._storage.background import in_parallel
+from rowfeed._storage.client import shown
 from rowfeed._storage.files import Store, StoredFile
 from rowfeed._storage.local import LocalStore
-from rowfeed._storage.locate import locate
+from rowfeed._storage.locate import Locator
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -41,13 +42,16 @@ def list_paths(
         paths = [paths]
     if isinstance(paths, bytes | dict | set | frozenset) or not isinstance(paths, Iterable):
         raise TypeError(f"Expected a path or a list of paths, not a {type(paths).__name__}.")
-    return [_list_path(*locate(path, filesystem, storage_options)) for path in paths]
+    places = list(map(Locator(filesystem, storage_options, cache).locate, paths))
+    if all(store.is_local for store, _ in places):
+        return [_list_path(*place) for place in places]
+    return in_parallel(lambda place: _list_path(*place), places)
 
 
 def relative_names(listings: Sequence[Listing], files: Iterable[StoredFile]) -> list[str]:
     """Each file's path below the folder that holds all listings, which stays when data moves."""
-    depth = len(os.path.commonprefix([listing.root.rstrip("/").split("/") for listing in listings]))  # noqa: RUF071
-    return ["/".join(file.path.split("/")[depth:]) for file in files]
+    depth = len(os.path.commonprefix([_names_in(listing.root) for listing in listings]))  # noqa: RUF071
+    return ["/".join(_names_in(file.path)[depth:]) for file in files]
 
 
 def natural_order(path: str) -> list[tuple[list[Any], str]]:
@@ -58,26 +62,37 @@ def natural_order(path: str) -> list[tuple[list[Any], str]]:
     ]
 
 
+def _names_in(path: str) -> list[str]:
+    return [name for name in path.split("/") if name]
+
+
 def _list_path(store: Store, path: str) -> Listing:
     # A name that exists wins over its reading as a pattern, so brackets in names need no escape.
     if file := store.find(path):
         return Listing(posixpath.dirname(path), [file], [], named=True)
     root, pattern = path, list[str]()
-    while not store.is_folder(root):
+    while (found := _files_in(store, root)) is None:
         if not _WILDCARD.search(root):
             raise FileNotFoundError(_missing(store, path))
         root, name = posixpath.split(root)
         pattern.insert(0, name)
     files, hidden = list[StoredFile](), list[StoredFile]()
-    for file in sorted(store.walk(root), key=lambda file: natural_order(file.path)):
+    for file in sorted(found, key=lambda file: natural_order(file.path)):
         names = file.path[len(root) :].strip("/").split("/")
         if any(map(_is_hidden, names)) or _LEFTOVER.search(names[-1]):
             hidden.append(file)
         elif _matches(names, pattern):
             files.append(file)
     if pattern and not files:
-        raise FileNotFoundError(f"No file matches {printable(path)}.")
+        raise FileNotFoundError(f"No file matches {shown(path)}.")
     return Listing(root, files, hidden, named=False)
+
+
+def _files_in(store: Store, folder: str) -> list[StoredFile] | None:
+    """None if it is no folder. A remote one without files does not exist, which saves a round trip."""
+    if store.is_local:
+        return list(store.walk(folder)) if store.is_folder(folder) else None
+    return list(store.walk(folder)) or None
 
 
 def _is_hidden(name: str) -> bool:
@@ -97,4 +112,5 @@ def _matches(names: Sequence[str], pattern: Sequence[str]) -> bool:
 def _missing(store: Store, path: str) -> str:
     folder, name = posixpath.split(path)
     beside = os.listdir(folder) if isinstance(store, LocalStore) and store.is_folder(folder) else []
-    return f"There is no file or folder {printable(path)}.{suggestion(name, beside[:10_000])}"
+    hint = " A web server cannot be listed: give each file's URL." if re.match(r"https?://.*(\*|/$)", path) else ""
+    return f"There is no file or folder {shown(path)}.{suggestion(name, beside[:10_000])}{hint}"

@@ -14,7 +14,7 @@ from typing import BinaryIO
 from rowfeed._errors import DataError, printable
 from rowfeed._storage.files import ByteRange, StoredFile
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNFINISHED = re.compile(r"(^|/)\.[^/]*\.[0-9a-f]{16}\.rowfeed\.tmp$")
 
 
@@ -76,6 +76,9 @@ class LocalStore:
             os.makedirs(path, exist_ok=True)
             _sync_folder(os.path.dirname(path))
 
+    def native_options(self) -> dict[str, str]:
+        return {}
+
     def _file(self, path: str, status: os.stat_result) -> StoredFile:
         return StoredFile(self, path, status.st_size, str(status.st_mtime_ns))
 
@@ -111,7 +114,7 @@ class LocalHandle:
 def replacing(path: str, durable: bool) -> Iterator[BinaryIO]:
     """A hidden file beside `path`, which takes its name if the block ends without an error."""
     folder, name = os.path.split(path)
-    temporary = os.path.join(folder, f".{name[:40]}.{secrets.token_hex(8)}.rowfeed.tmp")
+    temporary = os.path.join(folder, unfinished_name(name))
     try:
         with open(temporary, "xb") as file:
             # The caller gets a file of its own, since some writers close what they are given.
@@ -126,6 +129,10 @@ def replacing(path: str, durable: bool) -> Iterator[BinaryIO]:
         raise
 
 
+def unfinished_name(name: str) -> str:
+    return f".{name[:40]}.{secrets.token_hex(8)}.rowfeed.tmp"
+
+
 def is_unfinished(path: str) -> bool:
     """Whether this is what a writer leaves when it is killed, or is still writing."""
     return bool(_UNFINISHED.search(path))
@@ -137,7 +144,7 @@ def room_for(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in NO_ROOM:
             raise
         problem = f"Cannot write {printable(path)}: {os.strerror(error.errno)}. Make room, and run it again."
         raise OSError(error.errno, problem) from None

@@ -1,0 +1,231 @@
+"""Any fsspec or PyArrow filesystem.
+
+These clients have no deadlines of their own and do not say which version they read. So each read
+runs under a timeout, and the file's version is looked up again after it.
+"""
+
+import posixpath
+import secrets
+import shutil
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from typing import Any, BinaryIO, TypeVar
+
+from rowfeed._storage.background import Abandoned, in_background
+from rowfeed._storage.client import Cause, Entry, Failure, secrets_in, without_secrets
+from rowfeed._storage.local import NO_ROOM, unfinished_name
+
+Result = TypeVar("Result")
+
+_VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "generation",
+    "sha",
+    "blob_id",
+    "CRC",
+    "mtime",
+    "LastModified",
+    "Last-Modified",
+    "created",
+)
+# These read all files through one connection or file object.
+_ONE_AT_A_TIME = {"tar", "zip", "libarchive", "ftp", "sftp", "ssh"}
+_turn = threading.Lock()
+_MISTAKES = (TypeError, ValueError, AttributeError, NotImplementedError, ImportError, IsADirectoryError)
+
+
+class _FilesystemClient(ABC):
+    """Paths are the filesystem's own, after `prefix`."""
+
+    def __init__(self, filesystem: Any, timeout: float, prefix: str = "") -> None:
+        self._filesystem, self._timeout, self._prefix = filesystem, timeout, prefix
+        self._takes_turns, self._secrets = False, list[str]()
+
+    def stat(self, path: str) -> Entry | None:
+        found = self._attempt(lambda: self._stat(self._inner(path)), 2 * self._timeout)
+        return Entry(path, *found) if found else None
+
+    def has_files(self, folder: str) -> bool:
+        return self._attempt(lambda: self._is_folder(self._inner(folder)), None)
+
+    def walk(self, folder: str) -> list[Entry]:
+        """Without sizes or versions: a listing may word them otherwise than `stat` does."""
+        return [
+            Entry(self._prefix + path, -1, "") for path in self._attempt(lambda: self._walk(self._inner(folder)), None)
+        ]
+
+    def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
+        path = self._inner(entry.path)
+
+        def read_and_check() -> Any:
+            try:
+                return self._read(path, start, stop)
+            finally:
+                # A read that failed may have done so because the file has changed.
+                if (now := self._stat(path)) != entry[1:]:
+                    raise Failure(Cause.CHANGED if now else Cause.MISSING)
+
+        # Progress cannot be seen, so a slow link gets more time at each attempt.
+        yield self._attempt(read_and_check, self._timeout * min(2**failures, 8))
+
+    def upload(self, path: str, content: BinaryIO) -> None:
+        def write_and_rename() -> None:
+            final = self._inner(path)
+            folder, name = posixpath.split(final)
+            temporary = posixpath.join(folder, unfinished_name(name))
+            try:
+                with self._create(temporary) as file:
+                    shutil.copyfileobj(content, file, 1 << 20)
+                self._move(temporary, final)
+            except BaseException:
+                with suppress(OSError):
+                    self._delete(temporary)
+                raise
+
+        content.seek(0)
+        self._attempt(write_and_rename, None)
+
+    def delete(self, path: str) -> None:
+        self._attempt(lambda: self._delete(self._inner(path)), 2 * self._timeout)
+
+    def _inner(self, path: str) -> str:
+        return path.removeprefix(self._prefix)
+
+    def _attempt(self, call: Callable[[], Result], timeout: float | None) -> Result:
+        try:
+            with _turn if self._takes_turns else nullcontext():
+                return in_background(call, None if self._takes_turns else timeout)
+        except (Failure, Abandoned):
+            raise
+        except Exception as error:
+            raise Failure(cause_of(error), without_secrets(f"{type(error).__name__}: {error}", self._secrets)) from None
+
+    @abstractmethod
+    def _stat(self, path: str) -> tuple[int, str] | None:
+        """The size and version of a file."""
+
+    @abstractmethod
+    def _is_folder(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def _walk(self, folder: str) -> list[str]: ...
+
+    @abstractmethod
+    def _read(self, path: str, start: int, stop: int) -> Any: ...
+
+    @abstractmethod
+    def _create(self, path: str) -> Any: ...
+
+    @abstractmethod
+    def _move(self, source: str, target: str) -> None: ...
+
+    @abstractmethod
+    def _delete(self, path: str) -> None: ...
+
+
+class FsspecClient(_FilesystemClient):
+    def __init__(self, filesystem: Any, timeout: float) -> None:
+        super().__init__(filesystem, timeout)
+        protocol = filesystem.protocol
+        self._takes_turns = bool(_ONE_AT_A_TIME.intersection([protocol] if isinstance(protocol, str) else protocol))
+        self._secrets = secrets_in(filesystem.storage_options)
+
+    @property
+    def identity(self) -> str:
+        given = [*self._filesystem.storage_args, *self._filesystem.storage_options.values()]
+        return str([self._filesystem.protocol, *(value for value in given if isinstance(value, str | int | dict))])
+
+    def _stat(self, path: str) -> tuple[int, str] | None:
+        self._filesystem.invalidate_cache(path)
+        try:
+            info = self._filesystem.info(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if info["type"] == "directory":
+            return None
+        return int(info["size"]), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+
+    def _is_folder(self, path: str) -> bool:
+        return bool(self._filesystem.isdir(path))
+
+    def _walk(self, folder: str) -> list[str]:
+        self._filesystem.invalidate_cache()
+        return list(self._filesystem.find(folder))
+
+    def _read(self, path: str, start: int, stop: int) -> Any:
+        data = self._filesystem.cat_file(path, start=start, end=stop)
+        if len(data) > stop - start:
+            raise Failure(Cause.REJECTED, "the filesystem does not read ranges")
+        return data
+
+    def _create(self, path: str) -> Any:
+        self._filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+        return self._filesystem.open(path, "wb")
+
+    def _move(self, source: str, target: str) -> None:
+        self._filesystem.mv(source, target)
+
+    def _delete(self, path: str) -> None:
+        self._filesystem.rm_file(path)
+
+
+class ArrowClient(_FilesystemClient):
+    @property
+    def identity(self) -> str:
+        return f"{self._filesystem.type_name} {getattr(self._filesystem, 'base_path', '')}"
+
+    def _stat(self, path: str) -> tuple[int, str] | None:
+        if self._filesystem.type_name == "s3" and "/" in path.strip("/"):
+            # Its times are whole seconds. Only an open file shows the ETag.
+            try:
+                with self._filesystem.open_input_file(path) as file:
+                    return file.size(), file.metadata().get("ETag", b"").decode().strip('"')
+            except FileNotFoundError:
+                return None
+        info = self._filesystem.get_file_info(path)
+        return (info.size, str(info.mtime_ns or "")) if info.is_file else None
+
+    def _is_folder(self, path: str) -> bool:
+        return bool(self._filesystem.get_file_info(path).type.name == "Directory")
+
+    def _walk(self, folder: str) -> list[str]:
+        from pyarrow.fs import FileSelector
+
+        found = self._filesystem.get_file_info(FileSelector(folder, recursive=True, allow_not_found=True))
+        return [info.path for info in found if info.is_file]
+
+    def _read(self, path: str, start: int, stop: int) -> Any:
+        # PyArrow's S3 client reports a full read of a body that came short. The mark is then still there.
+        data, mark = bytearray(stop - start), secrets.token_bytes(min(16, stop - start))
+        data[-len(mark) :] = mark
+        with self._filesystem.open_input_file(path) as file:
+            file.seek(start)
+            count = file.readinto(data)
+        if count == len(data) and data.endswith(mark):
+            raise Failure(Cause.PASSING, "the answer was cut short")
+        return memoryview(data)[:count]
+
+    def _create(self, path: str) -> Any:
+        if self._filesystem.type_name not in ("s3", "gcs") and (folder := posixpath.dirname(path)):
+            self._filesystem.create_dir(folder)
+        return self._filesystem.open_output_stream(path, compression=None)
+
+    def _move(self, source: str, target: str) -> None:
+        self._filesystem.move(source, target)
+
+    def _delete(self, path: str) -> None:
+        self._filesystem.delete_file(path)
+
+
+def cause_of(error: Exception) -> Cause:
+    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
+    if isinstance(error, PermissionError) or status in (401, 403) or "ACCESS_DENIED" in str(error):
+        return Cause.DENIED
+    if isinstance(error, FileNotFoundError):
+        return Cause.MISSING
+    if isinstance(error, _MISTAKES) or getattr(error, "errno", None) in NO_ROOM:
+        return Cause.REJECTED
+    return Cause.NO_CONNECTION if isinstance(error, ConnectionRefusedError) else Cause.PASSING

@@ -1,0 +1,128 @@
+"""Files at http:// and https:// URLs, presigned ones among them."""
+
+import base64
+import functools
+import re
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any, BinaryIO
+from urllib.parse import quote, unquote, urlsplit, urlunsplit
+
+from rowfeed._storage import obstore_calls as calls
+from rowfeed._storage.background import pause
+from rowfeed._storage.client import Cause, Entry, Failure, secrets_in
+
+_SIGNATURE = re.compile(r"(^|&)(x-amz-|x-goog-)?sig(nature)?=", re.IGNORECASE)
+
+
+class WebClient:
+    """For one URL, and others on its server. Its `path` has no password or query, and no escapes."""
+
+    def __init__(self, url: str, options: dict[str, Any], timeout: float) -> None:
+        self._given = url, options, timeout
+        self._url, self._timeout = urlsplit(url), timeout
+        self._host = self._url.netloc.rpartition("@")[2]
+        if not self._host:
+            raise ValueError("A URL has no host name.")
+        self._origin = f"{self._url.scheme}://{self._host}"
+        self.path = self._origin + unquote(self._url.path)
+        self._options = {"allow_http": self._url.scheme == "http"} | options
+        if self._url.username:
+            login = base64.b64encode(f"{unquote(self._url.username)}:{unquote(self._url.password or '')}".encode())
+            headers = {"Authorization": f"Basic {login.decode()}"} | dict(options.get("default_headers", {}))
+            self._options["default_headers"] = headers
+        self._copies: dict[Entry, IO[bytes]] = {}
+        self._copying = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WebClient, self._given
+
+    @property
+    def identity(self) -> str:
+        # A signature changes from day to day. Any other query may choose the file.
+        return "" if _SIGNATURE.search(self._url.query) else self._url.query
+
+    def stat(self, path: str) -> Entry | None:
+        try:
+            # A presigned URL allows no HEAD request.
+            with calls.translated(self._secrets):
+                store, key = self._store(path)
+                meta = store.get(key, options={"range": (0, 1)}).meta
+        except Failure as failure:
+            is_empty = failure.cause is Cause.CHANGED
+            if not is_empty and not isinstance(failure, calls.NoRanges):
+                raise
+            with calls.translated(self._secrets):
+                meta = store.get(key).meta
+        return Entry(path, meta["size"], calls.version_of(meta))
+
+    def has_files(self, folder: str) -> bool:
+        return False
+
+    def walk(self, folder: str) -> list[Entry]:
+        return []
+
+    def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
+        if entry not in self._copies:
+            try:
+                with calls.translated(self._secrets):
+                    yield from calls.read_range(*self._store(entry.path), entry, start, stop, failures)
+                return
+            except calls.NoRanges:
+                pass
+        with self._copying:
+            if entry not in self._copies:
+                self._copies[entry] = self._download(entry)
+            self._copies[entry].seek(start)
+            data = self._copies[entry].read(stop - start)
+        yield data
+
+    def upload(self, path: str, content: BinaryIO) -> None:
+        raise Failure(Cause.REJECTED, "a web server is only read from. Write to a folder or a bucket")
+
+    def delete(self, path: str) -> None:
+        raise Failure(Cause.REJECTED, "a web server is only read from")
+
+    def _download(self, entry: Entry) -> IO[bytes]:
+        """The whole file, from a server that sends no ranges."""
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        close = weakref.finalize(self, copy.close)
+        try:
+            with calls.translated(self._secrets):
+                store, key = self._store(entry.path, whole_file=True)
+                answer = store.get(key)
+                calls.check_version(entry, answer.meta)
+                for chunk in answer.stream(1 << 20):
+                    pause(0)
+                    copy.write(chunk)
+        except BaseException:
+            close()
+            raise
+        return copy
+
+    def _secrets(self) -> list[str]:
+        return secrets_in(self._options)
+
+    def _store(self, path: str, whole_file: bool = False) -> tuple[Any, str]:
+        """A store, and the file's name in it. The files of a folder share connections where they can."""
+        calls.refuse_fork()
+        escaped = self._url.path if path == self.path else quote(path.removeprefix(self._origin))
+        folder, _, name = escaped.rpartition("/")
+        if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+            folder, name = escaped, ""  # obstore would escape it again, in its own way
+        url = urlunsplit((self._url.scheme, self._host, folder, self._url.query, ""))
+        return _connect(url, _Frozen(calls.connection(self._options, self._timeout, whole_file=whole_file))), name
+
+
+class _Frozen(dict[str, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
+
+
+@functools.lru_cache(maxsize=256)
+def _connect(url: str, arguments: _Frozen) -> Any:
+    from obstore.store import HTTPStore
+
+    return HTTPStore(url, **arguments)
