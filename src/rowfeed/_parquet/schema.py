@@ -1,7 +1,8 @@
 """One file's schema: its columns as Arrow types, tied to the leaves that store them."""
 
+import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,12 @@ class FileSchema:
         self.repeated_names: set[ColumnPath] = set()
         if self._add_nodes((), list(arrow), 0, nullable=False) != len(self.leaves):
             raise Damaged("its schema is not one that Arrow can describe")
+
+    def renamed(self, names: Mapping[str, str]) -> "FileSchema":
+        """Only the top-level columns that are keys of `names`, under its values."""
+        result = copy.copy(self)
+        result.nodes = {(names[path[0]], *path[1:]): node for path, node in self.nodes.items() if path[0] in names}
+        return result
 
     def _add_nodes(self, parent: ColumnPath, fields: list[pa.Field], first_leaf: int, nullable: bool) -> int:
         for field in fields:

@@ -13,6 +13,18 @@ def plain(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
+def storage(kind: pa.DataType) -> pa.DataType:
+    """The type that an extension type, such as UUID, is stored as."""
+    return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+
+
+def element(kind: pa.DataType) -> pa.DataType:
+    """The type of the innermost values of lists, or else that of the column's own."""
+    while is_list(kind):
+        kind = kind.value_type
+    return plain(kind)
+
+
 def is_string(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 

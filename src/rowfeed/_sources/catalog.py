@@ -1,8 +1,9 @@
 """A dataset's columns: matched by name across its files, with Hive partition keys among them."""
 
+import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from urllib.parse import unquote
 
@@ -36,18 +37,18 @@ class SourceColumn:
         return pa.types.is_struct(self.type) and not types.is_spark_vector(self.type)
 
 
+@dataclass(frozen=True)
+class Declaration:
+    """A table's columns as its log gives them. That overrules the files and their folders' names."""
+
+    schema: pa.Schema
+    partitions: dict[str, pa.Array]  # for each key, its value for each file
+
+
 class Catalog:
-    def __init__(self, index: Index, names: Sequence[str]) -> None:
-        # A file with no rows says nothing about the data, unless all are like that.
-        used = np.unique(index.schema[index.rows > 0]).tolist() or range(len(index.schemas))
-        schemas = [index.schemas[number] for number in used]
-        paths = dict.fromkeys(path for schema in schemas for path in schema.nodes)
-        self._by_path = {path: _match(index, schemas, path) for path in paths}
-        for key, by_file in _partitions(names).items():
-            # A column in the files wins over a folder's name, which only repeats it.
-            self._by_path.setdefault(
-                (key,), SourceColumn((key,), by_file.type, by_file.null_count > 0, by_file=by_file)
-            )
+    def __init__(self, index: Index, names: Sequence[str], declaration: Declaration | None = None) -> None:
+        columns = _declared(declaration, (), declaration.schema, False) if declaration else _found(index, names)
+        self._by_path = {column.path: column for column in columns}
         # A column that is really called "a.b" wins over field b of struct a.
         deepest_first = sorted(self._by_path.values(), key=lambda column: -len(column.path))
         self._by_name = {column.name: column for column in deepest_first}
@@ -73,6 +74,16 @@ class Catalog:
                 result.append(column)
         return result
 
+    def at(self, path: ColumnPath) -> SourceColumn:
+        """The column at this path, or else the one that the path names."""
+        return self._by_path.get(path) or self.find(".".join(path))
+
+    def matching(self, pattern: str) -> list[SourceColumn]:
+        """The columns that a name or a glob pattern stands for, with structs as their fields."""
+        flat = [] if pattern in self._by_name else self.flattened(self.top_level)
+        matches = [column for column in flat if fnmatch.fnmatchcase(column.name, pattern)]
+        return matches or self.flattened([self.find(pattern)])
+
     def find(self, name: str) -> SourceColumn:
         if name in self._by_name:
             return self._by_name[name]
@@ -86,6 +97,30 @@ def usable(column: SourceColumn, absent_is_null: bool = False) -> SourceColumn:
     if problem:
         raise DataError(problem)
     return column
+
+
+def _found(index: Index, names: Sequence[str]) -> Iterator[SourceColumn]:
+    # A file with no rows says nothing about the data, unless all are like that.
+    used = np.unique(index.schema[index.rows > 0]).tolist() or range(len(index.schemas))
+    schemas = [index.schemas[number] for number in used]
+    paths = dict.fromkeys(path for schema in schemas for path in schema.nodes)
+    yield from (_match(index, schemas, path) for path in paths)
+    for key, by_file in _partitions(names).items():
+        # A column in the files wins over a folder's name, which only repeats it.
+        if (key,) not in paths:
+            yield SourceColumn((key,), by_file.type, by_file.null_count > 0, by_file=by_file)
+
+
+def _declared(
+    declaration: Declaration, parent: ColumnPath, fields: Iterable[pa.Field], nullable: bool
+) -> Iterator[SourceColumn]:
+    """A file that lacks one of these columns is older than it, and has nulls there."""
+    for field in fields:
+        path, by_file = (*parent, field.name), None if parent else declaration.partitions.get(field.name)
+        has_nulls = nullable or field.nullable if by_file is None else by_file.null_count > 0
+        yield SourceColumn(path, field.type, has_nulls, by_file=by_file)
+        if pa.types.is_struct(field.type):
+            yield from _declared(declaration, path, field.type, has_nulls)
 
 
 def _match(index: Index, schemas: Sequence[FileSchema], path: ColumnPath) -> SourceColumn:

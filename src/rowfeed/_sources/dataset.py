@@ -1,12 +1,18 @@
 """ParquetDataset."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from rowfeed._errors import printable, warn
 from rowfeed._kernels.tables import Array
+from rowfeed._runtime.arguments import whole_number
+from rowfeed._sources import summaries
 from rowfeed._sources.catalog import usable
+from rowfeed._sources.selection import Selection
 from rowfeed._sources.table import FileTable
 from rowfeed._storage.listing import Listing, Paths, list_paths
 
@@ -15,23 +21,37 @@ class ParquetDataset:
     """Parquet files and their footers. Open it once to share it among loaders.
 
     Args:
-        paths: A file, folder or glob pattern, or a list of them. A repeated path is read again.
+        paths: A file, folder, glob pattern or URL, or a list of them. A repeated path is read again.
+            A folder may be a Delta table.
+        where: Keep the rows for which this `pyarrow.compute` expression is true. They are counted now.
+        filesystem: An fsspec or PyArrow filesystem that the paths lie in.
+        storage_options: Credentials and settings for the object store.
+        cache: A folder in which to keep what is fetched from an object store.
     """
 
     def __init__(
         self,
         paths: Paths,
         *,
+        where: pc.Expression | None = None,
         filesystem: Any = None,
         storage_options: Mapping[str, Any] | None = None,
         cache: Any = None,
     ) -> None:
+        if where is not None and not isinstance(where, pc.Expression):
+            raise TypeError(
+                f"where must be a pyarrow.compute expression, such as pc.field('year') >= 2020, not {where!r}. "
+                "pyarrow.parquet.filters_to_expression makes one from a list of tuples."
+            )
         self._open(list_paths(paths, filesystem, storage_options, cache))
         for column in self._table.catalog.flattened(self._table.catalog.top_level):
             usable(column, absent_is_null=True)
+        if where is not None:
+            self._selection: Selection = self._selection.where(where)
 
     def _open(self, listings: Sequence[Listing]) -> None:
         self._table = FileTable(listings)
+        self._selection = Selection.of(self._table)
 
     @classmethod
     def _of(cls, source: "ParquetDataset | Paths") -> "ParquetDataset":
@@ -47,24 +67,66 @@ class ParquetDataset:
 
     @property
     def schema(self) -> pa.Schema:
-        """The columns' types over all files, with partition keys last."""
+        """The columns' types over all files, with Hive partition keys last."""
         return pa.schema(
             pa.field(column.name, column.type, column.nullable) for column in self._table.catalog.top_level
         )
 
+    def split(self, fraction: float, *, by: str | Sequence[str] | None = None, seed: int = 0) -> tuple[Self, Self]:
+        """Two datasets: the rest, and about `fraction` of the rows.
+
+        Args:
+            fraction: The chance that a row, or a value of `by`, goes to the second dataset.
+            by: A column, or several. Rows with one value stay together, on a side that depends only
+                on the value and the seed. Without it, each row goes by its position in the files.
+            seed: The same on every rank.
+        """
+        rest, part = copy.copy(self), copy.copy(self)
+        rest._selection, part._selection = self._selection.split(fraction, by, seed)
+        if len(self) and 0 < fraction < 1 and not (len(rest) and len(part)):
+            few = "rows" if by is None else f"values of {by!r}"
+            warn(
+                f"The split has {len(rest):,} and {len(part):,} rows: there are too few {few} for a fraction of "
+                f"{fraction}. Try another seed or fraction."
+            )
+        return rest, part
+
+    def describe(self, columns: str | Iterable[str] | None = None) -> summaries.Description:
+        """For each column, a dict of its `count`, `nulls`, `nans`, `min`, `max`, `mean` and `std`.
+
+        The result's attributes `mean` and `std` are what `Stack(mean=, std=)` takes.
+
+        Args:
+            columns: A name or a glob pattern, or a list of them. The default is all.
+        """
+        return summaries.describe(self._selection, columns)
+
+    def vocabulary(self, column: str, *, min_count: int = 1, max_size: int | None = None) -> list[Any]:
+        """A column's distinct values, or those of its lists, sorted and without null: what `Category` takes.
+
+        Args:
+            column: Its name.
+            min_count: Leave out values that occur less often.
+            max_size: Keep only this many of the most frequent.
+        """
+        max_size = None if max_size is None else whole_number("max_size", max_size, minimum=1)
+        return summaries.vocabulary(self._selection, column, whole_number("min_count", min_count, minimum=1), max_size)
+
     def __repr__(self) -> str:
         index = self._table.index
-        return f"ParquetDataset({len(self):,} rows, {len(index.rows):,} row groups, {len(index.files):,} files)"
+        sizes = f"{len(self):,} rows, {len(index.rows):,} row groups, {len(index.files):,} files"
+        return f"ParquetDataset({sizes}{printable(f', {self._selection.text}') if self._selection.steps else ''})"
 
     @property
     def _group_rows(self) -> Array:
         """[groups]: how many rows of each row group are selected."""
-        return self._table.index.rows
+        return self._selection.group_rows
 
     def _selected(self, group: int, start: int, stop: int) -> Array | None:
         """The row numbers of a row group's selected rows `start` to `stop`. None if all are selected."""
-        return None
+        bitmap = self._selection.bitmap(group)
+        return None if bitmap is None else bitmap.rows(start, stop)
 
     @property
     def _identity(self) -> dict[str, Any]:
-        return {"rows": len(self), "data": self._table.fingerprint, "selection": "all rows"}
+        return {"rows": len(self), "data": self._table.fingerprint, "selection": self._selection.text}

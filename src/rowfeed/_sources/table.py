@@ -7,30 +7,62 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._errors import DataError
+from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._parquet.fallback import ArrowReader
 from rowfeed._parquet.index import Extent, Index
+from rowfeed._sources import bitmaps
 from rowfeed._sources.catalog import Catalog, SourceColumn
 from rowfeed._sources.files import read_footers
+from rowfeed._sources.job_output import check_finished
+from rowfeed._sources.table_formats import live_files
 from rowfeed._storage.listing import Listing, relative_names
+
+STEP_ROWS = 1 << 16
 
 
 class FileTable:
     def __init__(self, listings: Sequence[Listing]) -> None:
+        for listing in listings:
+            check_finished(listing)
+        listings, delta = live_files(listings)
         files, footers = read_footers(listings)
+        declaration = delta.declaration(files) if delta else None
         names = relative_names(listings, files)
-        self.index = Index(files, footers)
-        self.catalog = Catalog(self.index, names)
+        self.index = Index(files, delta.renamed(files, footers) if delta else footers)
+        self.catalog = Catalog(self.index, names, declaration)
+        # For each row group with deleted rows, a shrunk bitmap of the others.
+        self.live_rows = delta.live_rows(self.index) if delta else {}
         self.rows = int(self.index.rows.sum())
         digest = hashlib.sha256()
         for name, file, footer in zip(names, files, footers, strict=True):
             digest.update(f"{name}\0{file.size}\0".encode(errors="surrogateescape") + footer.digest)
+        for group, shrunk in self.live_rows.items():
+            digest.update(b"%d\0" % group + bitmaps.expand(shrunk).tobytes())
         self.fingerprint = digest.hexdigest()[:32]
 
     def extent(self, column: SourceColumn) -> Extent:
         if column.by_file is None:
             return self.index.extent(column.path)
         return Extent(8 * self.rows, column.nullable)
+
+    def null_counts(self, column: SourceColumn) -> Array:
+        """[groups]: how many rows are null, or -1 where the footers do not say."""
+        index = self.index
+        if column.by_file is not None:
+            return np.where(column.by_file.is_null().to_numpy(zero_copy_only=False)[index.file], index.rows, 0)
+        counts = index.chunks(column.path)["nulls"].copy()
+        for number, schema in enumerate(index.schemas):
+            groups, node = index.schema == number, schema.nodes.get(column.path)
+            if node is None or pa.types.is_null(node.type):
+                counts[groups] = index.rows[groups]
+            elif not node.nullable:
+                counts[groups] = 0
+            # A leaf's count takes in empty lists and null elements. Before version 6, PyArrow
+            # counted no nulls in a dictionary array.
+            elif pa.types.is_nested(types.storage(node.type)) or pa.types.is_dictionary(node.type):
+                counts[groups] = -1
+        return counts
 
 
 class ColumnReader:
@@ -42,10 +74,11 @@ class ColumnReader:
 
     def read(self, group: int, column: SourceColumn, start: int, stop: int) -> Iterator[pa.Array]:
         """These rows, in arrays of moderate size. Text may come dictionary-encoded."""
+        sizes = (min(STEP_ROWS, stop - at) for at in range(start, stop, STEP_ROWS))
         if column.by_file is not None:
-            yield column.by_file.take(np.full(stop - start, self._index.file[group]))
+            yield from (column.by_file.take(np.full(size, self._index.file[group])) for size in sizes)
         elif column.path not in self._index.schemas[self._index.schema[group]].nodes:
-            yield pa.nulls(stop - start, column.type)
+            yield from (pa.nulls(size, column.type) for size in sizes)
         else:
             for array in self._arrow.read(group, column.path, start, stop):
                 as_is = array.type == column.type or (

@@ -1,0 +1,217 @@
+"""Delta tables: `deltalake` reads the log, and rowfeed the files that it names."""
+
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from rowfeed._errors import DataError, printable
+from rowfeed._parquet.footer import Footer
+from rowfeed._parquet.index import Index
+from rowfeed._parquet.schema import FileSchema
+from rowfeed._sources import bitmaps
+from rowfeed._sources.catalog import Declaration
+from rowfeed._storage.files import Store, StoredFile, read_file
+from rowfeed._storage.listing import Listing, natural_order
+from rowfeed._storage.local import LocalStore
+
+LOG = "_delta_log"
+
+_PHYSICAL_NAME = b"delta.columnMapping.physicalName"
+# A reader must refuse a table with a feature that it does not know.
+_KNOWN_FEATURES = {"columnmapping", "deletionvectors", "timestampntz", "typewidening", "v2checkpoint"}
+_KNOWN_FEATURES |= {"vacuumprotocolcheck", "varianttype"}
+# These names become local paths, so they admit no "..".
+_VERSIONED = re.compile(rf"{LOG}/([0-9]{{20}})\.[\w.-]+$")
+_SIDE_FILE = re.compile(rf"^({LOG}/_sidecars/[\w.-]+\.parquet|(\w+/)?deletion_vector_[\w-]+\.bin)$")
+_REWRITE = "Export the table to plain Parquet, and give that folder."
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """A table's latest version."""
+
+    root: str
+    schema: pa.Schema
+    logical_names: dict[str, str] | None  # by their names in the files, under column mapping
+    numbers: dict[str, int]  # of the live files, by path
+    partitions: dict[str, pa.Array]  # [live files]
+    live_rows: dict[str, pa.Array]  # for a file with a deletion vector, a bool for each of its first rows
+
+
+class DeltaFiles:
+    """What the logs say of a dataset's files. It is false if none lies in a Delta table."""
+
+    def __init__(self) -> None:
+        self._by_root: dict[str, _Snapshot] = {}
+        self._by_path: dict[str, _Snapshot] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_root)
+
+    def add(self, store: Store, listing: Listing, roots: Sequence[str]) -> list[StoredFile]:
+        """The listing's files, without those in these tables that are not live."""
+        listed = {file.path: file for file in listing.files}
+        files = [file for file in listing.files if not file.path.startswith(tuple(f"{root}/" for root in roots))]
+        for root in roots:
+            if root not in self._by_root:
+                self._by_root[root] = _read_snapshot(store, root)
+            snapshot = self._by_root[root]
+            live = [path for path in snapshot.numbers if path.startswith(f"{listing.root.rstrip('/')}/")]
+            if unlisted := set(live) - set(listed):
+                # Either a pattern left them out, or they are gone.
+                for path in sorted(unlisted - {file.path for file in store.walk(listing.root)})[:1]:
+                    raise DataError(
+                        f"{printable(path)} is part of the Delta table {printable(root)}, but is missing. "
+                        "Restore it, or open the dataset again if the table was being written."
+                    )
+            files += [listed[path] for path in live if path in listed]
+            self._by_path.update(dict.fromkeys(live, snapshot))
+        if not files:
+            raise DataError(f"{printable(listing.root)} holds no rows of its Delta table's latest version.")
+        return sorted(files, key=lambda file: natural_order(file.path))
+
+    def declaration(self, files: Sequence[StoredFile]) -> Declaration:
+        first = next(iter(self._by_root.values()))
+        for file in files:
+            snapshot = self._by_path.get(file.path)
+            if not snapshot or snapshot.schema != first.schema or list(snapshot.partitions) != list(first.partitions):
+                raise DataError(
+                    f"{file} cannot be one dataset with the Delta table {printable(first.root)}, being outside any "
+                    "table of the same schema and partition columns. Open them separately, and join them with Mix."
+                )
+        places = [(self._by_path[file.path], self._by_path[file.path].numbers[file.path]) for file in files]
+        partitions = {
+            key: pa.concat_arrays([snapshot.partitions[key].slice(number, 1) for snapshot, number in places])
+            for key in first.partitions
+        }
+        return Declaration(first.schema, partitions)
+
+    def renamed(self, files: Sequence[StoredFile], footers: Sequence[Footer]) -> list[Footer]:
+        """The footers, with the names that the table gives their columns."""
+        schemas: dict[tuple[str, FileSchema], FileSchema] = {}
+        result = []
+        for file, footer in zip(files, footers, strict=True):
+            snapshot = self._by_path[file.path]
+            if snapshot.logical_names is not None:
+                if (snapshot.root, footer.schema) not in schemas:
+                    schemas[snapshot.root, footer.schema] = footer.schema.renamed(snapshot.logical_names)
+                footer = replace(footer, schema=schemas[snapshot.root, footer.schema])
+            result.append(footer)
+        return result
+
+    def live_rows(self, index: Index) -> dict[int, bytes]:
+        """For each row group with deleted rows, a shrunk bitmap of the others."""
+        result = {}
+        for number, file in enumerate(index.files):
+            live = self._by_path[file.path].live_rows.get(file.path)
+            if live is None:
+                continue
+            first, end = np.searchsorted(index.file, [number, number + 1]).tolist()
+            if len(live) > index.rows[first:end].sum():
+                raise DataError(f"{file} has fewer rows than its deletion vector. Restore the file.")
+            for group in range(first, end):
+                rows = int(index.rows[group])
+                mask, live = live[:rows].to_numpy(zero_copy_only=False), live[rows:]
+                if not mask.all():
+                    result[group] = bitmaps.shrink(bitmaps.pack([mask, np.ones(rows - len(mask), bool)], rows))
+        return result
+
+
+def _read_snapshot(store: Store, root: str) -> _Snapshot:
+    name = printable(root)
+    try:
+        import deltalake
+    except ImportError as error:
+        raise DataError(
+            f"{name} is a Delta table, whose files also hold rows that were deleted or replaced. "
+            "Reading it needs deltalake: pip install 'rowfeed[delta]'."
+        ) from error
+    with _readable_log(store, root) as folder:
+        try:
+            table = deltalake.DeltaTable(folder)
+            features, metadata = table.protocol().reader_features or [], table.metadata()
+            schema = pa.schema(table.schema().to_arrow())
+            added, vectors = pa.table(table.get_add_actions(flatten=False)), pa.table(table.deletion_vectors())
+            uri = unquote(table.table_uri).rstrip("/")
+        except Exception as error:  # deltalake raises plain Exception too
+            problem = " ".join(str(error).replace(folder, root).split())
+            raise DataError(f"The log of the Delta table {name} cannot be read: {printable(problem)}") from error
+    for feature in features:
+        if feature.lower().removesuffix("-preview") not in _KNOWN_FEATURES:
+            raise DataError(f"The Delta table {name} uses {feature!r}, which rowfeed does not read. {_REWRITE}")
+
+    def path_of(encoded: str) -> str:
+        path = unquote(encoded)
+        for prefix in (uri, root, f"file://{root}", f"file:{root}"):
+            path = path.removeprefix(f"{prefix}/")
+        if path.startswith(("/", "file:")) or "://" in path or ".." in path.split("/"):
+            raise DataError(f"The Delta table {name} has files outside its folder, as a shallow clone does. {_REWRITE}")
+        return f"{root}/{path}"
+
+    keys = metadata.partition_columns if len(added) else []
+    return _Snapshot(
+        root,
+        pa.schema(field.remove_metadata() for field in schema),
+        _logical_names(name, schema, metadata.configuration.get("delta.columnMapping.mode", "none").lower()),
+        {path_of(path): number for number, path in enumerate(added["path"].to_pylist() if len(added) else [])},
+        {key: added["partition"].combine_chunks().field(key).cast(schema.field(key).type) for key in keys},
+        {
+            path_of(path.as_py()): rows.values
+            for path, rows in zip(vectors["filepath"], vectors["selection_vector"], strict=True)
+        },
+    )
+
+
+def _logical_names(name: str, schema: pa.Schema, mode: str) -> dict[str, str] | None:
+    if mode == "none":
+        return None
+    if mode != "name" or any(_physical_name(inner) != inner.name for field in schema for inner in _inner(field.type)):
+        how = "by id" if mode != "name" else "for the fields of a struct"
+        raise DataError(f"The Delta table {name} uses column mapping {how}, which rowfeed does not read. {_REWRITE}")
+    return {_physical_name(field): field.name for field in schema}
+
+
+def _physical_name(field: pa.Field) -> str:
+    return str((field.metadata or {}).get(_PHYSICAL_NAME, field.name.encode()).decode())
+
+
+def _inner(kind: pa.DataType) -> Iterator[Any]:
+    for field in map(kind.field, range(kind.num_fields)):
+        yield field
+        yield from _inner(field.type)
+
+
+@contextmanager
+def _readable_log(store: Store, root: str) -> Iterator[str]:
+    """A local folder with the table's log and deletion vectors.
+
+    A copy lets any store serve a table, with its own credentials and retries. deltalake also
+    misreads a local path that has a percent sign.
+    """
+    if isinstance(store, LocalStore) and "%" not in root:
+        yield root
+        return
+    files = {file.path[len(root) + 1 :]: file for file in store.walk(root)}
+    versions = {name: int(found[1]) for name in files if (found := _VERSIONED.match(name))}
+    # Nothing before the last checkpoint is needed. One in several parts may still lack some.
+    start = max((versions[name] for name in versions if name.endswith(".checkpoint.parquet")), default=0)
+    needed = [name for name, version in versions.items() if version >= start] + list(filter(_SIDE_FILE.search, files))
+    with tempfile.TemporaryDirectory(prefix="rowfeed-delta-") as folder:
+
+        def copy(name: str) -> None:
+            target = Path(folder, name)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(read_file(files[name]))
+
+        with ThreadPoolExecutor(16, thread_name_prefix="rowfeed-delta") as pool:
+            list(pool.map(copy, needed))
+        yield folder

@@ -1,0 +1,163 @@
+"""Looks inside `pyarrow.compute` expressions, and evaluates them.
+
+PyArrow does not show an expression's tree, and its `str` leaves parts out. Its pickled form has it
+all: an Arrow file whose schema's metadata lists the nodes in prefix order, and whose one row holds
+the literals and options. The tree serves to find columns, to prune and to name the filter. Which
+rows match is always decided by PyArrow, from the expression itself.
+"""
+
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowfeed._parquet.schema import ColumnPath
+
+COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+CONNECTIVES = {"and_kleene": "&", "or_kleene": "|"}
+
+
+@dataclass(frozen=True)
+class Reference:
+    path: ColumnPath
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str
+    arguments: tuple["Node", ...]
+    options: Mapping[str, Any]  # of Arrow scalars
+
+
+Node = Reference | Call | pa.Scalar
+
+
+def parse(expression: pc.Expression) -> Node:
+    try:
+        _, (serialized,) = expression.__reduce__()
+    except pa.ArrowException as error:
+        raise ValueError(f"where={expression} cannot be used: {error}. Refer to each column by its name.") from None
+    batch = pa.ipc.open_file(serialized).get_batch(0)
+    entries = _metadata_entries(batch.schema.serialize().to_pybytes())
+
+    def node(kind: str, value: str) -> Node:
+        if kind == "literal":
+            return batch.column(int(value))[0]
+        if kind == "field_ref":
+            return Reference((value,))
+        if kind == "nested_field_ref":
+            return Reference(tuple(next(entries)[1] for _ in range(int(value))))
+        arguments, options = [], {}
+        while (entry := next(entries))[0] != "end":
+            if entry[0] == "options":
+                options = dict(batch.column(int(entry[1]))[0].items())
+            else:
+                arguments.append(node(*entry))
+        return Call(value, tuple(arguments), options)
+
+    try:
+        return node(*next(entries))
+    except RecursionError:
+        raise ValueError("where is nested too deeply. For many values of one column, use isin().") from None
+
+
+def _metadata_entries(message: bytes) -> Iterator[tuple[str, str]]:
+    """The metadata of a serialized schema. `Schema.metadata` is a dict, and so loses repeated keys."""
+
+    def number(at: int, form: str = "<i") -> int:
+        return int(struct.unpack_from(form, message, at)[0])
+
+    def follow(at: int) -> int:
+        return at + number(at)
+
+    def field(table: int, place: int) -> int:
+        """Where a field of a FlatBuffers table points."""
+        return follow(table + number(table - number(table) + 4 + 2 * place, "<H"))
+
+    def string(at: int) -> str:
+        return message[at + 4 : at + 4 + number(at)].decode()
+
+    # After an 8-byte prefix: Message.header, and in that Schema.custom_metadata.
+    entries = field(field(follow(8), 2), 2)
+    for place in range(number(entries)):
+        entry = follow(entries + 4 + 4 * place)
+        yield string(field(entry, 0)), string(field(entry, 1))
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    for argument in node.arguments if isinstance(node, Call) else ():
+        yield from walk(argument)
+
+
+def references(node: Node) -> list[ColumnPath]:
+    return list(dict.fromkeys(inner.path for inner in walk(node) if isinstance(inner, Reference)))
+
+
+def text(node: Node) -> str:
+    """How states name a filter. No version of PyArrow changes it, nor the order of a set's values."""
+    if isinstance(node, Reference):
+        return ".".join(node.path)
+    if not isinstance(node, Call):
+        return _literal_text(node)
+    parts = [text(argument) for argument in node.arguments]
+    if symbol := (COMPARISONS | CONNECTIVES).get(node.function):
+        return f"({f' {symbol} '.join(parts)})"
+    if "value_set" in node.options:
+        parts.append(f"[{', '.join(sorted(map(_literal_text, node.options['value_set'].values)))}]")
+    if "pattern" in node.options:
+        parts.append(_literal_text(node.options["pattern"]).removeprefix("b"))
+    return f"{node.function}({', '.join(parts)})"
+
+
+def _literal_text(value: pa.Scalar) -> str:
+    if value.is_valid and pa.types.is_temporal(value.type):
+        return f"{value.type}({value.value})"
+    return ascii(value.as_py())
+
+
+def rebuild(node: Node) -> pc.Expression | None:
+    """A part of an expression as an expression, unless it has options that are not known here."""
+    if isinstance(node, Reference):
+        return pc.field(node.path)
+    if not isinstance(node, Call):
+        return pc.scalar(node)
+    arguments = [rebuild(argument) for argument in node.arguments]
+    if not arguments or any(argument is None for argument in arguments) or not hasattr(pc, node.function):
+        return None
+    given = {name: value for name, value in node.options.items() if name != "_type_name"}
+    options: dict[str, Any]
+    if node.function == "is_in" and not given["value_set"].values.null_count:
+        options = {"value_set": given["value_set"].values}
+    elif set(given) <= {"pattern", "ignore_case", "nan_is_null"}:
+        options = {name: value.as_py() for name, value in given.items()}
+    else:
+        return None
+    return getattr(pc, node.function)(*arguments, **options)
+
+
+def evaluate(expression: pc.Expression, columns: Mapping[ColumnPath, pa.Array]) -> pa.ChunkedArray:
+    """The expression's value for each row, computed on this thread."""
+    from pyarrow import acero  # slow to import
+
+    steps = [
+        acero.Declaration("table_source", acero.TableSourceNodeOptions(pa.table(_nested(columns)))),
+        acero.Declaration("project", acero.ProjectNodeOptions([expression], ["value"])),
+    ]
+    return acero.Declaration.from_sequence(steps).to_table(use_threads=False).column(0)
+
+
+def _nested(columns: Mapping[ColumnPath, pa.Array]) -> dict[str, pa.Array]:
+    """Top-level columns, with structs made of just the fields that are given."""
+    result = {}
+    for name in dict.fromkeys(path[0] for path in columns):
+        inner = {path[1:]: array for path, array in columns.items() if path[0] == name}
+        if () in inner:
+            result[name] = inner[()]
+        else:
+            fields = _nested(inner)
+            result[name] = pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    return result

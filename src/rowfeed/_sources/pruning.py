@@ -1,0 +1,158 @@
+"""Works out what a filter can come to in each row group, without reading a page.
+
+Each part of the filter gets the set of results that it may have: true, false and null. A part that
+is not understood may have all three, so doubt only ever costs a read.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowfeed._kernels.tables import Array
+from rowfeed._parquet import types
+from rowfeed._parquet.bounds import bounds_array, read_bounds
+from rowfeed._parquet.schema import ColumnPath
+from rowfeed._sources.catalog import SourceColumn
+from rowfeed._sources.expressions import COMPARISONS, Call, Node, Reference, rebuild, references
+from rowfeed._sources.scan import in_parallel
+from rowfeed._sources.table import FileTable
+
+Evaluate = Callable[[pc.Expression, Mapping[ColumnPath, pa.Array]], pa.ChunkedArray]
+
+_MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
+
+
+class Outcomes(NamedTuple):
+    """[groups] of bool: whether some row may have this result."""
+
+    true: Array
+    false: Array
+    null: Array
+
+    def __invert__(self) -> "Outcomes":
+        return Outcomes(self.false, self.true, self.null)
+
+    def __and__(self, other: "Outcomes") -> "Outcomes":
+        null = self.null & (other.true | other.null) | other.null & self.true
+        return Outcomes(self.true & other.true, self.false | other.false, null)
+
+    @property
+    def undecided(self) -> Array:
+        return self.true & (self.false | self.null)
+
+
+class Pruner:
+    def __init__(self, table: FileTable, columns: Mapping[ColumnPath, SourceColumn], evaluate: Evaluate) -> None:
+        self._table, self._index, self._columns, self._evaluate = table, table.index, columns, evaluate
+        self._bounds: dict[ColumnPath, tuple[pa.Array, pa.Array]] = {}
+        self._maybe = np.ones(len(table.index.rows), bool)
+
+    def outcomes(self, tree: Node, expression: pc.Expression) -> Outcomes:
+        if self._is_constant_in_files(tree):
+            return self._by_file(tree, expression)
+        # Footers are read again for their bounds, so first see which files the partition keys settle.
+        undecided = self._of(tree).undecided & (self._index.rows > 0)
+        self._read_bounds(np.unique(self._index.file[undecided]).tolist())
+        return self._of(tree)
+
+    def _read_bounds(self, files: list[int]) -> None:
+        kinds = {column.path: column.type for column in self._columns.values() if column.by_file is None}
+        found: dict[ColumnPath, Array] = {}
+        results = in_parallel(self._table, lambda file: read_bounds(self._index, file, kinds), files)
+        for file, by_path in zip(files, results, strict=True):
+            first = int(np.searchsorted(self._index.file, file))
+            for path, bounds in by_path.items():
+                if path not in found:
+                    found[path] = np.full((len(self._maybe), 2), None)
+                found[path][first : first + len(bounds)] = np.array(bounds, object)
+        for path, ends in found.items():
+            # Statistics that do not fit the column's type are of no use.
+            with suppress(pa.ArrowException, OverflowError):
+                low, high = (bounds_array(end.tolist(), kinds[path]) for end in ends.T)
+                self._bounds[path] = low, high
+
+    def _of(self, node: Node) -> Outcomes:
+        # An error here need not be one for the rows: it may come from a bound that no row has.
+        with suppress(pa.ArrowException):
+            if self._is_constant_in_files(node) and (expression := rebuild(node)) is not None:
+                return self._by_file(node, expression)
+            match node:
+                case Call("and_kleene", (left, right)):
+                    return self._of(left) & self._of(right)
+                case Call("or_kleene", (left, right)):
+                    return ~(~self._of(left) & ~self._of(right))
+                case Call("invert", (inner,)):
+                    return ~self._of(inner)
+                case Reference(path):
+                    return self._comparison("equal", self._columns[path], pa.scalar(True))
+                case Call("is_valid", (Reference(path),)):
+                    return self._validity(self._columns[path])
+                case Call("is_null", (Reference(path),), options) if not options["nan_is_null"].as_py():
+                    return ~self._validity(self._columns[path])
+                case Call("is_in", (Reference(path),), options):
+                    return self._membership(self._columns[path], options["value_set"].values)
+                case Call(name, (Reference(path), pa.Scalar() as value)) if name in COMPARISONS:
+                    return self._comparison(name, self._columns[path], value)
+                case Call(name, (pa.Scalar() as value, Reference(path))) if name in COMPARISONS:
+                    return self._comparison(_MIRRORED.get(name, name), self._columns[path], value)
+        return self._anything()
+
+    def _anything(self) -> Outcomes:
+        return Outcomes(self._maybe, self._maybe, self._maybe)
+
+    def _is_constant_in_files(self, node: Node) -> bool:
+        return all(self._columns[path].by_file is not None for path in references(node))
+
+    def _by_file(self, node: Node, expression: pc.Expression) -> Outcomes:
+        keys = {path: self._columns[path].by_file for path in references(node)}
+        result = self._evaluate(expression, keys or {("",): pa.nulls(len(self._index.files))})
+        true, null = (marks.to_numpy()[self._index.file] for marks in (result.fill_null(False), result.is_null()))
+        return Outcomes(true, ~true & ~null, null)
+
+    def _validity(self, column: SourceColumn) -> Outcomes:
+        nulls = self._table.null_counts(column)
+        return Outcomes(nulls != self._index.rows, nulls != 0, ~self._maybe)
+
+    def _comparison(self, name: str, column: SourceColumn, value: pa.Scalar) -> Outcomes:
+        if name == "not_equal":
+            return ~self._comparison("equal", column, value)
+        if not value.is_valid:
+            return self._anything()
+        has_values, has_nulls, _ = self._validity(column)
+        true = false = self._maybe
+        if column.path in self._bounds:
+            low, high = self._bounds[column.path]
+
+            def holds(function: str, end: pa.Array, if_unknown: bool) -> Array:
+                result = self._evaluate(getattr(pc, function)(pc.field("end"), pc.scalar(value)), {("end",): end})
+                marks: Array = result.fill_null(if_unknown).to_numpy()
+                return marks
+
+            if name == "equal":
+                true = holds("less_equal", low, True) & holds("greater_equal", high, True)
+            else:
+                true = holds(name, low, True) | holds(name, high, True)
+            # Statistics do not count NaN, for which every comparison is false.
+            false = ~(holds(name, low, False) & holds(name, high, False)) | pa.types.is_floating(low.type)
+        return Outcomes(true & has_values, false & has_values, has_nulls)
+
+    def _membership(self, column: SourceColumn, values: pa.Array) -> Outcomes:
+        kind = types.plain(column.type)
+        # Between other types, Arrow's look-up has casts of its own.
+        alike = any(family(kind) and family(values.type) for family in (pa.types.is_integer, types.is_text))
+        if values.null_count or pa.types.is_floating(kind) or not (alike or kind == values.type):
+            return self._anything()
+        true = self._validity(column).true
+        if column.path in self._bounds:
+            low, high = self._bounds[column.path]
+            known = low.is_valid().to_numpy(zero_copy_only=False)
+            wanted, lows, highs = (
+                array.drop_null().cast(low.type).to_numpy(zero_copy_only=False) for array in (values, low, high)
+            )
+            wanted = np.sort(wanted)
+            true[known] &= np.searchsorted(wanted, lows, "left") < np.searchsorted(wanted, highs, "right")
+        return Outcomes(true, self._maybe, self._maybe)

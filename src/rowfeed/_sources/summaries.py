@@ -1,0 +1,238 @@
+"""`describe` and `vocabulary`: one pass over some columns of the selected rows."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowfeed._errors import DataError
+from rowfeed._kernels.tables import Array
+from rowfeed._parquet import types
+from rowfeed._sources import bitmaps
+from rowfeed._sources.catalog import SourceColumn, usable
+from rowfeed._sources.scan import computable, in_parallel, scan
+from rowfeed._sources.selection import Selection
+from rowfeed._sources.table import ColumnReader
+from rowfeed._sources.value_hashes import can_hash
+
+# Distinct values are merged once this many wait, or as many as were merged before.
+_WORTH_MERGING = 1 << 18
+
+
+class Description(dict[str, dict[str, Any]]):
+    """For each column's name, a dict of its count, nulls, nans, min, max, mean and std."""
+
+    @property
+    def mean(self) -> dict[str, Any]:
+        """For `Stack(mean=)`. A column with no values gets 0."""
+        return {name: 0.0 if entry["mean"] is None else entry["mean"] for name, entry in self.items()}
+
+    @property
+    def std(self) -> dict[str, Any]:
+        """For `Stack(std=)`. A column with no values gets 1."""
+        return {name: 1.0 if entry["std"] is None else entry["std"] for name, entry in self.items()}
+
+
+def describe(selection: Selection, columns: str | Iterable[str] | None) -> Description:
+    catalog, reader = selection.table.catalog, ColumnReader(selection.table)
+    patterns = [columns] if isinstance(columns, str) or not isinstance(columns, Iterable) else list(columns)
+    if columns is None:
+        chosen = catalog.flattened(catalog.top_level)
+    elif all(isinstance(pattern, str) for pattern in patterns):
+        chosen = list(dict.fromkeys(column for pattern in patterns for column in catalog.matching(str(pattern))))
+    else:
+        raise TypeError(f"describe takes a name, a pattern such as 'x*', or a list of them, not {columns!r}.")
+    chosen = [usable(column, absent_is_null=True) for column in chosen]
+    totals = [_Summary() for _ in chosen]
+
+    def summarize(group: int) -> list[_Summary]:
+        summaries = [_Summary() for _ in chosen]
+        for summary, column in zip(summaries, chosen, strict=True):
+            try:
+                for array in _selected_values(selection, reader, group, column):
+                    summary.add(array)
+            except pa.ArrowException as error:
+                raise selection.table.index.error(group, column.name, str(error)) from None
+        return summaries
+
+    # Merged in the files' order, so that every rank gets the same last digit.
+    for summaries in in_parallel(selection.table, summarize, np.flatnonzero(selection.group_rows).tolist()):
+        for total, summary in zip(totals, summaries, strict=True):
+            total.merge(summary)
+    return Description({column.name: total.report() for column, total in zip(chosen, totals, strict=True)})
+
+
+def vocabulary(selection: Selection, name: str, min_count: int, max_size: int | None) -> list[Any]:
+    if not isinstance(name, str):
+        raise TypeError(f"vocabulary takes the name of one column, not {name!r}.")
+    column, reader = usable(selection.table.catalog.find(name), absent_is_null=True), ColumnReader(selection.table)
+    element = types.element(column.type)
+    if pa.types.is_null(element):
+        return []
+    if not can_hash(element):
+        raise ValueError(f"vocabulary takes strings, bytes or numbers, but column {name!r} holds {column.type}.")
+
+    def count(group: int) -> list[pa.Table]:
+        return _merged(map(_value_counts, _selected_values(selection, reader, group, column)))
+
+    by_group = in_parallel(selection.table, count, np.flatnonzero(selection.group_rows).tolist())
+    for counts in _merged(table for tables in by_group for table in tables):
+        counts = counts.filter(pc.greater_equal(counts["count"], min_count))
+        if max_size is not None:
+            counts = counts.sort_by([("count", "descending"), ("value", "ascending")])[:max_size]
+        try:
+            return list(counts["value"].sort().to_pylist())
+        except UnicodeDecodeError:
+            raise DataError(f"Column {name!r} holds a string that is not UTF-8. Rewrite it as bytes.") from None
+    return []
+
+
+def _selected_values(selection: Selection, reader: ColumnReader, group: int, column: SourceColumn) -> Iterator[Any]:
+    bitmap, done = selection.bitmap(group), 0
+    for (array,) in scan(selection.table, reader, group, [column]):
+        start, done = done, done + len(array)
+        array = array if pa.types.is_dictionary(array.type) else computable(array)
+        yield array if bitmap is None else array.filter(bitmaps.unpack(bitmap.bits, start, done))
+
+
+def _elements(array: pa.Array) -> pa.Array:
+    while types.is_list(array.type):
+        array = array.flatten()
+    return array
+
+
+def _value_counts(array: pa.Array) -> pa.Table:
+    values, counts = _elements(array).value_counts().flatten()
+    values = computable(values)
+    present = ~values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    if pa.types.is_floating(values.type):
+        values = pc.add(values, pa.scalar(0.0, values.type))  # -0.0 becomes 0.0
+    elif types.is_text(values.type):
+        values = values.cast(pa.large_string() if types.is_string(values.type) else pa.large_binary())
+    return pa.table({"value": values, "count": counts}).filter(present)
+
+
+def _merged(tables: Iterable[pa.Table]) -> list[pa.Table]:
+    """The sum of tables of counts, in a list that is empty if there were none."""
+
+    def total(parts: Sequence[pa.Table]) -> pa.Table:
+        sums = pa.concat_tables(parts).group_by("value", use_threads=False).aggregate([("count", "sum")])
+        return sums.rename_columns({"count_sum": "count"}).select(["value", "count"])
+
+    held, waiting = list[pa.Table](), 0
+    for table in tables:
+        held.append(table)
+        waiting += len(table) + 100
+        if waiting > max(_WORTH_MERGING, 2 * len(held[0])):
+            held, waiting = [total(held)], 0
+    return held and [total(held)]
+
+
+@dataclass(frozen=True)
+class _Moments:
+    """Of finite values: one entry for all of them, or one for each place of a list."""
+
+    count: Array
+    mean: Array
+    squares: Array  # the sum of squared distances from the mean
+
+    @classmethod
+    def of(cls, values: Array) -> "_Moments":
+        """Of each column of a matrix."""
+        finite = np.isfinite(values)
+        count = finite.sum(axis=0)
+        # Measured from one of the values, a constant column has no spread at all, whatever is rounded.
+        origin = np.where(count, values[finite.argmax(axis=0), np.arange(values.shape[1])], 0)
+        distances = np.where(finite, values - origin, 0)
+        mean = distances.sum(axis=0) / np.maximum(count, 1)
+        return cls(count, origin + mean, np.square(np.where(finite, distances - mean, 0)).sum(axis=0))
+
+    def __add__(self, other: "_Moments") -> "_Moments":
+        # Chan, Golub and LeVeque's update, which stays exact where a sum of squares would cancel.
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count / np.maximum(count, 1)
+        return _Moments(count, self.mean + gap * share, self.squares + other.squares + gap * self.count * share * gap)
+
+    def pooled(self) -> "_Moments":
+        count = self.count.sum(keepdims=True)
+        mean = (self.count * self.mean).sum(keepdims=True) / np.maximum(count, 1)
+        return _Moments(count, mean, (self.squares + self.count * (self.mean - mean) ** 2).sum(keepdims=True))
+
+
+class _Summary:
+    def __init__(self) -> None:
+        self._counts = {"count": 0, "nulls": 0, "nans": 0}
+        self._extremes: list[Any] = []
+        self._moments: _Moments | None = None
+        self._length: int | None = None  # of every list so far, if they have one
+
+    def add(self, array: pa.Array) -> None:
+        array = computable(array)
+        self._counts["nulls"] += array.null_count
+        self._counts["count"] += len(array) - array.null_count
+        rows = array.drop_null()
+        values = computable(_elements(rows))
+        if not len(values):
+            if len(rows) and types.is_list(rows.type):
+                self._add_moments(_Moments.of(np.full((1, 1), np.nan)), None)
+        elif types.is_text(values.type):
+            self._add_extremes(extreme.as_py() for extreme in pc.min_max(values).values())
+        elif (dtype := types.number_dtype(values.type)) is not None:
+            self._add_numbers(rows, values.view(pa.from_numpy_dtype(dtype)) if dtype.kind == "i" else values)
+
+    def _add_numbers(self, rows: pa.Array, values: pa.Array) -> None:
+        if pa.types.is_decimal(values.type):
+            values = values.cast(pa.string()).cast(pa.float64())
+        self._add_extremes(extreme.as_py() for extreme in pc.min_max(values).values())
+        numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        nans = int(np.isnan(numbers).sum()) - values.null_count
+        self._counts["nans"] += nans
+        self._counts["count"] -= 0 if types.is_list(rows.type) else nans
+        length = len(values) // len(rows) if types.is_list(rows.type) and _is_dense(rows) else None
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._add_moments(_Moments.of(numbers.reshape(-1, length or 1)), length)
+
+    def merge(self, other: "_Summary") -> None:
+        self._counts = {name: count + other._counts[name] for name, count in self._counts.items()}
+        self._add_extremes(other._extremes)
+        if other._moments:
+            self._add_moments(other._moments, other._length)
+
+    def _add_extremes(self, values: Iterable[Any]) -> None:
+        known = [
+            value for value in values if value is not None and not (isinstance(value, float) and math.isnan(value))
+        ]
+        known += self._extremes
+        self._extremes = known and [min(known), max(known)]
+
+    def _add_moments(self, moments: _Moments, length: int | None) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self._moments is None:
+                self._moments, self._length = moments, length
+            elif length == self._length:
+                self._moments += moments
+            else:
+                self._moments, self._length = self._moments.pooled() + moments.pooled(), None
+
+    def report(self) -> dict[str, Any]:
+        low, high = self._extremes or (None, None)
+        mean = std = None
+        if self._moments and self._moments.count.any():
+            mean = self._moments.mean.tolist()
+            std = np.sqrt(self._moments.squares / np.maximum(self._moments.count, 1)).tolist()
+            if self._length is None:
+                (mean,), (std,) = mean, std
+        return {**self._counts, "min": low, "max": high, "mean": mean, "std": std}
+
+
+def _is_dense(lists: pa.Array) -> bool:
+    """Whether, at each depth, all lists have one length."""
+    while types.is_list(lists.type):
+        if lists.null_count or len(lists.value_lengths().unique()) > 1:
+            return False
+        lists = lists.flatten()
+    return True
