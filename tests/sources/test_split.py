@@ -47,8 +47,12 @@ def test_a_values_side_depends_only_on_it_and_the_seed(tmp_path):
 
     # Frozen: users' held-out sets must never change.
     numbers, letters = list(range(20)), list("abcdefghijklmnopqrst")
-    assert held_out("a", numbers) == held_out("b", pa.array(numbers[::-1], pa.int8()), row_group_size=3) == "FROZEN"
-    assert held_out("c", letters) == held_out("d", pa.array(letters[::-1]).dictionary_encode()) == "FROZEN"
+    assert (
+        held_out("a", numbers)
+        == held_out("b", pa.array(numbers[::-1], pa.int8()), row_group_size=3)
+        == [2, 6, 8, 11, 14, 18]
+    )
+    assert held_out("c", letters) == held_out("d", pa.array(letters[::-1]).dictionary_encode()) == list("abefkl")
     assert values(rf.ParquetDataset(tmp_path / "a").split(0.3)[1], "key") == held_out("a", numbers)
     assert held_out("e", numbers, seed=1) != held_out("a", numbers)
 

@@ -261,7 +261,7 @@ def test_a_state_belongs_to_its_filter(tmp_path):
 def test_the_name_of_a_filter_is_frozen(tmp_path):
     where = (field("id") > 3) & ~field("id").isin([9, 5])
     state = loader(rf.ParquetDataset(write_ids(tmp_path, [4, 8]), where=where), 2).state_dict()
-    assert state["selection"] == "FROZEN"
+    assert state["selection"] == "where ((id > 3) & invert(is_in(id, [5, 9]))) [09127835a102]"
 
 
 def test_no_rows_and_all_rows(tmp_path):

@@ -49,17 +49,17 @@ class ParquetDataset:
         if where is not None:
             self._selection: Selection = self._selection.where(where)
 
-    def _open(self, listings: Sequence[Listing]) -> None:
-        self._table = FileTable(listings)
+    def _open(self, listings: Sequence[Listing], files: slice = slice(None)) -> None:
+        self._table = FileTable(listings, files)
         self._selection = Selection.of(self._table)
 
     @classmethod
-    def _of(cls, source: "ParquetDataset | Paths") -> "ParquetDataset":
-        """The dataset for a source argument. Files may conflict in columns that are never read."""
+    def _of(cls, source: "ParquetDataset | Paths", files: slice = slice(None)) -> "ParquetDataset":
+        """The dataset for a source argument, or for some of a path's files. Columns that are never read may conflict."""
         if isinstance(source, ParquetDataset):
             return source
         dataset = cls.__new__(cls)
-        dataset._open(list_paths(source))
+        dataset._open(list_paths(source), files)
         return dataset
 
     def __len__(self) -> int:

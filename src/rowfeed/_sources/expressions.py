@@ -7,14 +7,15 @@ rows match is always decided by PyArrow, from the expression itself.
 """
 
 import struct
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._parquet.schema import ColumnPath
+from rowfeed._sources.scan import computable
 
 COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
 CONNECTIVES = {"and_kleene": "&", "or_kleene": "|"}
@@ -87,14 +88,27 @@ def _metadata_entries(message: bytes) -> Iterator[tuple[str, str]]:
         yield string(field(entry, 0)), string(field(entry, 1))
 
 
-def walk(node: Node) -> Iterator[Node]:
-    yield node
-    for argument in node.arguments if isinstance(node, Call) else ():
-        yield from walk(argument)
-
-
 def references(node: Node) -> list[ColumnPath]:
-    return list(dict.fromkeys(inner.path for inner in walk(node) if isinstance(inner, Reference)))
+    if isinstance(node, Call):
+        return list(dict.fromkeys(path for argument in node.arguments for path in references(argument)))
+    return [node.path] if isinstance(node, Reference) else []
+
+
+def compare_unsigned(node: Node, unsigned: Collection[ColumnPath]) -> Node:
+    """Make uint64 of the integers that these uint64 columns are compared with.
+
+    Arrow would cast the column to int64, which half of its values do not fit.
+    """
+    if not isinstance(node, Call):
+        return node
+    arguments = [compare_unsigned(argument, unsigned) for argument in node.arguments]
+    if node.function in COMPARISONS and any(
+        isinstance(each, Reference) and each.path in unsigned for each in arguments
+    ):
+        for place, each in enumerate(arguments):
+            if isinstance(each, pa.Int64Scalar) and (each.as_py() or 0) >= 0:
+                arguments[place] = each.cast(pa.uint64())
+    return replace(node, arguments=tuple(arguments))
 
 
 def text(node: Node) -> str:
@@ -136,7 +150,10 @@ def rebuild(node: Node) -> pc.Expression | None:
         options = {name: value.as_py() for name, value in given.items()}
     else:
         return None
-    return getattr(pc, node.function)(*arguments, **options)
+    try:
+        return getattr(pc, node.function)(*arguments, **options)
+    except TypeError:
+        return None
 
 
 def evaluate(expression: pc.Expression, columns: Mapping[ColumnPath, pa.Array]) -> pa.ChunkedArray:
@@ -156,7 +173,7 @@ def _nested(columns: Mapping[ColumnPath, pa.Array]) -> dict[str, pa.Array]:
     for name in dict.fromkeys(path[0] for path in columns):
         inner = {path[1:]: array for path, array in columns.items() if path[0] == name}
         if () in inner:
-            result[name] = inner[()]
+            result[name] = computable(inner[()])
         else:
             fields = _nested(inner)
             result[name] = pa.StructArray.from_arrays(list(fields.values()), list(fields))

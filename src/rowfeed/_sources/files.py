@@ -1,13 +1,18 @@
 """Decides which of the listed files are a dataset's data, and reads their footers."""
 
 import posixpath
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 from rowfeed._errors import DataError, printable, warn
 from rowfeed._parquet.footer import Footer, FooterReader, NotParquet
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing
+
+Result = TypeVar("Result")
 
 _PARQUET = (".parquet", ".parq", ".pq")
 _OTHER_TABLES = (".csv", ".tsv", ".csv.gz", ".orc", ".avro", ".arrow", ".feather")
@@ -16,43 +21,62 @@ _NEVER_PARQUET = (
     *(".json", ".jsonl", ".md", ".txt", ".yaml", ".yml", ".toml", ".py", ".ipynb", ".log", ".html", ".pdf"),
     *(".png", ".jpg", ".jpeg", ".webp", ".mp4", ".mkv", ".wav", ".flac", ".mp3", ".npy", ".pt", ".safetensors"),
 )
+# Names such as 000001_0, part-00001 and a.parquet.zip, as against LICENSE.
+_LIKE_DATA = re.compile(r"^[^.]*[0-9][^.]*$|\.parquet\.", re.IGNORECASE)
 
 
-def read_footers(listings: Sequence[Listing]) -> tuple[list[StoredFile], list[Footer]]:
-    """The Parquet files, in order, with their footers.
+def read_footers(listings: Sequence[Listing], chosen: slice = slice(None)) -> tuple[list[StoredFile], list[Footer]]:
+    """The Parquet files, or the chosen of them, in order, with their footers.
 
     A file that was named, or is called Parquet, must be Parquet. Any other is data if it proves to be.
     """
     if not listings:
         raise ValueError("The list of paths is empty.")
-    candidates = [
-        (number, file)
-        for number, listing in enumerate(listings)
-        for file in listing.files
-        if listing.named or not file.path.lower().endswith(_NEVER_PARQUET)
-    ]
-    reader = FooterReader()
+    reader, files = FooterReader(), list[StoredFile]()
+    unsure = [file for listing in listings if not listing.named for file in listing.files if _may_be_parquet(file)]
+    probed = dict(zip(unsure, _read_all(partial(_probe, reader), unsure), strict=True))
+    for listing in listings:
+        data = [
+            file
+            for file in listing.files
+            if listing.named or file.path.lower().endswith(_PARQUET) or isinstance(probed.get(file), Footer)
+        ]
+        _check_the_rest(listing, bool(data))
+        files += data
+    for file, found in probed.items():
+        if isinstance(found, NotParquet) and file.size and _LIKE_DATA.search(posixpath.basename(file.path)):
+            warn(f"{found} It is left out.")
+            break
+    if not files[chosen]:
+        raise ValueError(f"There are {len(files):,} Parquet files, and none of them is chosen.")
 
-    def read(candidate: tuple[int, StoredFile]) -> Footer | None:
-        number, file = candidate
-        try:
-            return reader.read(file)
-        except NotParquet as error:
-            if listings[number].named or file.path.lower().endswith(_PARQUET):
-                raise DataError(str(error)) from None
-            return None
+    def read(file: StoredFile) -> Footer:
+        found = probed.get(file) or _probe(reader, file)
+        if isinstance(found, NotParquet):
+            raise DataError(str(found))
+        return found
 
+    return files[chosen], _read_all(read, files[chosen])
+
+
+def _may_be_parquet(file: StoredFile) -> bool:
+    """Whether its name leaves that open."""
+    return not file.path.lower().endswith(_PARQUET + _NEVER_PARQUET)
+
+
+def _probe(reader: FooterReader, file: StoredFile) -> Footer | NotParquet:
+    try:
+        return reader.read(file)
+    except NotParquet as error:
+        return error.with_traceback(None)
+
+
+def _read_all(read: Callable[[StoredFile], Result], files: Sequence[StoredFile]) -> list[Result]:
     # Local footers are mostly Python's work, which threads only slow down.
-    if all(file.store.is_local for _, file in candidates):
-        footers = [read(candidate) for candidate in candidates]
-    else:
-        with ThreadPoolExecutor(32, thread_name_prefix="rowfeed-footers") as pool:
-            footers = list(pool.map(read, candidates))
-    found = [(*candidate, footer) for candidate, footer in zip(candidates, footers, strict=True) if footer]
-    with_data = {number for number, _, _ in found}
-    for number, listing in enumerate(listings):
-        _check_the_rest(listing, number in with_data)
-    return [file for _, file, _ in found], [footer for _, _, footer in found]
+    if all(file.store.is_local for file in files):
+        return [read(file) for file in files]
+    with ThreadPoolExecutor(32, thread_name_prefix="rowfeed-footers") as pool:
+        return list(pool.map(read, files))
 
 
 def _check_the_rest(listing: Listing, has_data: bool) -> None:

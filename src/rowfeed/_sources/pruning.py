@@ -4,7 +4,7 @@ Each part of the filter gets the set of results that it may have: true, false an
 is not understood may have all three, so doubt only ever costs a read.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,11 +17,9 @@ from rowfeed._parquet import types
 from rowfeed._parquet.bounds import bounds_array, read_bounds
 from rowfeed._parquet.schema import ColumnPath
 from rowfeed._sources.catalog import SourceColumn
-from rowfeed._sources.expressions import COMPARISONS, Call, Node, Reference, rebuild, references
+from rowfeed._sources.expressions import COMPARISONS, Call, Node, Reference, evaluate, rebuild, references
 from rowfeed._sources.scan import in_parallel
 from rowfeed._sources.table import FileTable
-
-Evaluate = Callable[[pc.Expression, Mapping[ColumnPath, pa.Array]], pa.ChunkedArray]
 
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
 
@@ -46,8 +44,8 @@ class Outcomes(NamedTuple):
 
 
 class Pruner:
-    def __init__(self, table: FileTable, columns: Mapping[ColumnPath, SourceColumn], evaluate: Evaluate) -> None:
-        self._table, self._index, self._columns, self._evaluate = table, table.index, columns, evaluate
+    def __init__(self, table: FileTable, columns: Mapping[ColumnPath, SourceColumn]) -> None:
+        self._table, self._index, self._columns = table, table.index, columns
         self._bounds: dict[ColumnPath, tuple[pa.Array, pa.Array]] = {}
         self._maybe = np.ones(len(table.index.rows), bool)
 
@@ -109,7 +107,7 @@ class Pruner:
 
     def _by_file(self, node: Node, expression: pc.Expression) -> Outcomes:
         keys = {path: self._columns[path].by_file for path in references(node)}
-        result = self._evaluate(expression, keys or {("",): pa.nulls(len(self._index.files))})
+        result = evaluate(expression, keys or {("",): pa.nulls(len(self._index.files))})
         true, null = (marks.to_numpy()[self._index.file] for marks in (result.fill_null(False), result.is_null()))
         return Outcomes(true, ~true & ~null, null)
 
@@ -128,7 +126,7 @@ class Pruner:
             low, high = self._bounds[column.path]
 
             def holds(function: str, end: pa.Array, if_unknown: bool) -> Array:
-                result = self._evaluate(getattr(pc, function)(pc.field("end"), pc.scalar(value)), {("end",): end})
+                result = evaluate(getattr(pc, function)(pc.field("end"), pc.scalar(value)), {("end",): end})
                 marks: Array = result.fill_null(if_unknown).to_numpy()
                 return marks
 

@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,17 +13,13 @@ from rowfeed._errors import printable
 from rowfeed._kernels.tables import Array
 from rowfeed._order import hashing
 from rowfeed._parquet import types
-from rowfeed._parquet.schema import ColumnPath
 from rowfeed._runtime.arguments import whole_number
 from rowfeed._sources import bitmaps, expressions
 from rowfeed._sources.catalog import SourceColumn, usable
 from rowfeed._sources.pruning import Pruner
-from rowfeed._sources.scan import computable, scan
+from rowfeed._sources.scan import scan
 from rowfeed._sources.table import STEP_ROWS, ColumnReader, FileTable
 from rowfeed._sources.value_hashes import can_hash, hash_values
-
-# The functions that give the same for an integer as for a decimal of its value.
-_ONLY_COMPARE = {*expressions.COMPARISONS, *expressions.CONNECTIVES, "invert", "is_in", "is_null", "is_valid"}
 
 
 class Rule(Protocol):
@@ -47,18 +43,21 @@ class NotDeleted:
 
 class Where:
     def __init__(self, table: FileTable, expression: pc.Expression) -> None:
-        self._table, self._expression = table, expression
         tree = expressions.parse(expression)
         self.text = expressions.text(tree)
-        self._columns = {path: self._find(path) for path in expressions.references(tree)}
-        calls = {node.function for node in expressions.walk(tree) if isinstance(node, expressions.Call)}
-        self._only_compares = calls <= _ONLY_COMPARE
+        self._columns = {
+            path: usable(table.catalog.at(path), absent_is_null=True) for path in expressions.references(tree)
+        }
+        unsigned = {path for path, column in self._columns.items() if column.type == pa.uint64()}
+        if unsigned and (rebuilt := expressions.rebuild(expressions.compare_unsigned(tree, unsigned))) is not None:
+            tree, expression = expressions.parse(rebuilt), rebuilt
+        self._table, self._expression = table, expression
         try:
             nothing = {path: pa.nulls(0, column.type) for path, column in self._columns.items()}
-            kind = self._evaluate(expression, nothing or {("",): pa.nulls(0)}).type
+            kind = expressions.evaluate(expression, nothing or {("",): pa.nulls(0)}).type
             if not pa.types.is_boolean(kind):
                 raise ValueError(f"where must be a condition, but {printable(self.text)} gives {kind}.")
-            outcomes = Pruner(table, self._columns, self._evaluate).outcomes(tree, expression)
+            outcomes = Pruner(table, self._columns).outcomes(tree, expression)
         except pa.ArrowException as error:
             kinds = ", ".join(f"{column.name!r} is {column.type}" for column in self._columns.values())
             raise ValueError(printable(f"where={self.text} does not fit its columns ({kinds}): {error}")) from None
@@ -66,26 +65,14 @@ class Where:
 
     def bits(self, reader: ColumnReader, group: int) -> Array:
         steps = scan(self._table, reader, group, list(self._columns.values()))
-        results = (self._evaluate(self._expression, dict(zip(self._columns, step, strict=True))) for step in steps)
+        results = (
+            expressions.evaluate(self._expression, dict(zip(self._columns, step, strict=True))) for step in steps
+        )
         try:
             return bitmaps.pack((each.fill_null(False).to_numpy() for each in results), self._table.index.rows[group])
         except pa.ArrowException as error:
             names = ", ".join(column.name for column in self._columns.values())
             raise self._table.index.error(group, names, f"where={self.text} fails on its values: {error}") from None
-
-    def _find(self, path: ColumnPath) -> SourceColumn:
-        return usable(self._table.catalog.at(path), absent_is_null=True)
-
-    def _evaluate(self, expression: pc.Expression, columns: Mapping[ColumnPath, pa.Array]) -> pa.ChunkedArray:
-        columns = {path: computable(array) for path, array in columns.items()}
-        try:
-            return expressions.evaluate(expression, columns)
-        except pa.ArrowInvalid:
-            if not self._only_compares:
-                raise
-        # Arrow compares uint64 with a Python integer as int64, which half of its values do not fit.
-        wide = {path: array.cast(pa.decimal128(20)) for path, array in columns.items() if array.type == pa.uint64()}
-        return expressions.evaluate(expression, {**columns, **wide})
 
 
 class Split:

@@ -22,11 +22,11 @@ STEP_ROWS = 1 << 16
 
 
 class FileTable:
-    def __init__(self, listings: Sequence[Listing]) -> None:
+    def __init__(self, listings: Sequence[Listing], chosen: slice = slice(None)) -> None:
         for listing in listings:
             check_finished(listing)
         listings, delta = live_files(listings)
-        files, footers = read_footers(listings)
+        files, footers = read_footers(listings, chosen)
         declaration = delta.declaration(files) if delta else None
         names = relative_names(listings, files)
         self.index = Index(files, delta.renamed(files, footers) if delta else footers)

@@ -99,7 +99,9 @@ def _open_stream(
         if given := [name for name, value in storage.items() if value is not None]:
             raise ValueError(f"Give {given[0]}= to the ParquetDataset, which has opened the files already.")
         return ListStream(source, column, labels)
-    paths = list(source) if isinstance(source, Sequence | Iterator) and not isinstance(source, str | bytes) else [source]
+    paths = (
+        list(source) if isinstance(source, Sequence | Iterator) and not isinstance(source, str | bytes) else [source]
+    )
     if not paths:
         raise ValueError("The list of paths is empty.")
     listings = [_list(path, storage) for path in paths]
