@@ -55,7 +55,7 @@ class ParquetDataset:
 
     @classmethod
     def _of(cls, source: "ParquetDataset | Paths", files: slice = slice(None)) -> "ParquetDataset":
-        """The dataset for a source argument, or for some of a path's files. Columns that are never read may conflict."""
+        """The dataset for a source, or for some of a path's files. Columns that are never read may conflict."""
         if isinstance(source, ParquetDataset):
             return source
         dataset = cls.__new__(cls)

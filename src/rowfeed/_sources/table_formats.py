@@ -105,6 +105,6 @@ def _enclosing_table(store: Store, folder: str) -> tuple[str, str] | None:
 def _refusal(kind: str, root: str) -> DataError:
     reader = {"Iceberg": "PyIceberg", "Hudi": "hudi-rs"}[kind]
     return DataError(
-        f"{printable(root)} belongs to an Apache {kind} table, which rowfeed does not read: its Parquet files also hold "
+        f"{printable(root)} belongs to an Apache {kind} table, which rowfeed does not read: its files also hold "
         f"{_STALE_ROWS}. Export the table to plain Parquet with Spark or {reader}, and give that folder."
     )
