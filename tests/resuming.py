@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pyarrow as pa
 
-from support import comparable
+from support import comparable, loader
 
 
 def plain(batch):
@@ -53,3 +53,26 @@ def assert_resumes_from_every_step(make_loader, epochs=2):
                     assert saved(resumed) == states[step]
                 assert step == end, f"resumed after step {done}, the epoch is too short"
     return batches
+
+
+def on_ranks(source, world_size, batch_size, state=None, steps=None, **options):
+    """Run a job: to the epoch's end, or for some steps. Returns each rank's batches, and the state that all share."""
+    batches, states = [], []
+    for rank in range(world_size):
+        with loader(source, batch_size, rank=rank, world_size=world_size, **{"threads": 0, **options}) as its:
+            if state:
+                its.load_state_dict(state)
+            batches.append(list(its if steps is None else its.steps(steps)))
+            states.append(saved(its))
+    assert all(each == states[0] for each in states)
+    assert all(len(each) == len(batches[0]) for each in batches)
+    return batches, states[0]
+
+
+def real_ids(batch):
+    return (batch["id"][batch["valid"]] if "valid" in batch else batch["id"]).tolist()
+
+
+def ids_by_step(batches_by_rank):
+    """The ids of each global batch, without padding."""
+    return [[row for batch in step for row in real_ids(batch)] for step in zip(*batches_by_rank, strict=True)]

@@ -4,18 +4,20 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 from rowfeed._columns.choose import Columns
+from rowfeed._columns.mixed_rows import MixedRows
 from rowfeed._columns.open_rows import Source, open_rows
 from rowfeed._columns.resolve import Wishes
 from rowfeed._errors import printable
 from rowfeed._loader.budget import Budget
 from rowfeed._loader.delivery import Delivery
 from rowfeed._loader.devices import check_device
+from rowfeed._loader.mixed_supply import MixedSupply
 from rowfeed._loader.outputs import OUTPUTS, TABLES, converter, framework
 from rowfeed._loader.passes import Passes
 from rowfeed._loader.ranks import DATALOADER_ADVICE, Ranks
 from rowfeed._loader.statistics import Statistics
 from rowfeed._loader.stream import Stream
-from rowfeed._loader.supply import PlainSupply
+from rowfeed._loader.supply import PlainSupply, Supply
 from rowfeed._loader.transforms import Transform
 from rowfeed._loader.window_size import WindowSize
 from rowfeed._order import state as saved
@@ -24,6 +26,7 @@ from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._order.state import Position
 from rowfeed._runtime.arguments import byte_size, flag, one_of, whole_number
 from rowfeed._runtime.cores import share_of_cores
+from rowfeed._sources.mix import Mix
 
 _BYTES_PER_THREAD = 32 << 20
 
@@ -32,7 +35,7 @@ class Loader:
     """Batches of rows from Parquet files: every row once an epoch, over all ranks.
 
     Args:
-        source: A file, folder, glob or URL, a list of them, or a dataset.
+        source: A file, folder, glob or URL, a list of them, or a `ParquetDataset`, `TokenDataset` or `Mix`.
         batch_size: Rows per rank and step.
         columns: A list of names, or a dict from batch key to a name or a spec. The default is all.
         nulls: For integer and bool columns with no rule of their own: `"error"`, or `"mask"` for 0
@@ -61,7 +64,7 @@ class Loader:
 
     def __init__(
         self,
-        source: Source,
+        source: Source | Mix,
         batch_size: int,
         *,
         columns: Columns = None,
@@ -103,7 +106,7 @@ class Loader:
             as_table=output in TABLES,
             only_32_bits=output == "jax" and not framework("jax", "output='jax'").config.jax_enable_x64,
         )
-        self._rows = open_rows(source, columns, wishes)
+        self._rows = MixedRows(source, columns, wishes) if isinstance(source, Mix) else open_rows(source, columns, wishes)
         self._window = WindowSize(window_rows, self._shuffle, self._memory, self._lanes or 1, self._rows)
         self._statistics = Statistics(self._memory)
         converter(output, self._rows.keys)  # fails now if the framework is missing
@@ -188,6 +191,12 @@ class Loader:
     def _plan_from(self, position: Position) -> EpochPlan:
         return EpochPlan(self._rows.identity["rows"], self._share(), position)
 
+    def _supply(self) -> Supply:
+        seed = self._seed if self._shuffle else None
+        if isinstance(self._rows, MixedRows):
+            return MixedSupply(self._rows, seed, self._window.rows)
+        return PlainSupply(self._rows, seed, self._window.rows)
+
     def _delivery(self) -> Delivery:
         return Delivery(
             self._rows.keys, self._output, self._transform, self._device, self._seed, self._statistics.tally
@@ -204,8 +213,7 @@ class Loader:
         if threads is None:
             threads = min(share_of_cores(), max(2, self._memory // _BYTES_PER_THREAD))
         budget, statistics = Budget(self._memory, len(plan.share.lanes), threads), self._statistics
-        supply = PlainSupply(self._rows, self._seed if self._shuffle else None, self._window.rows)
-        return Stream(supply, plan, self._delivery(), budget, statistics.tally, statistics.note_held)
+        return Stream(self._supply(), plan, self._delivery(), budget, statistics.tally, statistics.note_held)
 
 
 class _Sampler:
