@@ -106,7 +106,9 @@ class Loader:
             as_table=output in TABLES,
             only_32_bits=output == "jax" and not framework("jax", "output='jax'").config.jax_enable_x64,
         )
-        self._rows = MixedRows(source, columns, wishes) if isinstance(source, Mix) else open_rows(source, columns, wishes)
+        self._rows = (
+            MixedRows(source, columns, wishes) if isinstance(source, Mix) else open_rows(source, columns, wishes)
+        )
         self._window = WindowSize(window_rows, self._shuffle, self._memory, self._lanes or 1, self._rows)
         self._statistics = Statistics(self._memory)
         converter(output, self._rows.keys)  # fails now if the framework is missing

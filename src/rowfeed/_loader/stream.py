@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,8 @@ _RUN_BYTES = 8 << 20
 _RUN_STEPS = 256
 # With a transform, a run is as many batches as take about this long.
 _RUN_SECONDS = 0.004
+# Or, in processes, this long. That includes their wait behind other runs.
+_PROCESS_RUN_SECONDS = 0.04
 
 
 @dataclass
@@ -56,18 +58,21 @@ class Stream:
         tally: Tally,
         on_held: Callable[[int], None],
     ) -> None:
+        delivery.open()
+        budget = replace(budget, threads=budget.threads + delivery.waiting_threads)
         self.plan, self.step = plan, 0  # the next step to plan
         self._supply, self._delivery, self._budget = supply, delivery, budget
         self._tally, self._on_held = tally, on_held
-        self.pool, self.hand_over = ThreadPool(budget.threads + delivery.waiting_threads), delivery.hand_over
+        self.pool, self.hand_over = ThreadPool(budget.threads), delivery.hand_over
         self._buffers = BufferPool(budget.batches, delivery.allocate)
         self._workspaces = Workspaces(budget.scratch)
         self._feeds = supply.open(plan.share, self._new_feed)
         self._following: EpochPlan | None = None
         supply.add_epoch(plan)
         self._pending: deque[tuple[Run, Future[None]]] = deque()
+        self._run_seconds = _PROCESS_RUN_SECONDS if delivery.processes else _RUN_SECONDS
         # Runs start as single steps, until one shows how large and slow they are.
-        self._step_bytes, self._step_seconds = 0.0, _RUN_SECONDS
+        self._step_bytes, self._step_seconds = 0.0, self._run_seconds
         self._closed = False
 
     def runs(self, steps: int, read_past_epoch: bool) -> Iterator[Run]:
@@ -101,6 +106,7 @@ class Stream:
 
     def close(self) -> None:
         self._closed = True
+        self._delivery.abandon()
         self.pool.close()
         self._buffers.close()
         self._pending.clear()
@@ -125,12 +131,13 @@ class Stream:
             for feed in self._feeds:
                 feed.advance()
         threads, step_bytes = self.pool.size, self._step_bytes or self._budget.batches + 1
-        depth = threads + 3 if threads else 1
+        depth = self._delivery.waiting_threads or (threads + 3 if threads else 1)
         steps = min(_RUN_BYTES, self._budget.batches / depth) / step_bytes
         if self._delivery.transforms:
-            steps = min(steps, _RUN_SECONDS / max(self._step_seconds, 1e-9) if threads else 1)
+            steps = min(steps, self._run_seconds / max(self._step_seconds, 1e-9) if threads else 1)
         steps = max(1, min(int(steps), _RUN_STEPS))
-        depth = max(1, min(depth, int(self._budget.batches / (steps * step_bytes))))
+        # However large batches are, each process needs one.
+        depth = max(self._delivery.processes + 1, min(depth, int(self._budget.batches / (steps * step_bytes))))
         while self.step < stop and len(self._pending) < depth:
             plan = self.plan
             if not (taken := self._supply.take(plan, self.step, min(steps, stop - self.step))):

@@ -43,7 +43,9 @@ class Deal:
         edges = [(edge * first + offset) // rows for edge in accumulate(sizes, initial=0)]
         firsts = [high - low for low, high in pairwise(edges)]
         # [3, lanes]: of a lane's first n rows, (n * rise + phase) // run go to the first half.
-        self._lines = np.array([firsts, _phases(sizes, firsts, depth), [max(size, 1) for size in sizes]], self.sizes.dtype)
+        self._lines = np.array(
+            [firsts, _phases(sizes, firsts, depth), [max(size, 1) for size in sizes]], self.sizes.dtype
+        )
         rest = [size - count for size, count in zip(sizes, firsts, strict=True)]
         self._low = Deal(firsts, totals[: self._half], epoch, depth + 1)
         self._high = Deal(rest, totals[self._half :], epoch, depth + 1)
