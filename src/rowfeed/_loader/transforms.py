@@ -24,7 +24,7 @@ class Transform:
         self.function, self.processes = function, whole_number("processes", processes, minimum=0)
         if function is None:
             self.processes = 0
-        self._keyed = _keyed(function)
+        self._keyed = keyed(function)
         self._workers = Workers(self.processes, partial(SeededCalls, transform=function), "transform")
 
     def open(self) -> Tasks | None:
@@ -50,8 +50,8 @@ class Transform:
 class SeededCalls:
     """In a worker: calls a user's function by its name, with the global generators seeded from a key."""
 
-    def __init__(self, **functions: Callable[..., Any] | None) -> None:
-        self._functions = {name: _keyed(function) for name, function in functions.items()}
+    def __init__(self, **functions: Any) -> None:
+        self._functions = {name: keyed(function) for name, function in functions.items()}
         self._key = 0
         sys.meta_path.insert(0, self)
 
@@ -82,7 +82,7 @@ class SeededCalls:
             generator.manual_seed(hashing.key(self._key, 2))
 
 
-def _keyed(function: Any) -> Callable[[Any, int], Any]:
+def keyed(function: Any) -> Callable[[Any, int], Any]:
     """The function as one of a value and a key."""
     try:
         # A torch module's own signature is (*args, **kwargs).

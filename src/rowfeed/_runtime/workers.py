@@ -18,7 +18,7 @@ class Workers:
     """`argument` is the user's name for the code in `setup`."""
 
     def __init__(self, size: int, setup: Callable[[], Callable[..., Any]], argument: str) -> None:
-        self._size, self._setup, self._argument = size, setup, argument
+        self.size, self._setup, self._argument = size, setup, argument
         self._pool: ProcessPool | None = None
 
     def open(self) -> "Tasks":
@@ -29,7 +29,7 @@ class Workers:
             if jax := sys.modules.get("jax"):
                 variables["JAX_ENABLE_X64"] = str(jax.config.jax_enable_x64)
             try:
-                self._pool = ProcessPool(self._size, self._setup, threads=1, variables=variables, ahead=True)
+                self._pool = ProcessPool(self.size, self._setup, threads=1, variables=variables, ahead=True)
             except OSError:
                 raise
             except Exception as error:

@@ -1,0 +1,133 @@
+"""FileDataLoader, parquet_to_tensor and BatchDataLoader, each beside what users write without them."""
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow.parquet as pq
+import torch
+import workloads
+
+from rowfeed.torch import BatchDataLoader, FileDataLoader, TensorBatchDataset, parquet_to_tensor
+
+
+def race(ours: Callable[[], Any], theirs: Callable[[], Any], same: Callable[[Any, Any], bool], rounds: int) -> float:
+    """The median of how many times as long theirs takes."""
+    ratios = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        our_result = ours()
+        middle = time.perf_counter()
+        their_result = theirs()
+        ratios.append((time.perf_counter() - middle) / (middle - start))
+        assert same(our_result, their_result), "the results differ"
+        del our_result, their_result
+    return statistics.median(ratios)
+
+
+def send_slices(paths: list[Path], batch_size: int, queue: Any) -> None:
+    for path in paths:
+        frame = pd.read_parquet(path)
+        for start in range(0, len(frame), batch_size):
+            queue.put(frame.iloc[start : start + batch_size])
+    queue.put(None)
+
+
+def queued_slices(paths: list[Path], batch_size: int) -> Iterator[pd.DataFrame]:
+    # Forked workers have nothing to import, which is the baseline's best case.
+    context = multiprocessing.get_context("fork")
+    queue = context.Queue(100)
+    workers = [context.Process(target=send_slices, args=(paths[turn::2], batch_size, queue)) for turn in range(2)]
+    for worker in workers:
+        worker.start()
+    for _ in workers:
+        while (frame := queue.get()) is not None:
+            yield frame
+    for worker in workers:
+        worker.join()
+
+
+def file_loader_ratio(paths: list[Path], batch_size: int, rounds: int) -> float:
+    def id_sum(frames: Iterable[pd.DataFrame]) -> int:
+        return sum(int(frame["id"].to_numpy().sum()) for frame in frames)
+
+    def ours() -> Iterable[pd.DataFrame]:
+        return FileDataLoader(paths, batch_size, num_workers=2)
+
+    # Picking a column costs more than making a small frame, so the values are checked outside the race.
+    assert id_sum(ours()) == sum(int(pd.read_parquet(path, columns=["id"])["id"].sum()) for path in paths)
+    return race(
+        lambda: sum(map(len, ours())), lambda: sum(map(len, queued_slices(paths, batch_size))), int.__eq__, rounds
+    )
+
+
+def tensors_by_hand(paths: list[Path]) -> tuple[torch.Tensor, torch.Tensor]:
+    features, targets = [], []
+    for path in paths:
+        frame = pd.read_parquet(path)
+        targets.append(torch.from_numpy(frame.pop("label").to_numpy("float32", copy=True)))
+        features.append(torch.from_numpy(frame.to_numpy("float32")))
+    return torch.cat(features), torch.cat(targets)
+
+
+def peak_over_result(paths: list[Path]) -> float:
+    """The growth of this process's peak memory, on Linux."""
+
+    def memory(field: str) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory("VmRSS")
+    tensors = parquet_to_tensor(paths, "label")
+    return (memory("VmHWM") - before) / sum(tensor.nbytes for tensor in tensors)
+
+
+def batch_loader_ratio(tensors: tuple[torch.Tensor, ...], batch_size: int, rounds: int) -> float:
+    def id_sum(batches: Iterable[list[torch.Tensor]]) -> int:
+        return int(torch.cat([features[:, -1] for features, _ in batches]).long().sum())
+
+    ours = BatchDataLoader(TensorBatchDataset(tensors, batch_size), shuffle=True)
+    theirs = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*tensors), batch_size, shuffle=True)
+    assert id_sum(ours) == int(tensors[0][:, -1].long().sum())
+    return race(lambda: sum(len(y) for _, y in ours), lambda: sum(len(y) for _, y in theirs), int.__eq__, rounds)
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a smoke run, whose figures mean nothing")
+    quick = parser.parse_args().quick
+    paths, rounds = sorted(workloads.folder("clicks").glob("*.parquet")), 1 if quick else 3
+    if quick:
+        small = workloads.Workload(workloads.click_log, 10_000, 5000, 4096)
+        paths = sorted(workloads.written("clicks-small", small, pq.write_table).glob("*.parquet"))
+    met = []
+
+    def report(what: str, ratio: float, target: float, at_most: bool = False) -> None:
+        met.append(ratio < target if at_most else ratio >= target)
+        print(f"{what}: {ratio:.2f} (target {'under ' * at_most}{target})", flush=True)
+
+    tensors = tuple(tensor[:400_000].clone() for tensor in parquet_to_tensor(paths, "label", num_files=1))
+    if sys.platform == "linux":
+        report("parquet_to_tensor, peak memory over its result", peak_over_result(paths), 1.2, at_most=True)
+    for batch_size, files, its_rounds in ((64, 2, 1), (4096, 8, rounds)):
+        ratio = file_loader_ratio(paths[:files], batch_size, its_rounds)
+        report(f"FileDataLoader over a queue of slices, batches of {batch_size}", ratio, 5)
+    ratio = race(
+        lambda: parquet_to_tensor(paths, "label"),
+        lambda: tensors_by_hand(paths),
+        lambda ours, theirs: all(map(torch.equal, ours, theirs)),
+        rounds,
+    )
+    report("parquet_to_tensor over pandas with torch.cat", ratio, 4)
+    report("BatchDataLoader over a shuffled DataLoader", batch_loader_ratio(tensors, 4096, rounds), 20)
+    return quick or all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)
