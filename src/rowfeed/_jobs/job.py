@@ -57,6 +57,7 @@ class Job(ABC):
     total: int | None = None  # the tasks' sizes added up, if they are a stream and that is known
     shown_counts: tuple[str, ...] = ()  # shown beside the progress
     on_threads = False  # the work releases the GIL, so `processes` counts threads of this process
+    most_workers: int | None = None  # local tasks at once, where memory sets a limit
     inputs_are_pinned = True  # if not, the rerun of a finished job still compares every task's input
 
     # Fingerprints of the user's code, which a rerun must match too, unless the user says that it need not.

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 from rowfeed._errors import DataError
 from rowfeed._parquet import types
 
+SUFFIX = ".parquet"
 COMPRESSIONS = ("snappy", "zstd", "lz4", "gzip", "none")
 # A shuffle window takes eight row groups or more, and two windows must fit the loader's memory.
 ROW_GROUP_BYTES = 8 << 20
@@ -44,6 +45,13 @@ def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
                 held, room = [], rows
     if held:
         yield pa.concat_tables(held)
+
+
+def serialized(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
 
 
 def _dictionary_columns(path: str, kind: pa.DataType, in_list: bool = False) -> Iterator[str]:

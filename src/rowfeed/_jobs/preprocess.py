@@ -12,7 +12,8 @@ from rowfeed._jobs.fingerprints import dataset_fingerprints, fingerprint
 from rowfeed._jobs.folder import Place
 from rowfeed._jobs.job import Job, Receipt, Summary, Task
 from rowfeed._jobs.options import JobOptions
-from rowfeed._jobs.preprocess_parts import SUFFIX, Widening, schema_of, schema_text
+from rowfeed._jobs.parquet_parts import SUFFIX
+from rowfeed._jobs.preprocess_parts import Widening, schema_of, schema_text
 from rowfeed._jobs.preprocess_work import ItemPass, Pass
 from rowfeed._jobs.runner import run_job
 from rowfeed._runtime.arguments import flag, one_of, whole_number
@@ -221,9 +222,7 @@ def _row_job(
     batch_format = one_of("batch_format", batch_format, BATCH_FORMATS)
     dataset = source if isinstance(source, ParquetDataset) else open_dataset(list_inputs(source, output, options))
     columns = dataset.schema.names if columns is None else column_names("columns", columns)
-    keep = dataset.schema.names if keep is True else column_names("keep", keep or [])
-    if not columns:
-        raise ValueError("columns is empty, so fn would get nothing.")
+    keep = dataset.schema.names if keep is True else column_names("keep", keep) if keep else []
     ranges = RowRanges(dataset, list(dict.fromkeys(columns + keep)))
     most_rows = max(1, int(_BYTES_PER_TASK / ranges.row_bytes().max(initial=1)))
     task_size = task_size or _task_size(ranges.rows, most_rows, batch_size)

@@ -16,11 +16,10 @@ import pyarrow.parquet as pq
 
 from rowfeed._errors import JobError, printable
 from rowfeed._jobs.job import Create, Receipt, Result
-from rowfeed._jobs.parquet_parts import ROW_GROUP_BYTES, write_parquet
+from rowfeed._jobs.parquet_parts import ROW_GROUP_BYTES, SUFFIX, serialized, write_parquet
 from rowfeed._jobs.schemas import common_schema, conform
 from rowfeed._storage.files import Store, read_file
 
-SUFFIX = ".parquet"
 _HELD_ROW_GROUPS = 8  # a task's further row groups wait in a temporary file
 
 
@@ -71,13 +70,6 @@ def schema_of(receipts: Sequence[Receipt]) -> pa.Schema:
 
 def schema_text(schema: pa.Schema) -> str:
     return base64.b64encode(schema.serialize()).decode()
-
-
-def serialized(table: pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
 
 
 def _row_groups(tables: Iterable[pa.Table], empty: list[pa.Schema]) -> Iterator[pa.Table]:

@@ -54,7 +54,9 @@ def column_names(argument: str, names: Any) -> list[str]:
     listed = [names] if isinstance(names, str) else names
     if not isinstance(listed, list | tuple) or not all(isinstance(name, str) for name in listed):
         raise TypeError(f"{argument} must be a list of column names, not {names!r}.")
-    return list(dict.fromkeys(listed))
+    if not listed or len(set(listed)) < len(listed):
+        raise ValueError(f"{argument} must name one or more columns, each once, not {names!r}.")
+    return list(listed)
 
 
 class RowRanges:

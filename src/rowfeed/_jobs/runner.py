@@ -111,14 +111,19 @@ class Run:
             total = sum(tasks[number].size for number in mine)
             with closing(self._progress(total, total - sum(call.task.size for call in calls))) as progress:
                 self._execute(calls, progress, most_tasks=len(calls))
-        if self._alone_if_need_be and self._folder:
-            self._execute(self._left_by_others(self._folder, tasks, mine))
+        if self._alone_if_need_be:
+            self._execute(self._left_by_others(tasks, mine))
 
-    def _left_by_others(self, folder: JobFolder, tasks: Sequence[Task], mine: range) -> Iterator[_Call]:
+    def _left_by_others(self, tasks: Sequence[Task], mine: range) -> Iterator[_Call]:
         # Backwards, away from where their owners are working.
         for number in [*reversed(range(mine.start)), *reversed(range(mine.stop, len(tasks)))]:
-            if not folder.is_finished(number, self._digits):
+            if not self._done_by_another(number):
                 yield _Call(number, self._digits, tasks[number])
+
+    def _done_by_another(self, number: int) -> bool:
+        """Only where workers take each other's tasks is it worth a look before each."""
+        shared = self._alone_if_need_be and self._options.num_workers > 1
+        return shared and self._folder is not None and self._folder.is_finished(number, self._digits)
 
     def _run_stream(self, tasks: Iterable[Task], finished_count: int | None) -> None:
         workers, worker_id = self._options.num_workers, self._options.worker_id
@@ -133,7 +138,7 @@ class Run:
                 self._check_input(number, task)
                 if number % workers != worker_id:
                     progress.advance(task.size, {})
-                elif self._skip(number) or finished_count is not None:
+                elif self._skip(number) or finished_count is not None or self._done_by_another(number):
                     progress.skip(task.size)
                 else:
                     yield _Call(number, self._digits, task)
@@ -197,7 +202,8 @@ class Run:
 
     def _start_engine(self, most_tasks: int | None) -> Engine:
         setup = partial(_prepare, self._job.worker, self._folder)
-        self._engine = start_engine(setup, self._options, self._job.on_threads, most_tasks)
+        limit = min(filter(None, [most_tasks, self._job.most_workers]), default=None)
+        self._engine = start_engine(setup, self._options, self._job.on_threads, limit)
         self._resources.callback(self._engine.close)
         self._resources.callback(self._job.cancel)
         return self._engine

@@ -1,0 +1,176 @@
+"""What `reshard` reads: Parquet by ranges of rows, or CSV and JSON Lines as a stream."""
+
+import hashlib
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import pyarrow as pa
+
+from rowfeed._errors import DataError, printable
+from rowfeed._jobs.csv_tables import CsvTables
+from rowfeed._jobs.fingerprints import content_digest
+from rowfeed._jobs.job import Task
+from rowfeed._jobs.jsonl_tables import JsonTables
+from rowfeed._jobs.options import JobOptions
+from rowfeed._jobs.parquet_parts import regrouped
+from rowfeed._jobs.progress import Progress
+from rowfeed._jobs.row_ranges import RowRanges, list_inputs, open_dataset
+from rowfeed._jobs.text_blocks import COMPRESSED
+from rowfeed._jobs.text_options import TextOptions
+from rowfeed._runtime.arguments import suggestion
+from rowfeed._sources.dataset import ParquetDataset
+from rowfeed._sources.job_output import Record
+from rowfeed._storage.files import StoredFile
+from rowfeed._storage.listing import Listing, PathLike, relative_names
+
+FORMATS = ("parquet", "csv", "jsonl")
+_BY_ENDING = {
+    **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
+}
+_BLOCK_BYTES = 4 << 20
+
+
+class Shape(NamedTuple):
+    schema: pa.Schema
+    rows: int
+    bytes: int  # in memory, about
+
+
+class Input(Protocol):
+    identity: Record
+    ranges: RowRanges | None  # where tasks read their own rows
+
+    def measure(self) -> Shape: ...
+
+    def by_rows(self, rows: int) -> Iterable[Task]:
+        """Tasks of this many rows, and at least one."""
+
+    def by_bytes(self, size: int) -> Iterable[Task]: ...
+
+
+def task_rows(ranges: RowRanges | None, task: Task, step: int) -> Iterable[pa.Table]:
+    return ranges.read(task.input["start"], task.input["stop"], step) if ranges else [task.payload]
+
+
+def open_input(
+    source: Any, output: PathLike, form: str | None, columns: list[str] | None, text: TextOptions, options: JobOptions, memory: int
+) -> Input:
+    listings = [] if isinstance(source, ParquetDataset) else list_inputs(source, output, options)
+    form = (form or _format_of(listings)) if listings else "parquet"
+    for_csv = text.given().keys() - {"types", "encoding"}
+    if misplaced := {"parquet": text.given().keys(), "jsonl": for_csv, "csv": ()}[form]:
+        raise ValueError(f"{min(misplaced)} does not apply to the input, whose format is {form}.")
+    if form == "parquet":
+        return _ParquetInput(RowRanges(source if isinstance(source, ParquetDataset) else open_dataset(listings), columns))
+    return _TextInput(listings, form, columns, text, min(_BLOCK_BYTES, memory // 32 + 1), options.progress)
+
+
+class _ParquetInput:
+    def __init__(self, ranges: RowRanges) -> None:
+        self.ranges: RowRanges | None = ranges
+        self._ranges, self.identity = ranges, ranges.identity()
+
+    def measure(self) -> Shape:
+        self._row_bytes = self._ranges.row_bytes()
+        return Shape(self._ranges.schema, self._ranges.rows, int(self._row_bytes @ self._ranges.dataset._group_rows))
+
+    def by_rows(self, rows: int) -> list[Task]:
+        return self._tasks([*range(0, self._ranges.rows or 1, rows), self._ranges.rows])
+
+    def by_bytes(self, size: int) -> list[Task]:
+        return self._tasks(self._ranges.cuts(self._row_bytes, size))
+
+    def _tasks(self, edges: Sequence[int]) -> list[Task]:
+        return [Task({"start": start, "stop": stop}, stop - start) for start, stop in pairwise(edges)]
+
+
+class _TextInput:
+    """Read twice: first for the types, which any row may change, and then for the values."""
+
+    ranges: RowRanges | None = None
+
+    def __init__(
+        self, listings: Sequence[Listing], form: str, columns: list[str] | None, text: TextOptions, block: int, progress: bool
+    ) -> None:
+        self._files = [file for listing in listings for file in _text_files(listing, form)]
+        self._form, self._columns, self._text, self._block, self._progress = form, columns, text, block, progress
+        sizes = list(zip(relative_names(listings, self._files), (file.size for file in self._files), strict=True))
+        names = hashlib.sha256(ascii(sizes).encode()).hexdigest()[:32]
+        self.identity: Record = {"format": form, "files": names, "content": content_digest(self._files)}
+
+    def measure(self) -> Shape:
+        self._tables = (CsvTables if self._form == "csv" else JsonTables)(self._files, self._text, self._block)
+        rows = size = 0
+        with closing(Progress("reshard, finding types", "rows", None, 0, (), self._progress)) as progress:
+            for table in self._tables.survey():
+                # Numbers of one digit take more as int64 than as text.
+                rows, size = rows + len(table), size + sum(max(each.nbytes, 8 * len(each)) for each in table.columns)
+                progress.advance(len(table), {})
+        names = self._tables.names
+        if not names:
+            raise DataError(f"{self._files[0]} is empty: it has no columns.")
+        for name in [*self._text.types, *(self._columns or ())]:
+            if name not in names:
+                raise ValueError(f"There is no column {name!r}.{suggestion(name, names)} The columns are {names[:50]}.")
+        self._schema = self._tables.schema(self._columns)
+        return Shape(self._schema, rows, size)
+
+    def by_rows(self, rows: int) -> Iterator[Task]:
+        return self._tasks(regrouped(self._tables.read(self._schema), rows))
+
+    def by_bytes(self, size: int) -> Iterator[Task]:
+        def joined() -> Iterator[pa.Table]:
+            held, held_bytes = list[pa.Table](), 0
+            for table in self._tables.read(self._schema):
+                if held and held_bytes + table.nbytes > size:
+                    yield pa.concat_tables(held)
+                    held, held_bytes = [], 0
+                held.append(table)
+                held_bytes += table.nbytes
+            if held:
+                yield pa.concat_tables(held)
+
+        return self._tasks(joined())
+
+    def _tasks(self, tables: Iterable[pa.Table]) -> Iterator[Task]:
+        start = 0
+        for table in filter(len, tables):
+            yield Task({"start": start, "stop": start + len(table)}, len(table), table)
+            start += len(table)
+        if not start:
+            yield Task({"start": 0, "stop": 0}, 0, self._schema.empty_table())
+
+
+def _ending(file: StoredFile) -> str:
+    stem, ending = posixpath.splitext(file.path.lower())
+    return posixpath.splitext(stem)[1] if ending in COMPRESSED else ending
+
+
+def _format_of(listings: Sequence[Listing]) -> str:
+    """By the files' names. Beside other data, a .json file is taken to describe it."""
+    found: dict[str, StoredFile] = {}
+    for listing in listings:
+        by_ending = {_ending(file): file for file in listing.files if _ending(file) in _BY_ENDING}
+        if len(by_ending) > 1:
+            by_ending.pop(".json", None)
+        forms = {_BY_ENDING[ending]: file for ending, file in by_ending.items()}
+        found |= {"parquet": forms["parquet"]} if "parquet" in forms else forms
+    if len(found) > 1:
+        first, second, *_ = found.values()
+        raise DataError(f"The input mixes formats, as in {first} and {second}. Choose one with a pattern, such as *.csv.")
+    return next(iter(found), "parquet")
+
+
+def _text_files(listing: Listing, form: str) -> list[StoredFile]:
+    """Those whose names say that they are of this format or, if there are none, say nothing."""
+    by_name = [file for file in listing.files if _BY_ENDING.get(_ending(file)) == form]
+    certain = [file for file in by_name if _ending(file) != ".json"]
+    unnamed = [file for file in listing.files if listing.named or _ending(file) not in (*_BY_ENDING, ".md")]
+    if files := certain or by_name or unnamed:
+        return files
+    raise FileNotFoundError(f"{printable(listing.root)} holds no {form} files.")
