@@ -36,7 +36,9 @@ class JsonTables:
                 raise DataError(f"{block.place()} or below: {error}") from None
             # PyArrow puts the columns with given types first, whether the file has them or not.
             named |= dict.fromkeys(json.JSONDecoder().raw_decode(block.data.lstrip().partition(b"\n")[0].decode())[0])
-            named |= {name: None for name in found.names if name not in given.names or table[name].null_count < len(table)}
+            named |= {
+                name: None for name in found.names if name not in given.names or table[name].null_count < len(table)
+            }
             yield table
         self.names = list(named)
 

@@ -58,7 +58,13 @@ def task_rows(ranges: RowRanges | None, task: Task, step: int) -> Iterable[pa.Ta
 
 
 def open_input(
-    source: Any, output: PathLike, form: str | None, columns: list[str] | None, text: TextOptions, options: JobOptions, memory: int
+    source: Any,
+    output: PathLike,
+    form: str | None,
+    columns: list[str] | None,
+    text: TextOptions,
+    options: JobOptions,
+    memory: int,
 ) -> Input:
     listings = [] if isinstance(source, ParquetDataset) else list_inputs(source, output, options)
     form = (form or _format_of(listings)) if listings else "parquet"
@@ -66,7 +72,9 @@ def open_input(
     if misplaced := {"parquet": text.given().keys(), "jsonl": for_csv, "csv": ()}[form]:
         raise ValueError(f"{min(misplaced)} does not apply to the input, whose format is {form}.")
     if form == "parquet":
-        return _ParquetInput(RowRanges(source if isinstance(source, ParquetDataset) else open_dataset(listings), columns))
+        return _ParquetInput(
+            RowRanges(source if isinstance(source, ParquetDataset) else open_dataset(listings), columns)
+        )
     return _TextInput(listings, form, columns, text, min(_BLOCK_BYTES, memory // 32 + 1), options.progress)
 
 
@@ -95,7 +103,13 @@ class _TextInput:
     ranges: RowRanges | None = None
 
     def __init__(
-        self, listings: Sequence[Listing], form: str, columns: list[str] | None, text: TextOptions, block: int, progress: bool
+        self,
+        listings: Sequence[Listing],
+        form: str,
+        columns: list[str] | None,
+        text: TextOptions,
+        block: int,
+        progress: bool,
     ) -> None:
         self._files = [file for listing in listings for file in _text_files(listing, form)]
         self._form, self._columns, self._text, self._block, self._progress = form, columns, text, block, progress
@@ -162,7 +176,9 @@ def _format_of(listings: Sequence[Listing]) -> str:
         found |= {"parquet": forms["parquet"]} if "parquet" in forms else forms
     if len(found) > 1:
         first, second, *_ = found.values()
-        raise DataError(f"The input mixes formats, as in {first} and {second}. Choose one with a pattern, such as *.csv.")
+        raise DataError(
+            f"The input mixes formats, as in {first} and {second}. Choose one with a pattern, such as *.csv."
+        )
     return next(iter(found), "parquet")
 
 

@@ -143,6 +143,8 @@ def _scatter(ranges: RowRanges | None, step: int, seed: int, buckets: int, task:
     return Result({"rows": task.size})
 
 
-def _gather(write: _Write, chunks: Sequence[StoredFile], files: int, per_file: int, task: Task, create: Create) -> Result:
+def _gather(
+    write: _Write, chunks: Sequence[StoredFile], files: int, per_file: int, task: Task, create: Create
+) -> Result:
     wanted = range(task.input["file"] * per_file, (task.input["file"] + 1) * per_file)
     return write(shuffle.gather(chunks, wanted, files * per_file, write.schema, write.sizes.step_rows), create)

@@ -26,7 +26,9 @@ class TextOptions:
         if self.decimal is not None:
             one_of("decimal", self.decimal, (".", ","))
         delimiter = self.delimiter
-        if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
+        if delimiter is not None and (
+            not isinstance(delimiter, str) or len(delimiter.encode()) != 1 or delimiter in '"\r\n'
+        ):
             raise ValueError(f"delimiter must be one ASCII character, and no quote or line end, not {delimiter!r}.")
         try:
             codecs.getincrementaldecoder(self.encoding or "utf-8")
@@ -53,4 +55,6 @@ def _arrow_type(name: str, kind: Any) -> pa.DataType:
             return kind
         return pa.type_for_alias(kind) if isinstance(kind, str) else pa.from_numpy_dtype(np.dtype(kind))
     except (ValueError, TypeError, pa.ArrowException):
-        raise ValueError(f"The type of {name!r} must be an Arrow type or its name, such as 'float32', not {kind!r}.") from None
+        raise ValueError(
+            f"The type of {name!r} must be an Arrow type or its name, such as 'float32', not {kind!r}."
+        ) from None
