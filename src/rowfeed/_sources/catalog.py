@@ -1,10 +1,10 @@
 """A dataset's columns: matched by name across its files, with Hive partition keys among them."""
 
-import fnmatch
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 import numpy as np
@@ -78,11 +78,14 @@ class Catalog:
         """The column at this path, or else the one that the path names."""
         return self._by_path.get(path) or self.find(".".join(path))
 
-    def matching(self, pattern: str) -> list[SourceColumn]:
-        """The columns that a name or a glob pattern stands for, with structs as their fields."""
-        flat = [] if pattern in self._by_name else self.flattened(self.top_level)
-        matches = [column for column in flat if fnmatch.fnmatchcase(column.name, pattern)]
-        return matches or self.flattened([self.find(pattern)])
+    def matching(self, patterns: Sequence[str] | None) -> list[SourceColumn]:
+        """The columns that names or glob patterns stand for, or else all, with structs as their fields."""
+        flat, result = self.flattened(self.top_level), list[SourceColumn]()
+        for pattern in patterns or ():
+            # A column that really has this name wins over its reading as a pattern.
+            matches = pattern not in self._by_name and [each for each in flat if fnmatchcase(each.name, pattern)]
+            result += matches or self.flattened([self.find(pattern)])
+        return flat if patterns is None else list(dict.fromkeys(result))
 
     def find(self, name: str) -> SourceColumn:
         if name in self._by_name:

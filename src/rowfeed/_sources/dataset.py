@@ -25,8 +25,8 @@ class ParquetDataset:
             A folder may be a Delta table.
         where: Keep the rows for which this `pyarrow.compute` expression is true. They are counted now.
         filesystem: An fsspec or PyArrow filesystem that the paths lie in.
-        storage_options: Credentials and settings for the object store.
-        cache: A folder in which to keep what is fetched from an object store.
+        storage_options: Credentials, endpoint and timeouts for URLs.
+        cache: A folder in which to keep what is fetched, or a folder and its size cap.
     """
 
     def __init__(
@@ -56,10 +56,12 @@ class ParquetDataset:
     @classmethod
     def _of(cls, source: "ParquetDataset | Paths", files: slice = slice(None)) -> "ParquetDataset":
         """The dataset for a source, or for some of a path's files. Columns that are never read may conflict."""
-        if isinstance(source, ParquetDataset):
-            return source
+        return source if isinstance(source, ParquetDataset) else cls._listed(list_paths(source), files)
+
+    @classmethod
+    def _listed(cls, listings: Sequence[Listing], files: slice = slice(None)) -> "ParquetDataset":
         dataset = cls.__new__(cls)
-        dataset._open(list_paths(source), files)
+        dataset._open(listings, files)
         return dataset
 
     def __len__(self) -> int:

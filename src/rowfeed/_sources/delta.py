@@ -3,7 +3,6 @@
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,9 +18,9 @@ from rowfeed._parquet.index import Index
 from rowfeed._parquet.schema import FileSchema
 from rowfeed._sources import bitmaps
 from rowfeed._sources.catalog import Declaration
+from rowfeed._storage.background import in_parallel
 from rowfeed._storage.files import Store, StoredFile, read_file
 from rowfeed._storage.listing import Listing, natural_order
-from rowfeed._storage.local import LocalStore
 
 LOG = "_delta_log"
 
@@ -57,9 +56,9 @@ class DeltaFiles:
     def __bool__(self) -> bool:
         return bool(self._by_root)
 
-    def add(self, store: Store, listing: Listing, roots: Sequence[str]) -> list[StoredFile]:
+    def add(self, listing: Listing, roots: Sequence[str]) -> list[StoredFile]:
         """The listing's files, without those in these tables that are not live."""
-        listed = {file.path: file for file in listing.files}
+        store, listed = listing.files[0].store, {file.path: file for file in listing.files}
         files = [file for file in listing.files if not file.path.startswith(tuple(f"{root}/" for root in roots))]
         for root in roots:
             if root not in self._by_root:
@@ -197,7 +196,7 @@ def _readable_log(store: Store, root: str) -> Iterator[str]:
     A copy lets any store serve a table, with its own credentials and retries. deltalake also
     misreads a local path that has a percent sign.
     """
-    if isinstance(store, LocalStore) and "%" not in root:
+    if store.is_local and "%" not in root:
         yield root
         return
     files = {file.path[len(root) + 1 :]: file for file in store.walk(root)}
@@ -212,6 +211,5 @@ def _readable_log(store: Store, root: str) -> Iterator[str]:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(read_file(files[name]))
 
-        with ThreadPoolExecutor(16, thread_name_prefix="rowfeed-delta") as pool:
-            list(pool.map(copy, needed))
+        in_parallel(copy, needed)
         yield folder

@@ -3,12 +3,12 @@
 import posixpath
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
 from rowfeed._errors import DataError, printable, warn
 from rowfeed._parquet.footer import Footer, FooterReader, NotParquet
+from rowfeed._storage.background import in_parallel
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing
 
@@ -75,8 +75,7 @@ def _read_all(read: Callable[[StoredFile], Result], files: Sequence[StoredFile])
     # Local footers are mostly Python's work, which threads only slow down.
     if all(file.store.is_local for file in files):
         return [read(file) for file in files]
-    with ThreadPoolExecutor(32, thread_name_prefix="rowfeed-footers") as pool:
-        return list(pool.map(read, files))
+    return in_parallel(read, files)
 
 
 def _check_the_rest(listing: Listing, has_data: bool) -> None:

@@ -18,7 +18,7 @@ from rowfeed._parquet.bounds import bounds_array, read_bounds
 from rowfeed._parquet.schema import ColumnPath
 from rowfeed._sources.catalog import SourceColumn
 from rowfeed._sources.expressions import COMPARISONS, Call, Node, Reference, evaluate, rebuild, references
-from rowfeed._sources.scan import in_parallel
+from rowfeed._sources.scan import map_reads
 from rowfeed._sources.table import FileTable
 
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
@@ -60,7 +60,7 @@ class Pruner:
     def _read_bounds(self, files: list[int]) -> None:
         kinds = {column.path: column.type for column in self._columns.values() if column.by_file is None}
         found: dict[ColumnPath, Array] = {}
-        results = in_parallel(self._table, lambda file: read_bounds(self._index, file, kinds), files)
+        results = map_reads(self._table, lambda file: read_bounds(self._index, file, kinds), files)
         for file, by_path in zip(files, results, strict=True):
             first = int(np.searchsorted(self._index.file, file))
             for path, bounds in by_path.items():

@@ -1,7 +1,7 @@
 """Passes over a few columns, outside a loader: to count rows, and to summarize them."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import TypeVar
@@ -14,6 +14,7 @@ from rowfeed._parquet import types
 from rowfeed._runtime.cores import share_of_cores
 from rowfeed._sources.catalog import SourceColumn
 from rowfeed._sources.table import ColumnReader, FileTable
+from rowfeed._storage.background import in_parallel
 
 Result = TypeVar("Result")
 
@@ -22,10 +23,14 @@ _MOST_THREADS = 16
 _DECODED_BYTES = 1 << 24
 
 
-def in_parallel(table: FileTable, task: Callable[[int], Result], numbers: Iterable[int]) -> Iterator[Result]:
+def map_reads(table: FileTable, task: Callable[[int], Result], numbers: Sequence[int]) -> Iterator[Result]:
     """The results of a task that reads the table's files, in order. Only a few are held at a time."""
-    is_local = all(file.store.is_local for file in table.index.files)
-    threads = min(share_of_cores(), _MOST_THREADS) if is_local else _MOST_THREADS
+    if not all(file.store.is_local for file in table.index.files):
+        # Ctrl-C must not wait for a request that has stalled, as a pool's shutdown would.
+        for start in range(0, len(numbers), 2 * _MOST_THREADS):
+            yield from in_parallel(task, numbers[start : start + 2 * _MOST_THREADS])
+        return
+    threads = min(share_of_cores(), _MOST_THREADS)
     pool, running = ThreadPoolExecutor(threads, thread_name_prefix="rowfeed-scan"), deque[Future[Result]]()
     try:
         for number in numbers:

@@ -19,7 +19,7 @@ from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
 from rowfeed._sources.bitmaps import Bitmap
 from rowfeed._sources.rules import NotDeleted, Rule, Split, Where
-from rowfeed._sources.scan import in_parallel
+from rowfeed._sources.scan import map_reads
 from rowfeed._sources.table import ColumnReader, FileTable
 
 _KEPT_BYTES = 4 << 20
@@ -94,7 +94,7 @@ class Selection:
         narrowed = Selection(self.table, counts, (*self._rules, rule), self.steps)
         bitmap_of, checksums = narrowed._bitmap, np.zeros(len(counts), "<u4")
         undecided = np.flatnonzero((counts > 0) & ~rule.keeps_all).tolist()
-        for group, bitmap in zip(undecided, in_parallel(self.table, bitmap_of, undecided), strict=True):
+        for group, bitmap in zip(undecided, map_reads(self.table, bitmap_of, undecided), strict=True):
             if 0 < bitmap.ones < counts[group]:
                 checksums[group] = zlib.crc32(bitmap.bits.data)
             counts[group] = bitmap.ones

@@ -14,7 +14,7 @@ from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._sources import bitmaps
 from rowfeed._sources.catalog import SourceColumn, usable
-from rowfeed._sources.scan import computable, in_parallel, scan
+from rowfeed._sources.scan import computable, map_reads, scan
 from rowfeed._sources.selection import Selection
 from rowfeed._sources.table import ColumnReader
 from rowfeed._sources.value_hashes import can_hash
@@ -38,15 +38,12 @@ class Description(dict[str, dict[str, Any]]):
 
 
 def describe(selection: Selection, columns: str | Iterable[str] | None) -> Description:
-    catalog, reader = selection.table.catalog, ColumnReader(selection.table)
     patterns = [columns] if isinstance(columns, str) or not isinstance(columns, Iterable) else list(columns)
-    if columns is None:
-        chosen = catalog.flattened(catalog.top_level)
-    elif all(isinstance(pattern, str) for pattern in patterns):
-        chosen = list(dict.fromkeys(column for pattern in patterns for column in catalog.matching(str(pattern))))
-    else:
+    names = [pattern for pattern in patterns if isinstance(pattern, str)]
+    if columns is not None and len(names) < len(patterns):
         raise TypeError(f"describe takes a name, a pattern such as 'x*', or a list of them, not {columns!r}.")
-    chosen = [usable(column, absent_is_null=True) for column in chosen]
+    found = selection.table.catalog.matching(None if columns is None else names)
+    chosen, reader = [usable(column, absent_is_null=True) for column in found], ColumnReader(selection.table)
     totals = [_Summary() for _ in chosen]
 
     def summarize(group: int) -> list[_Summary]:
@@ -60,7 +57,7 @@ def describe(selection: Selection, columns: str | Iterable[str] | None) -> Descr
         return summaries
 
     # Merged in the files' order, so that every rank gets the same last digit.
-    for summaries in in_parallel(selection.table, summarize, np.flatnonzero(selection.group_rows).tolist()):
+    for summaries in map_reads(selection.table, summarize, np.flatnonzero(selection.group_rows).tolist()):
         for total, summary in zip(totals, summaries, strict=True):
             total.merge(summary)
     return Description({column.name: total.report() for column, total in zip(chosen, totals, strict=True)})
@@ -79,7 +76,7 @@ def vocabulary(selection: Selection, name: str, min_count: int, max_size: int | 
     def count(group: int) -> list[pa.Table]:
         return _merged(map(_value_counts, _selected_values(selection, reader, group, column)))
 
-    by_group = in_parallel(selection.table, count, np.flatnonzero(selection.group_rows).tolist())
+    by_group = map_reads(selection.table, count, np.flatnonzero(selection.group_rows).tolist())
     for counts in _merged(table for tables in by_group for table in tables):
         counts = counts.filter(pc.greater_equal(counts["count"], min_count))
         if max_size is not None:

@@ -4,10 +4,10 @@ Their folders also hold files that are deleted, replaced or not committed, so re
 Parquet gives wrong rows without any sign of it.
 """
 
-import functools
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from rowfeed._errors import DataError, printable, warn
@@ -15,96 +15,101 @@ from rowfeed._sources.delta import LOG, DeltaFiles
 from rowfeed._storage.files import Store
 from rowfeed._storage.listing import Listing
 
+# The hidden folder at a table's root. Delta comes first, since a table may be published in other formats too.
+_MARKERS = {"Delta": LOG, "Hudi": ".hoodie"}
 _ICEBERG_METADATA = re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$")
+_OTHER_READERS = {"Iceberg": "PyIceberg", "Hudi": "hudi-rs"}
 _STALE_ROWS = "rows that were deleted or replaced"
 
 
 def live_files(listings: Sequence[Listing]) -> tuple[list[Listing], DeltaFiles]:
     """The listings without the files that a table's log has dropped, and what the logs say of the rest."""
-    delta, result, inside = DeltaFiles(), list[Listing](), list[tuple[str, str]]()
-    enclosing = functools.cache(_enclosing_table)
+    delta, result = DeltaFiles(), list[Listing]()
     for listing in listings:
-        if not (files := [*listing.files, *listing.hidden]):
-            result.append(listing)
-            continue
-        store = files[0].store
-        if listing.named:
-            # Whoever names a file means that very file, and may have had its name from the log.
-            table = enclosing(store, listing.root)
-            inside += [table] if table else []
-        elif tables := _tables(store, listing, enclosing):
-            for kind, root in tables:
+        if listing.files and not listing.named and (tables := _tables(listing)):
+            for root, kind in tables.items():
                 if kind != "Delta":
-                    raise _refusal(kind, root)
-            listing = replace(listing, files=delta.add(store, listing, [root for _, root in tables]))
+                    raise DataError(
+                        f"{printable(root)} belongs to an Apache {kind} table, which rowfeed does not read: its files "
+                        f"also hold {_STALE_ROWS}. Export the table to plain Parquet with Spark or "
+                        f"{_OTHER_READERS[kind]}, and give that folder."
+                    )
+            listing = replace(listing, files=delta.add(listing, list(tables)))
         result.append(listing)
-    for kind, root in inside[:1]:
-        warn(
-            f"Files of the {kind} table {printable(root)} are read as they lie, so they may hold {_STALE_ROWS}."
-            + (" For the table's rows, give its folder." if kind == "Delta" else "")
-        )
+    _warn_of_named_files(listings)
     return result, delta
 
 
-def _tables(
-    store: Store, listing: Listing, enclosing: Callable[[Store, str], tuple[str, str] | None]
-) -> list[tuple[str, str]]:
-    """The kind and root of each table that the listing's files lie in, or that it is a folder of."""
-    kinds: dict[str, str] = {}
-    for file in listing.files:
-        if found := _ICEBERG_METADATA.search(file.path):
-            kinds[file.path[: found.start()]] = "Iceberg"
-    # Delta comes last, since a table may be published in the other formats too.
-    for marker, kind in (("/.hoodie/", "Hudi"), (f"/{LOG}/", "Delta")):
-        for file in listing.hidden:
-            root, has_marker, _ = file.path.partition(marker)
-            if has_marker and "/_" not in root[len(listing.root) :] and "/." not in root[len(listing.root) :]:
-                kinds[root] = kind
-    folders = {posixpath.dirname(file.path) for file in listing.files}
-    for folder in {listing.root, *(top for top in map(_above_partitions, folders) if top.endswith("/data"))}:
-        if not any(f"{folder}/".startswith(f"{root}/") for root in kinds) and (table := enclosing(store, folder)):
-            kinds[table[1]] = table[0]
-    for file in listing.hidden:
-        # Hudi marks each partition, whatever its folders are called.
-        folder, name = posixpath.split(file.path)
-        if name.startswith(".hoodie_partition_metadata") and not any(folder.startswith(root) for root in kinds):
-            kinds[folder] = "Hudi"
-    # A pattern may leave a table out altogether.
-    return [
-        (kind, root)
-        for root, kind in sorted(kinds.items())
-        if f"{listing.root}/".startswith(f"{root}/") or any(f"{folder}/".startswith(f"{root}/") for folder in folders)
-    ]
+def _warn_of_named_files(listings: Sequence[Listing]) -> None:
+    """Whoever names a file means that very file, and may have its name from the log. It is not worth a request."""
+    stores = {listing.root: listing.files[0].store for listing in listings if listing.named}
+    for folder, store in stores.items():
+        if store.is_local and (table := _marked_table(store, _ancestry(folder)) or _iceberg_table(store, folder)):
+            root, kind = table.popitem()
+            repair = " For the table's rows, give its folder." if kind == "Delta" else ""
+            warn(f"Files of the {kind} table {printable(root)} are read as they lie, with any {_STALE_ROWS}.{repair}")
+            return
 
 
-def _above_partitions(folder: str) -> str:
-    while "=" in posixpath.basename(folder):
-        folder = posixpath.dirname(folder)
-    return folder
+def _tables(listing: Listing) -> dict[str, str]:
+    """By its root, the kind of each table that some of the listing's files lie in."""
+    store, folders = listing.files[0].store, {posixpath.dirname(file.path) for file in listing.files}
+    tables: dict[str, str] = {}
+
+    def add(found: dict[str, str]) -> None:
+        for root, kind in found.items():
+            # A pattern may leave a table out altogether.
+            if not any(_is_in(root, known) for known in tables) and any(_is_in(folder, root) for folder in folders):
+                tables[root] = kind
+
+    for kind, marker in _MARKERS.items():
+        add({file.path.partition(f"/{marker}/")[0]: kind for file in listing.hidden if f"/{marker}/" in file.path})
+    if listing.root not in tables:
+        add(_marked_table(store, _ancestry(listing.root)[1:]))
+    # Hudi marks each partition, whatever its folders are called.
+    marks = [file.path for file in listing.hidden if "/.hoodie_partition_metadata" in file.path]
+    add(dict.fromkeys(map(posixpath.dirname, marks), "Hudi"))
+    add({found.string[: found.start()]: "Iceberg" for found in _iceberg_metadata(file.path for file in listing.files)})
+    for folder in sorted({_ancestry(folder)[-1] for folder in folders}):
+        if not any(_is_in(folder, root) for root in tables):
+            add(_iceberg_table(store, folder))
+    return tables
 
 
-def _enclosing_table(store: Store, folder: str) -> tuple[str, str] | None:
-    """The table that has this folder as its root, or as a folder of its data."""
-    top = _above_partitions(folder)
-    try:
-        for root in dict.fromkeys([top, folder]):
-            if store.is_folder(f"{root}/{LOG}"):
-                return "Delta", root
-        if store.is_folder(f"{top}/.hoodie"):
-            return "Hudi", top
-        root, name = posixpath.split(top)
-        if name == "data" and store.is_folder(f"{root}/metadata"):
-            is_iceberg = any(_ICEBERG_METADATA.search(file.path) for file in store.walk(f"{root}/metadata"))
-            return ("Iceberg", root) if is_iceberg else None
-    except PermissionError:
-        # The right to read some files need not extend to the folders around them.
-        pass
-    return None
+def _is_in(folder: str, root: str) -> bool:
+    return f"{folder}/".startswith(f"{root}/")
 
 
-def _refusal(kind: str, root: str) -> DataError:
-    reader = {"Iceberg": "PyIceberg", "Hudi": "hudi-rs"}[kind]
-    return DataError(
-        f"{printable(root)} belongs to an Apache {kind} table, which rowfeed does not read: its files also hold "
-        f"{_STALE_ROWS}. Export the table to plain Parquet with Spark or {reader}, and give that folder."
-    )
+def _ancestry(folder: str) -> list[str]:
+    """The folder and those above it, up to the first that is not named key=value."""
+    folders = [folder]
+    while "=" in posixpath.basename(folders[-1]):
+        folders.append(posixpath.dirname(folders[-1]))
+    return folders
+
+
+def _marked_table(store: Store, folders: Sequence[str]) -> dict[str, str]:
+    for folder in folders:
+        for kind, marker in _MARKERS.items():
+            if _has_folder(store, posixpath.join(folder, marker)):
+                return {folder: kind}
+    return {}
+
+
+def _iceberg_table(store: Store, folder: str) -> dict[str, str]:
+    """The table whose folder `data` this is, or lies in."""
+    root, name = posixpath.split(_ancestry(folder)[-1])
+    if name == "data" and not root.endswith(":") and _has_folder(store, metadata := posixpath.join(root, "metadata")):
+        return {root: "Iceberg" for _ in _iceberg_metadata(file.path for file in store.walk(metadata))}
+    return {}
+
+
+def _iceberg_metadata(paths: Iterator[str]) -> Iterator[re.Match[str]]:
+    return filter(None, map(_ICEBERG_METADATA.search, paths))
+
+
+def _has_folder(store: Store, path: str) -> bool:
+    # The right to read a folder need not extend to those around it.
+    with suppress(PermissionError):
+        return store.is_folder(path)
+    return False

@@ -1,0 +1,137 @@
+"""`rowfeed inspect`: what a dataset holds, and what a loader would make of it."""
+
+import argparse
+from collections.abc import Iterator
+
+import numpy as np
+
+from rowfeed._cli import advice
+from rowfeed._cli.source_flags import Report, add_source_flags, aligned, counted, open_source, show
+from rowfeed._columns.fields import Block
+from rowfeed._columns.resolve import Wishes, resolve
+from rowfeed._kernels.tables import Array
+from rowfeed._parquet import codecs
+from rowfeed._parquet.index import Index
+from rowfeed._runtime.arguments import size_text
+from rowfeed._sources.catalog import SourceColumn, usable
+from rowfeed._sources.table import FileTable
+
+add_arguments = add_source_flags
+
+
+def run(options: argparse.Namespace) -> int:
+    dataset, names = open_source(options)
+    table, index = dataset._table, dataset._table.index
+    columns = [usable(table.catalog.find(name), absent_is_null=True) for name in names]
+    filled = index.rows > 0
+    sizes, used_codecs = np.zeros(len(filled), np.int64), set[int]()
+    entries = []
+    for column in columns:
+        chunks = _leaf_chunks(index, column, filled)
+        sizes += chunks["raw_size"].sum(axis=1)
+        used_codecs.update(np.unique(chunks["codec"][chunks["size"] > 0]).tolist())
+        entries.append(_column_entry(table, column, filled) | {"bytes": int(chunks["size"].sum())})
+    report = {
+        "rows": len(dataset),
+        "deleted_rows": table.rows - len(dataset),
+        "files": len(index.files),
+        "bytes": sum(file.size for file in index.files),
+        "compression": [_codec_name(codec) for codec in sorted(used_codecs)],
+        "row_groups": len(index.rows),
+        "row_group_rows": _spread(index.rows[filled]),
+        "row_group_bytes": _spread(sizes[filled]),
+        "columns": entries,
+    }
+    report["advice"] = [
+        *advice.on_layout(report, int(filled.sum())),
+        *advice.on_columns(entries, columns),
+        *advice.on_order(table, columns),
+    ]
+    show(report, options, _lines)
+    return 0
+
+
+def _leaf_chunks(index: Index, column: SourceColumn, filled: Array) -> Array:
+    """[groups, leaves], which are zero where a row group has no rows or lacks the leaf."""
+    leaves = [len(schema.nodes[column.path].leaves) for schema in index.schemas if column.path in schema.nodes]
+    first = index.chunks(column.path)
+    chunks = np.zeros((len(filled), max([1, *leaves])), first.dtype)
+    chunks[filled, 0] = first[filled]
+    for group in np.flatnonzero(filled).tolist() if chunks.shape[1] > 1 else ():
+        found = index.chunks_in(group, column.path)
+        chunks[group, : len(found)] = found
+    return chunks
+
+
+def _column_entry(table: FileTable, column: SourceColumn, filled: Array) -> Report:
+    nulls = table.null_counts(column)[filled]
+    entry = {
+        "name": column.name,
+        "type": str(column.type),
+        "partition_key": column.by_file is not None,
+        "nulls": None if np.any(nulls < 0) else int(nulls.sum()),
+        "tensors": {},
+        "decoder": None,
+        "reasons": [],
+        "problem": column.absence,
+    }
+    if column.absence:
+        return entry
+    try:
+        program = resolve(table, [column.name], Wishes())
+    except ValueError as error:
+        return entry | {"problem": str(error)}
+    decoder, reasons = _decoder(program.blocks[0], filled) if column.by_file is None else ("partition", [])
+    return entry | {
+        "tensors": {name: str(key) for name, key in program.keys.items()},
+        "decoder": decoder,
+        "reasons": reasons,
+    }
+
+
+def _decoder(block: Block, filled: Array) -> tuple[str, list[str]]:
+    refused = np.flatnonzero(filled & ~block.direct.possible[:, 0]).tolist()
+    reasons = sorted({block.direct.refusal(group, 0) for group in refused})
+    return "direct" if not refused else "pyarrow" if len(refused) == filled.sum() else "mixed", reasons
+
+
+def _codec_name(codec: int) -> str:
+    return (
+        "none" if codec == codecs.UNCOMPRESSED else codecs.NAMES[codec] if 0 < codec < len(codecs.NAMES) else "unknown"
+    )
+
+
+def _spread(values: Array) -> dict[str, int]:
+    ends = np.percentile(values, [0, 50, 100], method="lower").tolist() if len(values) else [0, 0, 0]
+    return dict(zip(("min", "median", "max"), ends, strict=True))
+
+
+def _lines(report: Report) -> Iterator[str]:
+    deleted = f" (and {report['deleted_rows']:,} deleted)" if report["deleted_rows"] else ""
+    yield (
+        f"{counted(report['rows'], 'row')}{deleted} in {counted(report['files'], 'file')}, "
+        f"{size_text(report['bytes'])}, compression: {', '.join(report['compression']) or 'none'}"
+    )
+    rows, sizes = report["row_group_rows"], report["row_group_bytes"]
+    yield (
+        f"{counted(report['row_groups'], 'row group')} of {rows['min']:,} to {rows['max']:,} rows "
+        f"(median {rows['median']:,}), up to {size_text(sizes['max'])} uncompressed"
+    )
+    yield ""
+    yield from aligned([("column", "type", "nulls", "size", "becomes", "decoder"), *map(_cells, report["columns"])])
+    if report["advice"]:
+        yield from ("", "Advice:")
+        yield from (f"- {entry['text']}" for entry in report["advice"])
+
+
+def _cells(entry: Report) -> tuple[str, ...]:
+    tensors = [text if key == entry["name"] else f"{key}: {text}" for key, text in entry["tensors"].items()]
+    reasons = f" ({'; '.join(entry['reasons'])})" if entry["reasons"] else ""
+    return (
+        entry["name"],
+        entry["type"],
+        "?" if entry["nulls"] is None else f"{entry['nulls']:,}",
+        size_text(entry["bytes"]),
+        " + ".join(tensors) or "see advice",
+        (entry["decoder"] or "") + reasons,
+    )

@@ -1,0 +1,44 @@
+"""What the commands that look at a dataset share: their flags, and how they print."""
+
+import argparse
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from rowfeed._cli.job_flags import _json_object as json_object
+from rowfeed._errors import printable
+from rowfeed._sources.dataset import ParquetDataset
+from rowfeed._storage.listing import list_paths
+
+Report = dict[str, Any]
+
+
+def add_source_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a Parquet file, folder, glob pattern or URL")
+    parser.add_argument("--columns", nargs="+", metavar="NAME", help="names or glob patterns (default: all)")
+    parser.add_argument("--storage-options", type=json_object, metavar="JSON", help="settings of an object store")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def open_source(options: argparse.Namespace) -> tuple[ParquetDataset, list[str]]:
+    """The dataset, and the names of the chosen columns. Like a loader, it minds no conflict in the others."""
+    dataset = ParquetDataset._listed(list_paths(options.paths, storage_options=options.storage_options))
+    return dataset, [column.name for column in dataset._table.catalog.matching(options.columns)]
+
+
+def show(report: Report, options: argparse.Namespace, lines: Callable[[Report], Iterable[str]]) -> None:
+    if options.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(*map(printable, lines(report)), sep="\n")
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines of a table. One long cell does not widen its whole column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(len(cell) for cell in column if len(cell) <= 48) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
