@@ -13,15 +13,22 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
-Task = Callable[[], None]
+Task = Callable[[], "Later | None"]
 
 # How long to wait for a task that is still running. Ours take milliseconds; a user's may be stuck.
 _PATIENCE_SECONDS = 3.0
 
 _pools: "weakref.WeakSet[ThreadPool]" = weakref.WeakSet()
+
+
+class Later(NamedTuple):
+    """What a staged task returns to go on with `task` once `ready` is done. It holds no thread meanwhile."""
+
+    ready: Future[None]
+    task: Task
 
 
 class ThreadPool:
@@ -133,9 +140,18 @@ class _Stages:
             return
         self._running = len(tasks)
         for task in tasks:
-            self._pool.submit(task, self._priority).add_done_callback(self._count)
+            self._start(task)
 
-    def _count(self, task: Future[None]) -> None:
+    def _start(self, task: Task) -> None:
+        self._pool.submit(task, self._priority).add_done_callback(self._count)
+
+    def _count(self, task: Future[Later | None]) -> None:
+        if not task.exception() and (later := task.result()):
+            if not self._pool.size:
+                # With no threads, only the caller may touch the queue.
+                later.ready.exception()
+            later.ready.add_done_callback(lambda _: self._start(later.task))
+            return
         with self._lock:
             self._error = self._error or task.exception()
             self._running -= 1
