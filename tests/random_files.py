@@ -59,6 +59,15 @@ def column(rng, rows):
     return pa.ListArray.from_arrays(offsets, elements, pa.list_(element), mask=pa.array(absent)), nullable
 
 
+def encoding(rng, field):
+    """The field's path in the file, and an encoding that suits it."""
+    is_list = pa.types.is_list(field.type)
+    kind, choices = field.type.value_type if is_list else field.type, ["PLAIN"]
+    if kind in NUMBERS[1:]:
+        choices += ["BYTE_STREAM_SPLIT"] + ["DELTA_BINARY_PACKED"] * (not pa.types.is_floating(kind))
+    return field.name + ".list.element" * is_list, pick(rng, choices)
+
+
 def random_file(path, seed, columns=6, **options):
     rng = np.random.default_rng(seed)
     rows = pick(rng, [1, 7, 64, 300, 1100])
@@ -77,4 +86,6 @@ def random_file(path, seed, columns=6, **options):
         "write_page_checksum": bool(rng.random() < 0.3),
         "write_page_index": bool(rng.random() < 0.3),
     }
+    if not chosen["use_dictionary"]:
+        chosen["column_encoding"] = dict(encoding(rng, field) for field in schema)
     return write(path, pa.table([array for array, _ in made], schema=schema), **chosen | options)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from random_files import CODECS, pick, random_file
@@ -93,12 +94,6 @@ def test_dictionary_indices_of_every_width(tmp_path, bits, dtype):
         ([1, None, 3], {"compression": "brotli"}, "brotli compression"),
         ([[1], None, [], [None, 4]], {"compression": "brotli"}, "brotli compression"),
         (["a", None], {"column_encoding": "DELTA_BYTE_ARRAY", "use_dictionary": False}, "DELTA_BYTE_ARRAY encoding"),
-        (
-            [1, None],
-            {"column_encoding": "DELTA_BINARY_PACKED", "use_dictionary": False},
-            "DELTA_BINARY_PACKED encoding",
-        ),
-        ([0.5, None], {"column_encoding": "BYTE_STREAM_SPLIT", "use_dictionary": False}, "BYTE_STREAM_SPLIT encoding"),
     ],
 )
 def test_anything_else_falls_back_and_says_why(tmp_path, values, options, reason):
@@ -142,3 +137,34 @@ def test_empty_pages_are_passed_over(tmp_path):
     rows = [[1, 2, 3], [], [4], [5, 6]]
     path = write(tmp_path / "data.parquet", {"x": rows}, data_page_size=1, write_batch_size=5, row_group_size=1)
     assert [row for batch in loader(path, 3) for row in rows_of(batch, "x")] == rows
+
+
+@pytest.mark.parametrize("bits", [0, 1, 7, 31, 32, 57, 58, 63, 64])
+def test_deltas_of_every_width(tmp_path, bits):
+    steps = np.random.default_rng(bits).integers(0, 1 << bits, 1000, dtype="uint64").cumsum()
+    columns = {"long": steps.view("int64"), "short": steps.astype("uint32")}
+    path = write(tmp_path / "data.parquet", columns, column_encoding="DELTA_BINARY_PACKED", use_dictionary=False)
+    assert_reads_as_pyarrow(path, "direct", world_size=3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_both_decoders_give_the_same_category_ids(tmp_path, monkeypatch, seed):
+    path = random_file(tmp_path / "data.parquet", seed, columns=12, use_dictionary=seed % 3 > 0, column_encoding=None)
+    columns = {}
+    for name, array in zip(pq.read_schema(path).names, pq.read_table(path).columns, strict=True):
+        values = pc.list_flatten(array) if pa.types.is_list(array.type) else array
+        if pa.types.is_integer(values.type) or values.type in (pa.string(), pa.binary()):
+            half = values.drop_null().unique()[::2]
+            columns[name] = rf.Category(name, vocabulary=half if seed % 4 else None, buckets=None if seed % 2 else 99)
+
+    def read(decoder):
+        options = {"columns": columns, "shuffle": True, "rank": 1, "world_size": 2, "tail": "pad"}
+        batches = loader(path, 100, **options)
+        found = [{key: values.tolist() for key, values in batch.items()} for batch in batches]
+        other = "pyarrow" if decoder == "direct" else "direct"
+        assert not any(counts[other] for counts in batches.stats()["decoders"].values())
+        return found
+
+    direct = read("direct")
+    monkeypatch.setattr(codecs, "DIRECT", ())
+    assert direct == read("pyarrow")

@@ -9,7 +9,7 @@ from rowfeed._columns import arrow_values
 from rowfeed._columns.specs import Category
 from rowfeed._errors import DataError
 from rowfeed._kernels.hashes import find_hashes, index_hashes
-from rowfeed._kernels.tables import Array
+from rowfeed._kernels.tables import Array, address_of
 from rowfeed._parquet import types
 from rowfeed._sources.value_hashes import can_hash, hash_values
 
@@ -29,6 +29,17 @@ class CategoryIds:
         self._table = np.full(1 << (2 * len(self._vocabulary)).bit_length(), -1, np.int32)
         index_hashes(self._hashes, self._table)
         self.dtype = np.dtype(np.int32 if len(self._vocabulary) + self._buckets < (1 << 31) - 1 else np.int64)
+        # With unknown="error", only the rows in use may be refused, which the direct decoder cannot tell.
+        is_plain = types.is_text(kind) or pa.types.is_integer(kind)
+        self._id_table = self._describe() if is_plain and not self._strict else np.empty(0)
+        self.id_table = address_of(self._id_table)
+
+    def _describe(self) -> Array:
+        """The fields that `_kernels.hashes` names, in its order."""
+        is_text = types.is_text(self._vocabulary.type)
+        edges, text = (buffer.address if is_text and buffer else 0 for buffer in self._vocabulary.buffers()[-2:])
+        slots = address_of(self._hashes), address_of(self._table), len(self._table) - 1
+        return np.array([*slots, edges, text, len(self._vocabulary), self._buckets], np.int64)
 
     def __call__(self, array: pa.Array) -> pa.Array:
         if types.is_list(array.type):

@@ -28,8 +28,10 @@ class Field:
     null_bits: int = 0  # what stands in for a null
     nulls_allowed: bool = True
     presence: bool = False  # a byte beside each value says whether it is there
-    # Makes this field's values from the column's, which only PyArrow can then read.
+    # Makes this field's values from the column's. Only PyArrow can then read it, unless the direct
+    # decoder gets the same from a category's table at this address.
     prepare: Callable[[pa.Array], pa.Array] | None = None
+    id_table: int = 0
 
     @property
     def name(self) -> str:
@@ -70,11 +72,19 @@ def _request(field: Field) -> Request:
     column, refusal = field.column, None
     if column is None or column.by_file is not None:
         refusal = "it is not stored in the files"
-    elif field.prepare or field.form == OBJECT:
+    elif (field.prepare and not field.id_table) or field.form == OBJECT:
         refusal = f"its values, {column.type}, must be converted"
     kind = column.type if column else pa.int64()
     kind = types.plain(kind.value_type if types.is_list(kind) else kind)
-    null_bits = -1 if field.form == TEXT else field.null_bits
+    # A category's null is the id 0, whatever the field's rule.
+    null_bits = -1 if field.form == TEXT else 0 if field.id_table else field.null_bits
     return Request(
-        column.path if column else (), kind, field.dtype, field.form == LIST, null_bits, field.nulls_allowed, refusal
+        column.path if column else (),
+        kind,
+        field.dtype,
+        field.form == LIST,
+        null_bits,
+        field.nulls_allowed or bool(field.id_table),
+        refusal,
+        field.id_table,
     )

@@ -96,10 +96,7 @@ class Valid:
     """False for the rows that pad the tail."""
 
     def batches(self, gathered: Gathered) -> Sequence[Any]:
-        real = np.repeat(
-            [segment.window is not None for segment in gathered.segments],
-            [segment.stop - segment.start for segment in gathered.segments],
-        )
+        real = real_rows(gathered)
         return [real[start:stop] for start, stop in pairwise(gathered.bounds)]
 
     def __str__(self) -> str:
@@ -123,9 +120,15 @@ class ArrowKey:
         return self.description
 
 
+def real_rows(gathered: Gathered) -> Array:
+    """[rows] of bool: false for those that pad the tail."""
+    sizes = [segment.stop - segment.start for segment in gathered.segments]
+    return np.repeat([segment.window is not None for segment in gathered.segments], sizes)
+
+
 def text_array(data: int, marks: int, kind: pa.DataType, fill: Any, gathered: Gathered) -> pa.Array:
     """Strings or bytes. Rows of padding are empty, not null, which suits transforms."""
-    starts, valid = _starts(gathered, data), gathered.buffers[marks] | ~np.concatenate(Valid().batches(gathered))
+    starts, valid = _starts(gathered, data), gathered.buffers[marks] | ~real_rows(gathered)
     buffers = [_validity(valid), pa.py_buffer(starts), pa.py_buffer(gathered.buffers[data])]
     large = pa.large_string() if types.is_string(types.plain(kind)) else pa.large_binary()
     array = pa.Array.from_buffers(large, len(valid), buffers)

@@ -27,6 +27,7 @@ class Numbers:
     nullable: bool = False  # by its schema
     may_have_nulls: bool = False  # by its footers
     prepare: Callable[[pa.Array], pa.Array] | None = None
+    id_table: int = 0
 
     @property
     def name(self) -> str:
@@ -57,7 +58,7 @@ def null_rule(source: Numbers, dtype: Dtype, fill: Any, masked: bool) -> NullRul
         value = math.nan if dtype.kind == "f" else None
     # If the window's type has the value, the decoder writes it, and the gather has nothing to do.
     stands_in = value is not None and holds(source.stored, value)
-    presence = has_nulls and (masked or not stands_in)
+    presence = has_nulls and (masked or not stands_in) and not source.id_table
     field = Field(
         source.column,
         LIST if source.is_list else SCALAR,
@@ -66,6 +67,7 @@ def null_rule(source: Numbers, dtype: Dtype, fill: Any, masked: bool) -> NullRul
         nulls_allowed=stands_in or presence,
         presence=presence,
         prepare=source.prepare,
+        id_table=source.id_table,
     )
     # A null list has no elements for which the decoder could refuse or stand in.
     needs_step = (presence and not stands_in) or (source.is_list and source.nullable and value is None)

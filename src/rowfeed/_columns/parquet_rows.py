@@ -16,6 +16,7 @@ from rowfeed._sources.dataset import ParquetDataset
 class ParquetRows:
     def __init__(self, dataset: ParquetDataset, columns: Columns, wishes: Wishes) -> None:
         self.dataset, table = dataset, dataset._table
+        self._arguments = dataset, columns, wishes
         self.program = resolve(table, columns, wishes)
         self.keys = self.program.keys
         self.group_rows, self.identity = dataset._group_rows, dataset._identity
@@ -39,6 +40,10 @@ class ParquetRows:
             if block.form != SCALAR and (column := block.fields[0].column):
                 size = table.extent(column).bytes / rows
                 self.window_row_bytes += size * (1 + (block.presence and block.form != OBJECT) / block.width)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A program holds addresses, which mean nothing in a copy.
+        return ParquetRows, self._arguments
 
     def filler(self, workspaces: Workspaces, tally: Tally) -> Filler:
         return Filler(self.dataset, self.program.blocks, workspaces, tally)

@@ -1,7 +1,7 @@
 """A gather program: the buffers of a batch, and the steps that fill them from a window's fields."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +58,7 @@ class Draft:
     steps: list[Step] = field(default_factory=list)
     keys: dict[str, Key] = field(default_factory=dict)
     constants: list[Array] = field(default_factory=list)  # that steps point at
+    afterwards: list[Callable[[Gathered], None]] = field(default_factory=list)  # what no kernel can do
     cast_advice: str = ""
 
     def add_buffer(self, buffer: Buffer) -> int:
@@ -150,6 +151,8 @@ class Program:
             raise self._explain(fault, step, segments, row)
         if any(segment.window is None for segment in segments):
             self._blank_padding(gathered)
+        for finish in self._draft.afterwards:
+            finish(gathered)
         try:
             values_by_key = [key.batches(gathered) for key in self.keys.values()]
         except BadText as error:

@@ -16,14 +16,16 @@ from rowfeed._columns.categories import CategoryIds
 from rowfeed._columns.choose import Columns, choices, stack_members
 from rowfeed._columns.fields import OBJECT, TEXT, Field
 from rowfeed._columns.numbers import Numbers, bits_of, checked_value, gathered_dtype, moment, null_rule
-from rowfeed._columns.program import Draft, Program, Step
-from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, Spec, Stack
+from rowfeed._columns.program import Buffer, Draft, Program, Step
+from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, Spec, Stack, Tokens
+from rowfeed._columns.tokens import Tokenizing
 from rowfeed._kernels import gather
 from rowfeed._kernels.tables import address_of
 from rowfeed._parquet import types
 from rowfeed._parquet.types import Dtype
 from rowfeed._sources.catalog import SourceColumn, usable
 from rowfeed._sources.table import FileTable
+from rowfeed._text.tokenizer import open_tokenizer
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 
@@ -69,6 +71,8 @@ class _Resolver:
             case Category() | RowIndex():
                 source = self._numbers(choice, choice)
                 self._add_matrix(key, [(source, None)], source.dtype, ())
+            case Tokens():
+                self._add_tokens(key, choice)
             case _:
                 raise TypeError(f"{choice!r} is not a column spec.")
 
@@ -208,6 +212,22 @@ class _Resolver:
             row_marks = steps.row_marks(self.draft, rule.field)
             self.draft.add_key(_mask_key(f"{key}_row", row_mask), keys.Dense(row_marks, _BOOL))
 
+    def _add_tokens(self, key: str, spec: Tokens) -> None:
+        column = self._find(spec.name)
+        if not types.is_text(types.plain(column.type)):
+            raise ValueError(f"{spec!r} needs text, but column {column.name!r} holds {column.type}.")
+        tokenizer, dtype = open_tokenizer(spec.tokenizer), self._narrowed(_INT64)
+        if spec.eos:
+            tokenizer.require_eos()
+        mask = not spec.ragged if spec.mask is None else spec.mask
+        text, _ = steps.text_buffers(self.draft, Field(column, TEXT))
+        values = self.draft.add_buffer(Buffer(dtype, blank=checked_value("value", spec.value, dtype, column.name)))
+        marks = self.draft.add_buffer(Buffer(_BOOL)) if mask else None
+        self.draft.afterwards.append(Tokenizing(spec, tokenizer, dtype, text, values, marks))
+        count = spec.length if spec.length and not spec.ragged else -1
+        step = Step(gather.LIST, None, values, count=count, pad_left=spec.side == "left")
+        self._add_list_keys(key, values, marks, mask, dtype, step, not spec.ragged)
+
     def _add_list_keys(
         self, key: str, values: int, marks: int | None, mask: Mask, dtype: Dtype, step: Step, padded: bool
     ) -> None:
@@ -267,6 +287,7 @@ class _Resolver:
             nullable=has_nulls and (column.nullable or form.depth > 0),
             may_have_nulls=has_nulls and self._table.extent(column).may_have_nulls,
             prepare=prepare or form.flattener(shape),
+            id_table=prepare.id_table if prepare else 0,
         )
 
     def _masks_itself(self, source: Numbers, fill: Any) -> bool:

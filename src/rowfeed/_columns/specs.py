@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rowfeed._runtime.arguments import one_of, whole_number
+from rowfeed._runtime.arguments import flag, one_of, whole_number
 
 Mask = bool | str
 
@@ -122,10 +122,7 @@ class Padded(Spec):
     def __post_init__(self) -> None:
         if not isinstance(self.name, Category):
             _check_name("Padded", self.name)
-        if self.length is not None:
-            self._set(length=whole_number("length", self.length, minimum=1))
-        one_of("side", self.side, ("right", "left"))
-        one_of("keep", self.keep, ("first", "last"))
+        _check_padding(self)
         self._set(dtype=_dtype(self.dtype), mask=_mask("mask", self.mask), row_mask=_mask("row_mask", self.row_mask))
 
 
@@ -187,6 +184,40 @@ class Category(Spec):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
+class Tokens(Spec):
+    """A text column, tokenized while loading, as int64 in the form of `Padded` or `Ragged`.
+
+    Args:
+        name: A column of strings. A null is an empty text.
+        tokenizer: A Hub name, a folder, a `tokenizer.json`, or an object of `tokenizers` or `transformers`.
+        length: Longer rows are cut to this, special tokens included. The default cuts nothing.
+        ragged: Give flat ids and `<key>_offsets`, with no padding.
+        mask: A name for the mask's key, or False for no mask. Padded rows have one by default.
+        eos: End each text with the tokenizer's end token.
+        value: The padding.
+        side: Where the padding goes: `"right"` or `"left"`.
+        keep: Which ids of a longer row stay: the `"first"` or the `"last"`.
+    """
+
+    name: str
+    tokenizer: Any
+    _: KW_ONLY
+    length: int | None = None
+    ragged: bool = False
+    mask: Mask | None = None
+    eos: bool = False
+    value: int = 0
+    side: str = "right"
+    keep: str = "first"
+
+    def __post_init__(self) -> None:
+        _check_name("Tokens", self.name)
+        _check_padding(self)
+        _mask("mask", self.mask)
+        self._set(ragged=flag("ragged", self.ragged), eos=flag("eos", self.eos))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
 class RowIndex(Spec):
     """Each row's int64 position in the files, before any filter. It is -1 for rows of padding."""
 
@@ -194,6 +225,13 @@ class RowIndex(Spec):
 def _check_name(where: str, name: Any) -> None:
     if not isinstance(name, str):
         raise TypeError(f"{where} takes the name of a column, not {name!r}.")
+
+
+def _check_padding(spec: Padded | Tokens) -> None:
+    if spec.length is not None:
+        spec._set(length=whole_number("length", spec.length, minimum=1))
+    one_of("side", spec.side, ("right", "left"))
+    one_of("keep", spec.keep, ("first", "last"))
 
 
 def _mask(name: str, value: Any) -> Mask:

@@ -55,7 +55,7 @@ def scalar_cast(old: str, new: str) -> Any:
                 return row
         return -1
 
-    return _compiled(cast, f"scalars_{old}_{new}")
+    return routine(cast, f"scalars_{old}_{new}")
 
 
 @functools.cache
@@ -87,10 +87,4 @@ def list_cast(old: str, new: str) -> Any:
                 return row
         return -1
 
-    return _compiled(cast, f"lists_{old}_{new}")
-
-
-def _compiled(function: Any, name: str) -> Any:
-    # Numba names machine code and cache files after the function.
-    function.__qualname__ = name
-    return routine(function)
+    return routine(cast, f"lists_{old}_{new}")

@@ -29,7 +29,7 @@ from rowfeed._kernels.pages import (
     sized_range,
 )
 from rowfeed._kernels.tables import NULL_LENGTH, SPAN_BYTES, SPAN_LENGTH, SPAN_PRESENCE, Array, Damaged, record
-from rowfeed._kernels.values import BOOL, TEXT, claim, copy_text, decode_values, spread
+from rowfeed._kernels.values import BOOL, TEXT, claim, copy_text, decode_values, find_ids, spread
 
 JOB = record(
     # The file: a number for it, and a C function with the arguments of pread.
@@ -43,13 +43,19 @@ JOB = record(
     "rows",
     "decompress",  # 0 for none
     "decompress_prefix",
+    "delta",  # C functions for these two encodings, or 0
+    "split",
     # The column.
     "kind",
     "width",
+    "stored_width",  # of a plain value in the file; 0 for text
     "max_level",  # the definition level of a value that is present
     "element_level",  # the lowest of a list's element; 0 for a scalar
     "null_bits",
     "nulls_allowed",
+    # For a category: a C function that turns values into ids, and its table.
+    "find_ids",
+    "id_table",
     # The rows to decode.
     "first_row",
     "stop_row",
@@ -162,11 +168,13 @@ def _read_dictionary(
         raise Damaged("a page refers to a dictionary that is not there")
     _, at, end = read_body(job, work, raw, page, work["size"])
     data, entries = page if work["compressed"] else raw, int(work["count"])
-    if entries * (4 if job["kind"] == TEXT else job["width"]) > end - at:
+    if entries * (job["stored_width"] or 4) > end - at:
         raise Damaged("a dictionary has fewer values than its header says")
     require(work, ENTRIES, table, entries * job["width"])
     if job["kind"] == TEXT:
         copy_text(job, work, data, at, end, 0, entries, target, table, 0)
+    elif job["find_ids"]:
+        find_ids(job, data, at, end, 0, entries, table, 0)
     else:
         move(table, 0, data, at, entries * job["width"])
     return entries

@@ -45,8 +45,12 @@ def helper(function: Function) -> Function:
     return cast(Function, compiled)
 
 
-def routine(function: Callable[[int, int, int, int], int]) -> Any:
-    """Compile a C function of four integers, which kernels call through its `.address`."""
+def routine(function: Callable[[int, int, int, int], int], name: str | None = None) -> Any:
+    """Compile a C function of four integers, which kernels call through its `.address`.
+
+    Each variant of a closure needs a `name`, after which Numba calls its code and cache files.
+    """
+    function.__qualname__ = name or function.__qualname__
     with _cache_settings() as cache:
         return numba.cfunc("i8(i8, i8, i8, i8)", cache=cache, **_OPTIONS)(function)
 

@@ -12,6 +12,7 @@ from rowfeed._kernels.thrift import BINARY, STRUCT, integer, items, read_struct,
 
 CHUNK = record(
     "start",
+    "data_start",  # of the pages after the dictionary; unchecked, so only a hint
     "size",
     "raw_size",  # of its pages, once decompressed
     "values",  # including nulls, and one for each empty list
@@ -79,6 +80,7 @@ def read_tables(
             chunk = chunks[index, leaf]
             # Some writers give an absent dictionary page the offset 0.
             chunk["start"] = meta[11] if meta[11] > 0 and (meta[11] < meta[9] or meta[9] <= 0) else meta[9]
+            chunk["data_start"] = meta[9]
             chunk["codec"], chunk["values"], chunk["raw_size"], chunk["size"] = meta[4], meta[5], meta[6], meta[7]
             chunk["offset_index"], chunk["offset_index_size"] = column[4], column[5]
             read_struct(data, meta[12], end, statistics)

@@ -16,7 +16,7 @@ from rowfeed._kernels.thrift import read_struct
 Record = Any
 
 DATA_V1, INDEX, DICTIONARY, DATA_V2 = range(4)
-PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED, RLE_DICTIONARY = 0, 2, 3, 4, 8
+PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED, DELTA_BINARY_PACKED, RLE_DICTIONARY, BYTE_STREAM_SPLIT = 0, 2, 3, 4, 5, 8, 9
 
 # The buffers that can be too small.
 RAW, PAGE, ENTRIES, LEVELS, TARGET = range(5)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from rowfeed._kernels.compiler import kernel
+from rowfeed._kernels.hashes import mix
 from rowfeed._kernels.memory import address, byte_width, load, move, store
 from rowfeed._kernels.tables import SPAN_BYTES, SPAN_LENGTH, SPAN_PRESENCE, Array
 from rowfeed._kernels.vectors import LANES, stream, transpose_tile
@@ -69,9 +70,7 @@ def shuffle(order: Array, first: int, state: np.uint64) -> None:
     """
     for place in range(len(order)):
         state += np.uint64(0x9E37_79B9_7F4A_7C15)
-        draw = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58_476D_1CE4_E5B9)
-        draw = (draw ^ (draw >> np.uint64(27))) * np.uint64(0x94D0_49BB_1331_11EB)
-        draw ^= draw >> np.uint64(31)
+        draw = mix(state)
         # The top 64 bits of draw * (place + 1), in two halves; a window has under 2^31 rows.
         choices, half = np.uint64(place + 1), np.uint64(32)
         other = ((draw >> half) * choices + (((draw & np.uint64(0xFFFF_FFFF)) * choices) >> half)) >> half

@@ -4,8 +4,18 @@ import numpy as np
 
 from rowfeed._kernels.compiler import helper
 from rowfeed._kernels.hybrid import look_up
-from rowfeed._kernels.memory import address, load, move, store
-from rowfeed._kernels.pages import PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY, TARGET, Record, sized_range
+from rowfeed._kernels.memory import SLACK, address, call, load, move, store
+from rowfeed._kernels.pages import (
+    BYTE_STREAM_SPLIT,
+    DELTA_BINARY_PACKED,
+    PLAIN,
+    PLAIN_DICTIONARY,
+    RLE,
+    RLE_DICTIONARY,
+    TARGET,
+    Record,
+    sized_range,
+)
 from rowfeed._kernels.tables import Array, Damaged, NeedsRoom, Unsupported
 from rowfeed._kernels.vectors import stream
 
@@ -51,6 +61,19 @@ def copy_text(
 
 
 @helper
+def find_ids(job: Record, data: Array, at: int, end: int, skip: int, count: int, target: Array, out: int) -> None:
+    """Write a category's ids for `count` plain values after the first `skip`."""
+    first, stop = at + skip * job["stored_width"], at + (skip + count) * job["stored_width"]
+    for index in range(0 if job["stored_width"] else skip + count):
+        _, stop = sized_range(data, stop, end)
+        first = stop if index < skip else first
+    if stop > end:
+        raise Damaged("a page has fewer values than its header says")
+    to, source = address(target, out, count * job["width"]), address(data, first, stop - first)
+    call(job["find_ids"], job["id_table"], to, source, count)
+
+
+@helper
 def decode_values(
     job: Record,
     work: Record,
@@ -77,6 +100,8 @@ def decode_values(
         look_up(data, at, min(stop, end), 1, skip, count, table, 2, target, out, 1)
     elif job["kind"] == TEXT and encoding == PLAIN:
         copy_text(job, work, data, at, end, skip, count, target, target, out)
+    elif job["find_ids"] and encoding == PLAIN:
+        find_ids(job, data, at, end, skip, count, target, out)
     elif encoding == PLAIN:
         if (skip + count) * width > end - at:
             raise Damaged("a page has fewer values than its header says")
@@ -91,7 +116,12 @@ def decode_values(
             raise Damaged("dictionary indices are wider than 32 bits")
         look_up(data, at + 1, end, bits, skip, count, table, entries, target, out, width)
     else:
-        raise Unsupported("an encoding that the footer does not list")
+        expand = job["delta"] if encoding == DELTA_BINARY_PACKED else job["split"] * (encoding == BYTE_STREAM_SPLIT)
+        if not expand:
+            raise Unsupported("an encoding that the footer does not list")
+        to, source = address(target, out, count * width), address(data, at, end - at + SLACK)
+        if not call(expand, to, source, end - at, skip << 32 | count):
+            raise Damaged("a page's values break the rules of their encoding")
 
 
 @helper

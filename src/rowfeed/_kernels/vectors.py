@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from rowfeed._kernels.compiler import helper
-from rowfeed._kernels.memory import INT32, INT64, instruction, move
+from rowfeed._kernels.memory import BYTE, INT32, INT64, instruction, move
 
 LANES = 8
 LINE = 64
@@ -87,6 +87,23 @@ def transpose_tile(typing: Any, target: Any, target_stride: Any, source: Any, so
             builder.store(values, line(args[0], args[1], index), align=1)
 
     return types.void(*[types.int64] * 4, kind), emit
+
+
+@instruction
+def join_bytes(typing: Any, target: Any, source: Any, stride: Any, kind: Any) -> Any:
+    """Write eight values of integer type `kind`, whose bytes lie `stride` apart."""
+    element = ir.IntType(kind.instance_type.bitwidth)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        values = _splat(element, LANES, 0)
+        for byte in range(element.width // 8):
+            place = builder.add(args[1], builder.mul(args[2], INT64(byte)))
+            loaded = builder.load(_at(builder, place, ir.VectorType(BYTE, LANES)), align=1)
+            shifted = builder.shl(builder.zext(loaded, values.type), _splat(element, LANES, 8 * byte))
+            values = builder.or_(values, shifted)
+        builder.store(values, _at(builder, args[0], values.type), align=1)
+
+    return types.void(*[types.int64] * 3, kind), emit
 
 
 def _converter(lanes: int, streaming: bool = False) -> Any:

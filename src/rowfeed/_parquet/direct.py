@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._errors import DataError
-from rowfeed._kernels import pages, values
+from rowfeed._kernels import encodings, hashes, pages, values
 from rowfeed._kernels.chunks import JOB, UnexpectedNull, decode_chunks
 from rowfeed._kernels.memory import SLACK
 from rowfeed._kernels.tables import Array, Damaged, NeedsRoom, Unsupported
@@ -21,6 +21,7 @@ from rowfeed._storage.files import Handle
 
 _ENCODINGS = (pages.PLAIN, pages.PLAIN_DICTIONARY, pages.RLE, pages.BIT_PACKED, pages.RLE_DICTIONARY)
 _KNOWN_ENCODINGS = sum(1 << encoding for encoding in _ENCODINGS)
+_DELTA, _SPLIT = 1 << pages.DELTA_BINARY_PACKED, 1 << pages.BYTE_STREAM_SPLIT
 _ENCODING_NAMES = {
     5: "DELTA_BINARY_PACKED",
     6: "DELTA_LENGTH_BYTE_ARRAY",
@@ -46,6 +47,11 @@ class Request:
     null_bits: int
     nulls_allowed: bool
     refusal: str | None = None  # why the direct decoder cannot take it at all
+    id_table: int = 0  # the address of a category's table, if `dtype` is that of its ids
+
+    @property
+    def stored(self) -> types.Dtype | None:
+        return types.stored_dtype(self.type) if self.id_table else self.dtype
 
 
 class DirectColumns:
@@ -61,10 +67,13 @@ class DirectColumns:
                     _describe(self._templates[number, column], schema, request)
         # [groups, columns]
         self.chunks = np.stack([index.chunks(request.path) for request in requests], axis=1)
+        is_number = [bool(each.dtype is not None and each.dtype.kind != "b" and not each.id_table) for each in requests]
+        self._known = np.where(is_number, _KNOWN_ENCODINGS | _DELTA | _SPLIT, _KNOWN_ENCODINGS)
+        self._has_rare_encodings = bool(np.any(self.chunks["encodings"] & self._known & (_DELTA | _SPLIT)))
         self.possible: Array = (
             np.array([[not refusal for refusal in row] for row in self._refusals])[index.schema]
             & np.isin(self.chunks["codec"], codecs.DIRECT)
-            & (self.chunks["encodings"] & ~_KNOWN_ENCODINGS == 0)
+            & (self.chunks["encodings"] & ~self._known == 0)
         )
 
     def refusal(self, group: int, column: int) -> str:
@@ -74,7 +83,8 @@ class DirectColumns:
             return str(refusal)
         if chunk["codec"] not in codecs.DIRECT:
             return f"{codecs.NAMES[chunk['codec']] if 0 <= chunk['codec'] < 8 else 'unknown'} compression"
-        names = [name for number, name in _ENCODING_NAMES.items() if chunk["encodings"] >> number & 1]
+        unknown = chunk["encodings"] & ~self._known[column]
+        names = [name for number, name in _ENCODING_NAMES.items() if unknown >> number & 1]
         return f"{' and '.join(names) or 'unknown'} encoding"
 
     def jobs(self, groups: Array, starts: Array, stops: Array, bookmarks: Bookmarks) -> Array:
@@ -88,12 +98,22 @@ class DirectColumns:
         for codec in set(chunks["codec"].ravel().tolist()):
             chosen = chunks["codec"] == codec
             jobs["decompress"][chosen], jobs["decompress_prefix"][chosen] = codecs.decompressors(codec)
+        if self._has_rare_encodings:
+            self._add_rare_decoders(jobs, chunks["encodings"] & self._known)
         for row in np.flatnonzero(starts).tolist() if bookmarks else ():
             for job in jobs[row]:
                 mark = bookmarks.get((job["file"], job["start"]))
                 if mark and mark[1] <= job["first_row"]:
                     job["page_at"], job["page_row"], job["page_value"] = mark
         return jobs
+
+    def _add_rare_decoders(self, jobs: Array, used: Array) -> None:
+        for name, bit, decoder in (
+            ("delta", _DELTA, encodings.delta_decoder),
+            ("split", _SPLIT, encodings.split_decoder),
+        ):
+            for width in set(jobs["width"][used & bit > 0].tolist()) - {0}:
+                jobs[name][(used & bit > 0) & (jobs["width"] == width)] = decoder(width).address
 
 
 def _refusal(schema: FileSchema, request: Request) -> str | None:
@@ -109,7 +129,7 @@ def _refusal(schema: FileSchema, request: Request) -> str | None:
     leaf = schema.leaves[node.leaves[0]]
     if pa.types.is_temporal(kind) and kind != request.type:
         return "its unit differs from that of another file"
-    if not stores_as_is(leaf, kind, request.dtype):
+    if not stores_as_is(leaf, kind, request.stored):
         return f"its values, {kind}, must be converted"
     return None
 
@@ -120,6 +140,10 @@ def _describe(job: Array, schema: FileSchema, request: Request) -> None:
         job["kind"], job["width"] = values.TEXT, 8
     else:
         job["kind"], job["width"] = values.BOOL if request.dtype.kind == "b" else values.NUMBER, request.dtype.itemsize
+    job["stored_width"] = 0 if request.stored is None else request.stored.itemsize
+    if request.id_table:
+        stored = "text" if request.stored is None else request.stored.str[1:]
+        job["find_ids"], job["id_table"] = hashes.id_finder(stored, int(job["width"])).address, request.id_table
     job["max_level"], job["element_level"] = leaf.max_level, leaf.element_level
     job["null_bits"], job["nulls_allowed"], job["presence"] = request.null_bits, request.nulls_allowed, -1
 
