@@ -209,3 +209,13 @@ def test_real_files_give_the_values_that_come_with_them(corpus):
         assert [
             ["" if value is None else str(value) for value in row] for row in zip(*columns, strict=True)
         ] == expected
+
+
+def test_the_output_of_an_unfinished_job_is_refused(tmp_path):
+    output = tmp_path / "output"
+    rf.reshard(write_ids(tmp_path / "input", [5], [5]), output, processes=0)
+    assert ids(loader(output, 99)) == list(range(10))
+    (output / "_manifest.json").unlink()
+    for path in (output, output / "*.parquet", tmp_path):
+        with pytest.raises(rf.DataError, match="unfinished output of a job"):
+            rf.ParquetDataset(path)

@@ -11,6 +11,7 @@ import sys
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from s3_support import s3  # noqa: F401
 from support import ids, loader, one_batch, rows_of, write
 
 import rowfeed as rf
@@ -89,6 +90,18 @@ def test_a_table_on_another_filesystem(events, tmp_path):
     filesystem = fsspec.filesystem("zip", fo=archive)
     assert rows(rf.ParquetDataset(events.name, filesystem=filesystem)) == deltalakes_rows(events)
     filesystem.close()
+
+
+def test_tables_in_a_bucket(events, tmp_path, s3):  # noqa: F811
+    url, expected = s3.upload(events, "events"), deltalakes_rows(events)
+    assert rows(rf.ParquetDataset(url, storage_options=s3.options)) == expected
+    part = rf.ParquetDataset(f"{url}/site=007", where=pc.field("id") > 3, storage_options=s3.options)
+    assert part.vocabulary("id") == [6, 9]
+
+    write(tmp_path / "iceberg/data/0.parquet", {"id": [0]})
+    write(tmp_path / "iceberg/metadata/v1.metadata.json", {"id": [0]})
+    with pytest.raises(rf.DataError, match="Iceberg"):
+        rf.ParquetDataset(s3.upload(tmp_path / "iceberg", "iceberg") + "/data", storage_options=s3.options)
 
 
 @pytest.mark.parametrize("inside", ["site=007", "site=007/day=2020-01-01", "site=00*/*/*.parquet", "../my*/site=007"])

@@ -16,6 +16,8 @@ from rowfeed._runtime.arguments import size_text
 from rowfeed._sources.catalog import SourceColumn, usable
 from rowfeed._sources.table import FileTable
 
+_LONGEST_TYPE = 32
+
 add_arguments = add_source_flags
 
 
@@ -113,9 +115,10 @@ def _lines(report: Report) -> Iterator[str]:
         f"{size_text(report['bytes'])}, compression: {', '.join(report['compression']) or 'none'}"
     )
     rows, sizes = report["row_group_rows"], report["row_group_bytes"]
+    spread = "" if rows["min"] == rows["max"] else f" at the median ({rows['min']:,} to {rows['max']:,})"
     yield (
-        f"{counted(report['row_groups'], 'row group')} of {rows['min']:,} to {rows['max']:,} rows "
-        f"(median {rows['median']:,}), up to {size_text(sizes['max'])} uncompressed"
+        f"{counted(report['row_groups'], 'row group')} of {counted(rows['median'], 'row')}{spread}, "
+        f"up to {size_text(sizes['max'])} uncompressed"
     )
     yield ""
     yield from aligned([("column", "type", "nulls", "size", "becomes", "decoder"), *map(_cells, report["columns"])])
@@ -127,11 +130,14 @@ def _lines(report: Report) -> Iterator[str]:
 def _cells(entry: Report) -> tuple[str, ...]:
     tensors = [text if key == entry["name"] else f"{key}: {text}" for key, text in entry["tensors"].items()]
     reasons = f" ({'; '.join(entry['reasons'])})" if entry["reasons"] else ""
+    # JSON has a nested type in full.
+    kind = entry["type"].replace("element: ", "").replace("item: ", "")
+    kind = kind if len(kind) <= _LONGEST_TYPE else f"{kind[: _LONGEST_TYPE - 3]}..."
     return (
         entry["name"],
-        entry["type"],
+        kind,
         "?" if entry["nulls"] is None else f"{entry['nulls']:,}",
         size_text(entry["bytes"]),
-        " + ".join(tensors) or "see advice",
-        (entry["decoder"] or "") + reasons,
+        " + ".join(tensors).replace(entry["type"], kind) or "see advice",
+        (entry["decoder"] or "") + reasons.replace(f", {entry['type']},", ""),
     )

@@ -36,7 +36,7 @@ def show(report: Report, options: argparse.Namespace, lines: Callable[[Report], 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Lines of a table. One long cell does not widen its whole column."""
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(len(cell) for cell in column if len(cell) <= 48) for column in zip(*cells, strict=True)]
+    widths = [max(len(cell) for cell in column if len(cell) <= 60) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 

@@ -113,7 +113,8 @@ class Pruner:
 
     def _validity(self, column: SourceColumn) -> Outcomes:
         nulls = self._table.null_counts(column)
-        return Outcomes(nulls != self._index.rows, nulls != 0, ~self._maybe)
+        # Before version 6, PyArrow counted no nulls in a dictionary array.
+        return Outcomes(nulls != self._index.rows, (nulls != 0) | pa.types.is_dictionary(column.type), ~self._maybe)
 
     def _comparison(self, name: str, column: SourceColumn, value: pa.Scalar) -> Outcomes:
         if name == "not_equal":

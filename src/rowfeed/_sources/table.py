@@ -58,9 +58,8 @@ class FileTable:
                 counts[groups] = index.rows[groups]
             elif not node.nullable:
                 counts[groups] = 0
-            # A leaf's count takes in empty lists and null elements. Before version 6, PyArrow
-            # counted no nulls in a dictionary array.
-            elif pa.types.is_nested(types.storage(node.type)) or pa.types.is_dictionary(node.type):
+            elif pa.types.is_nested(types.storage(node.type)):
+                # A leaf's count takes in empty lists and null elements.
                 counts[groups] = -1
         return counts
 
