@@ -99,6 +99,14 @@ class Texts:
             low, high = (middle, high) if self.slice(low, middle)._is_valid() else (low, middle)
         return low
 
+    def describe_invalid(self, row: int) -> str:
+        try:
+            self.slice(row, row + 1).to_strings()
+        except UnicodeDecodeError as error:
+            before = error.object[max(error.start - 30, 0) : error.start].decode(errors="ignore")
+            return f"it has the byte 0x{error.object[error.start]:02X} at {error.start:,}, after {before!r}"
+        return "it is valid"
+
     def repaired(self) -> "Texts":
         """With U+FFFD in place of what is not UTF-8."""
         return Texts.of(text.decode(errors="replace") for text in self.to_bytes())

@@ -72,6 +72,10 @@ class Tokenizer:
         option = b"split" if self.definition.splits_special_tokens else b""
         return hashlib.sha256(self.definition.json.encode() + option).hexdigest()
 
+    def as_reference(self) -> "Tokenizer":
+        """The same tokenizer, with no fast back end."""
+        return Tokenizer(self.definition, REFERENCE, self._eos_token) if self._fast else self
+
     def require_eos(self) -> int:
         if self.eos_id is None:
             raise ValueError(

@@ -1,0 +1,152 @@
+"""Documents that come as Python values: the items of an iterable, or parsed lines of JSON."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from rowfeed._errors import DataError, printable
+from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Block, Columns, Source, runs
+from rowfeed._runtime.arguments import suggestion
+from rowfeed._text.texts import Texts
+
+Place = Callable[[int], str]
+
+# Counted for every item, so that a block of empty documents ends too.
+_BYTES_PER_ITEM = 32
+_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+
+def iterable_source(items: Iterable[Any], columns: Columns, can_be_read_again: bool) -> Source:
+    """The first block is read at once: it shows the kept columns' types, and most mistakes."""
+    blocks = _blocks(items, columns)
+    first = next(blocks, None)
+    unread = [chain([first] if first else [], blocks)]
+    columns = with_types_of(first.parse(columns) if first else None, columns)
+
+    def stream() -> Iterator[Block]:
+        return unread.pop() if unread else _blocks(items, columns)
+
+    return Source(columns, {"source": "iterable"}, stream=stream, can_be_read_again=can_be_read_again)
+
+
+def with_types_of(batch: Batch | None, columns: Columns) -> Columns:
+    if columns.schema is not None:
+        return columns
+    kinds = [array.type for array in batch.kept] if batch else [pa.string()] * len(columns.keep)
+    return replace(columns, schema=pa.schema(zip(columns.keep, kinds, strict=True)))
+
+
+def to_batch(records: Sequence[Any], columns: Columns, place: Place) -> Batch:
+    """From dicts, or from the documents themselves."""
+    values = _column(records, columns.text, columns, place)
+    for row, value in enumerate(values):
+        if not isinstance(value, str | bytes | None):
+            raise DataError(
+                f"{place(row)} has a value of type {type(value).__name__} where its text should be. "
+                f"A document is a string, or a dict with one under {columns.text!r}."
+            )
+    kept = [_to_arrow(_column(records, name, columns, place), name, columns.schema, place) for name in columns.keep]
+    return Batch(Texts.of(value or b"" for value in values), values.count(None), kept, place)
+
+
+def missing_column(place: str, name: str, names: Iterable[Any], columns: Columns) -> DataError:
+    known = [str(each) for each in names]
+    argument = "column= (--column)" if name == columns.text else "keep= (--keep)"
+    return DataError(
+        f"{place} has no column {name!r}, only {printable(', '.join(known[:20])) or 'none at all'}."
+        f"{suggestion(name, known)} Check {argument}."
+    )
+
+
+def _column(records: Sequence[Any], name: str, columns: Columns, place: Place) -> list[Any]:
+    values = []
+    for row, record in enumerate(records):
+        if type(record) is dict or (not isinstance(record, str) and isinstance(record, Mapping)):
+            if name not in record:
+                raise missing_column(place(row), name, record, columns)
+            values.append(record[name])
+        elif name == columns.text:
+            values.append(record)
+        else:
+            raise missing_column(place(row), name, [columns.text], columns)
+    return values
+
+
+def _to_arrow(values: list[Any], name: str, schema: pa.Schema | None, place: Place) -> pa.Array:
+    kind = None if schema is None else schema.field(name).type
+    try:
+        return _convert(values, kind)
+    except _CONVERSION_ERRORS as error:
+        low, high = 0, len(values)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if _converts(values[:middle], kind) else (low, middle)
+        raise DataError(
+            f"{place(low)} has a value in {name!r} that does not fit the column: {printable(str(error))}. The first "
+            "documents set a column's type; to set it yourself, give keep= a pyarrow.Schema."
+        ) from None
+
+
+def _converts(values: list[Any], kind: pa.DataType | None) -> bool:
+    try:
+        _convert(values, kind)
+    except _CONVERSION_ERRORS:
+        return False
+    return True
+
+
+def _convert(values: list[Any], kind: pa.DataType | None) -> pa.Array:
+    # Asked for a type at once, PyArrow would drop a struct's other fields without a word.
+    array = pa.array(values)
+    if kind is None:
+        return array.cast(pa.string()) if pa.types.is_null(array.type) else array
+    if lost := _field_names(array.type) - _field_names(kind):
+        raise ValueError(f"{kind} has no field {min(lost)!r}")
+    return array if array.type == kind else pa.array(values, kind)
+
+
+def _field_names(kind: pa.DataType) -> set[str]:
+    children = [kind.field(number) for number in range(kind.num_fields)]
+    own = {child.name for child in children} if pa.types.is_struct(kind) else set()
+    return own.union(*(_field_names(child.type) for child in children))
+
+
+def _blocks(items: Iterable[Any], columns: Columns) -> Iterator[Block]:
+    names, first = columns.names, 0
+
+    def copied(item: Any) -> Any:
+        # A generator may fill the same dict again, and other columns may be large.
+        if isinstance(item, str) or not isinstance(item, Mapping):
+            return item
+        return {name: item[name] for name in names} if all(name in item for name in names) else dict(item)
+
+    def size_of(item: Any) -> int:
+        values = item.values() if isinstance(item, dict) else [item]
+        return _BYTES_PER_ITEM + sum(len(value) for value in values if isinstance(value, str | bytes))
+
+    for run in runs(map(copied, items), size_of, lambda _: BLOCK_BYTES):
+        batch = to_batch(run, columns, partial(_item_place, first))
+        columns, first = with_types_of(batch, columns), first + len(run)
+        nbytes = len(batch.texts.data) + _BYTES_PER_ITEM * len(run) + sum(array.nbytes for array in batch.kept)
+        yield Block(partial(_as_it_is, batch), nbytes, len(batch.texts.data), _digest(batch))
+
+
+def _digest(batch: Batch) -> str:
+    digest = hashlib.sha256(batch.texts.offsets.astype("<i8").data)
+    digest.update(batch.texts.data.data)
+    for array in batch.kept:
+        digest.update(ascii(array.to_pylist()).encode())
+    return digest.hexdigest()[:16]
+
+
+def _item_place(first: int, row: int) -> str:
+    return f"Item {first + row:,}"
+
+
+def _as_it_is(batch: Batch, _: Columns) -> Batch:
+    return batch

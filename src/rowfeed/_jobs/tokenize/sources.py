@@ -1,0 +1,172 @@
+"""Turns the `source` argument, whatever it is, into spans of documents."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+import pyarrow as pa
+
+from rowfeed._errors import printable
+from rowfeed._jobs.options import JobOptions
+from rowfeed._jobs.tokenize import files as formats
+from rowfeed._jobs.tokenize.lines import LineSpan, Parser, parse_json_lines, parse_text_lines
+from rowfeed._jobs.tokenize.parquet import plain_spans
+from rowfeed._jobs.tokenize.records import iterable_source, with_types_of
+from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Columns, Source, Span, part_bytes, runs
+from rowfeed._jobs.tokenize.streams import is_plain
+from rowfeed._jobs.tokenize.text_files import TextFiles
+from rowfeed._sources.job_output import check_finished
+from rowfeed._storage.files import StoredFile
+from rowfeed._storage.listing import Listing, list_paths, relative_names
+
+_STORE_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|file)://\S+")
+_LONGEST_PATH = 4096
+_ROWS_AT_ONCE = 1 << 10
+
+
+def open_source(source: Any, output: str, columns: Columns, lines: bool, options: JobOptions) -> Source:
+    # If the module was never imported, this cannot be one of its datasets.
+    if isinstance(source, getattr(sys.modules.get("rowfeed._sources.dataset"), "ParquetDataset", ())):
+        from rowfeed._jobs.tokenize.datasets import dataset_source
+
+        return dataset_source(source, columns)
+    if isinstance(source, str | os.PathLike):
+        source = [source]
+    elif isinstance(source, Iterator) and not hasattr(source, "schema"):
+        first = list(islice(source, 1))
+        source = chain(first, source)
+        if not (first and isinstance(first[0], os.PathLike)):
+            return iterable_source(source, columns, can_be_read_again=False)
+        source = list(source)
+    elif not (isinstance(source, list | tuple) and _are_paths(source, options)):
+        return iterable_source(_Items(source), columns, not isinstance(source, pa.RecordBatchReader))
+    listings = [
+        _without(output, listing) for listing in list_paths(source, options.filesystem, options.storage_options)
+    ]
+    return _file_source(listings, columns, lines)
+
+
+def _are_paths(items: Sequence[Any], options: JobOptions) -> bool:
+    """A list of strings may be documents or paths. It is paths if every one looks like a path."""
+
+    def is_data_file(item: Any) -> bool:
+        return isinstance(item, os.PathLike) or (
+            is_one_line(item) and (formats.bare_name(item).endswith(formats.DATA_SUFFIXES) or bool(is_url(item)))
+        )
+
+    def is_one_line(item: Any) -> bool:
+        return isinstance(item, str) and len(item) < _LONGEST_PATH and item.isprintable()
+
+    def is_there(item: Any) -> bool:
+        return isinstance(item, os.PathLike) or (is_one_line(item) and os.path.exists(os.path.expanduser(item)))
+
+    def is_pattern(item: Any) -> bool:
+        folder = re.split(r"[*?]", item)[0].rpartition("/")[0] if is_one_line(item) and "*" in item else ""
+        return bool(folder) and is_there(folder)
+
+    is_url = _STORE_URL.fullmatch
+    other = next((item for item in items if not (is_data_file(item) or is_there(item) or is_pattern(item))), items)
+    if other is items or options.filesystem is not None:
+        return bool(items) and all(isinstance(item, str | os.PathLike) for item in items)
+    # One wrong path must not turn a list of paths into documents.
+    if all(isinstance(item, os.PathLike) or is_one_line(item) for item in items):
+        for item in items:
+            if is_there(item) and (is_data_file(item) or re.search(r"\w/", item)):
+                raise FileNotFoundError(
+                    f"The list holds the path {printable(str(item))}, but there is no file or folder "
+                    f"{printable(other)}. If these strings are documents, pass iter(source)."
+                )
+    return False
+
+
+class _Items:
+    """The documents of anything that is iterable, a table or map-style."""
+
+    def __init__(self, source: Any) -> None:
+        if isinstance(source, Mapping):
+            keys = printable(", ".join(map(str, islice(source, 5))))
+            raise TypeError(f"source is a {type(source).__name__}. Pass one of its values: it has {keys}.")
+        if isinstance(source, Set):
+            raise TypeError("source is a set, whose order changes from run to run. Pass a list.")
+        if isinstance(source, bytes) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+            raise TypeError(
+                "source must be a path, a list of paths, a ParquetDataset, or an iterable of strings or dicts, "
+                f"not a {type(source).__name__}."
+            )
+        self._source = source
+
+    def __iter__(self) -> Iterator[Any]:
+        source = self._source
+        # Iterating a table or a data frame gives its columns or their names.
+        if hasattr(source, "__arrow_c_stream__") and (hasattr(source, "columns") or hasattr(source, "schema")):
+            for batch in pa.RecordBatchReader.from_stream(source):
+                yield from _in_python(batch)
+        elif isinstance(source, pa.Array | pa.ChunkedArray):
+            yield from _in_python(source)
+        elif isinstance(source, Sized) and not isinstance(source, Iterable):
+            yield from map(source.__getitem__, range(len(source)))  # type: ignore[attr-defined]
+        else:
+            yield from source
+
+
+def _in_python(rows: pa.RecordBatch | pa.Array) -> Iterator[Any]:
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        yield from rows[start : start + _ROWS_AT_ONCE].to_pylist()
+
+
+def _without(output: str, listing: Listing) -> Listing:
+    """The output may lie inside the input's folder, and must not become input on a rerun."""
+    if listing.root == output:
+        raise ValueError(f"The output {printable(output)} is also the input's folder. Choose another folder.")
+
+    def outside(files: list[StoredFile]) -> list[StoredFile]:
+        return [file for file in files if not file.path.startswith(f"{output}/")]
+
+    return (
+        listing
+        if listing.root.startswith(f"{output}/")
+        else replace(listing, files=outside(listing.files), hidden=outside(listing.hidden))
+    )
+
+
+def _file_source(found: Sequence[Listing], columns: Columns, lines: bool) -> Source:
+    for listing in found:
+        check_finished(listing)
+    kind, listings = formats.choose_files(found)
+    files = [file for listing in listings for file in listing.files]
+    names = relative_names(listings, files)
+    spans: Sequence[Span]
+    if kind == formats.PARQUET:
+        plain = None if any(map(formats.may_be_a_table, found)) else plain_spans(files, columns)
+        if plain is None:
+            from rowfeed._jobs.row_ranges import open_dataset
+            from rowfeed._jobs.tokenize.datasets import dataset_source
+
+            return dataset_source(open_dataset(found), columns)
+        spans, columns = plain
+    else:
+        spans = _text_spans(kind, files, names, lines)
+        if columns.schema is None:
+            batches = (block.parse(columns) for span in spans for block in span.blocks(columns))
+            columns = with_types_of(next((batch for batch in batches if len(batch.texts)), None), columns)
+    unit = {"documents": "lines" if lines else "files"} if kind == formats.TEXT else {}
+    return Source(columns, {"source": kind, **unit, **formats.fingerprint(files, names)}, spans)
+
+
+def _text_spans(kind: str, files: list[StoredFile], names: list[str], lines: bool) -> list[Span]:
+    if kind == formats.TEXT and not lines:
+        groups = runs(zip(files, names, strict=True), lambda pair: pair[0].size + 1024, lambda _: BLOCK_BYTES)
+        return [TextFiles([file for file, _ in group], [name for _, name in group]) for group in groups]
+    parser: Parser = parse_text_lines if kind == formats.TEXT else parse_json_lines
+    step = part_bytes(sum(file.size for file in files))
+    spans: list[Span] = []
+    for file, name, head in zip(files, names, formats.for_each(files, formats.head), strict=True):
+        whole = LineSpan(file, name, parser)
+        starts = range(0, file.size, step)
+        ranges = (replace(whole, start=start, stop=min(start + step, file.size)) for start in starts)
+        spans += ranges if is_plain(head) else [whole]
+    return spans

@@ -1,0 +1,35 @@
+"""Text files that are one document each."""
+
+import codecs
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from rowfeed._jobs.tokenize.lines import text_batch
+from rowfeed._jobs.tokenize.spans import Block, Columns
+from rowfeed._jobs.tokenize.streams import open_text
+from rowfeed._storage.files import StoredFile
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    """A span of a few files, which make one block."""
+
+    files: Sequence[StoredFile]
+    names: list[str]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def blocks(self, columns: Columns) -> Iterator[Block]:
+        texts = [_read(file) for file in self.files]
+        yield Block(partial(text_batch, texts, self.names, self._place), sum(map(len, texts)), self.size)
+
+    def _place(self, row: int) -> str:
+        return str(self.files[row])
+
+
+def _read(file: StoredFile) -> bytes:
+    with open_text(file) as stream:
+        return stream.text.read().removeprefix(codecs.BOM_UTF8)
