@@ -99,9 +99,8 @@ def _open_stream(
         if given := [name for name, value in storage.items() if value is not None]:
             raise ValueError(f"Give {given[0]}= to the ParquetDataset, which has opened the files already.")
         return ListStream(source, column, labels)
-    paths = (
-        list(source) if isinstance(source, Sequence | Iterator) and not isinstance(source, str | bytes) else [source]
-    )
+    is_several = isinstance(source, Sequence | Iterator) and not isinstance(source, str | bytes)
+    paths: list[Any] = list(source) if is_several else [source]  # type: ignore[arg-type]
     if not paths:
         raise ValueError("The list of paths is empty.")
     listings = [_list(path, storage) for path in paths]
