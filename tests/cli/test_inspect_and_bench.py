@@ -69,7 +69,7 @@ def test_inspect_says_what_a_loader_does(report, mixed):
 
 
 def test_inspect_as_text(run, mixed):
-    lines = [" ".join(line.split()) for line in run("inspect", mixed, "--columns", "d*", "age").out.splitlines()]
+    lines = [" ".join(line.split()) for line in run("inspect", mixed, "--columns", "d*,age").out.splitlines()]
     assert lines[0].startswith("6 rows in 2 files")
     assert lines[1].startswith("3 row groups of 2 rows at the median (1 to 3)")
     assert [line.split()[0] for line in lines[3:7]] == ["column", "delta", "day", "age"]

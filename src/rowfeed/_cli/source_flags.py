@@ -15,7 +15,7 @@ Report = dict[str, Any]
 
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a Parquet file, folder, glob pattern or URL")
-    parser.add_argument("--columns", nargs="+", metavar="NAME", help="names or glob patterns (default: all)")
+    parser.add_argument("--columns", type=lambda text: text.split(","), metavar="A,B", help="names or glob patterns")
     parser.add_argument("--storage-options", type=json_object, metavar="JSON", help="settings of an object store")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
