@@ -125,13 +125,6 @@ def test_a_tiny_source_in_a_huge_epoch_starts_at_once(tmp_path):
         assert Counter(row // SPAN for row in ids(reader.steps(4))) == {0: 20, 1: 20}
 
 
-def test_each_rank_reads_about_its_share_of_the_bytes(tmp_path):
-    mix = rf.Mix(zip(numbered(tmp_path, 64_000, 32_000, row_group_size=500), [1, 1], strict=True), rows=100_000)
-    readers = [loader(mix, 1000, shuffle=True, window_rows=4000, rank=r, world_size=w) for r, w in [(0, 1), (1, 4)]]
-    whole, share = (len(list(reader)) and reader.stats()["bytes_read"] for reader in readers)
-    assert 0.2 < share / whole < 0.35
-
-
 def test_a_zero_weight_leaves_a_source_out_even_an_empty_or_different_one(tmp_path):
     first, second, empty = numbered(tmp_path, 30, 20, 0)
     other = write(tmp_path / "other.parquet", {"text": ["a"]})

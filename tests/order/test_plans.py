@@ -193,7 +193,15 @@ def test_a_mix_holds_its_proportions_in_every_stretch_of_every_lane():
             excess = drawn - np.arange(size + 1) * weight / sum(weights)
             assert np.ptp(excess, axis=1).max() < 2 * depth
             # Lanes do not err in the same direction.
-            assert np.abs(excess.sum(axis=0)).max() < depth + lanes**0.5
+            assert np.abs(excess.sum(axis=0)).max() < (2 if depth == 1 else depth + lanes**0.5)
+
+
+def test_the_lanes_of_a_mix_decode_only_their_own_rows_but_where_an_epoch_ends():
+    plan = EpochPlan(1_000_000, Share.of(0, 1, 16, 16, "pad"), Position(1))
+    epoch = MixEpoch([np.full(3000, 501), np.full(70, 501)], [1, 1], 0, 4000, plan)
+    for source in 0, 1:
+        decoded = sum(part.window_rows for lane in range(16) for part in epoch.parts(source, lane))
+        assert 500_000 <= decoded < 500_000 * 1.06
 
 
 def test_a_mix_is_exact_beyond_64_bit_products():

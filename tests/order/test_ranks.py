@@ -168,9 +168,9 @@ def test_a_remainder_too_small_for_the_new_ranks_names_the_padded_tail(tmp_path)
 
 @pytest.fixture(scope="module", params=[128, 1], ids=["many row groups", "one giant row group"])
 def noise(request, tmp_path_factory):
-    rows, rng = 1 << 18, np.random.default_rng(0)
+    rows, rng = 1 << 19, np.random.default_rng(0)
     columns = {"id": np.arange(rows), "x": rng.random(rows), "y": rng.random(rows)}
-    options = {"row_group_size": rows // request.param, "data_page_size": 8192, "use_dictionary": False}
+    options = {"row_group_size": rows // request.param, "data_page_size": 32768, "use_dictionary": False}
     return rf.ParquetDataset(write(tmp_path_factory.mktemp("noise") / "noise.parquet", columns, **options))
 
 
@@ -194,5 +194,5 @@ def test_each_rank_reads_about_its_share_of_the_bytes(noise, world_size, shuffle
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_resume_does_not_read_again_what_was_handed_over(noise, shuffle):
     options = {"shuffle": shuffle, "window_rows": len(noise) // 16}
-    _, state = on_ranks(noise, 1, 1024, steps=250, **options)
+    _, state = on_ranks(noise, 1, 1024, steps=500, **options)
     assert bytes_read(noise, state, **options) < bytes_read(noise, **options) / 10

@@ -65,7 +65,7 @@ class Stream:
         self._tally, self._on_held = tally, on_held
         self.pool, self.hand_over = ThreadPool(budget.threads), delivery.hand_over
         self._buffers = BufferPool(budget.batches, delivery.allocate)
-        self._workspaces = Workspaces(budget.scratch)
+        self._workspaces: dict[Rows, Workspaces] = {}
         self._feeds = supply.open(plan.share, self._new_feed)
         self._following: EpochPlan | None = None
         supply.add_epoch(plan)
@@ -115,8 +115,11 @@ class Stream:
         self._feeds.clear()
 
     def _new_feed(self, rows: Rows, share_of_memory: float) -> Feed:
-        filler, window_bytes = rows.filler(self._workspaces, self._tally), int(self._budget.window * share_of_memory)
-        return Feed(filler, self.pool, window_bytes, rows.window_row_bytes, self.plan.share.cut.batch)
+        budget = replace(self._budget, memory=int(self._budget.memory * share_of_memory))
+        # A workspace remembers pages by their file's number, so sources cannot share one.
+        workspaces = self._workspaces.setdefault(rows, Workspaces(budget.scratch))
+        filler = rows.filler(workspaces, self._tally)
+        return Feed(filler, self.pool, budget.window, rows.window_row_bytes, self.plan.share.cut.batch)
 
     def _add_next_epoch(self) -> EpochPlan:
         following = self.plan.following()
@@ -154,7 +157,7 @@ class Stream:
 
     def _held(self) -> int:
         batches = sum(run.size for run, _ in self._pending) + self._buffers.idle_bytes
-        return batches + self._workspaces.held + sum(feed.held for feed in self._feeds)
+        return batches + sum(each.held for each in (*self._workspaces.values(), *self._feeds))
 
     def _make(self, run: Run) -> None:
         """On a worker."""
