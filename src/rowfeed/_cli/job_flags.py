@@ -15,9 +15,9 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
         "--num-workers", "--num_workers", type=int, default=1, metavar="N", help="how many workers share the job"
     )
     group.add_argument("--engine", choices=ENGINES, default="local", help="where tasks run (default: local)")
-    group.add_argument("--ray-options", type=_json_object, metavar="JSON", help="for each Ray task, such as num_gpus")
+    group.add_argument("--ray-options", type=json_object, metavar="JSON", help="for each Ray task, such as num_gpus")
     group.add_argument("--overwrite", action="store_true", help="delete the job's earlier work, and start over")
-    group.add_argument("--storage-options", type=_json_object, metavar="JSON", help="settings of an object store")
+    group.add_argument("--storage-options", type=json_object, metavar="JSON", help="settings of an object store")
     group.add_argument("--quiet", action="store_true", help="show no progress")
 
 
@@ -30,7 +30,7 @@ def job_arguments(options: argparse.Namespace) -> dict[str, Any]:
     return {**same, "worker_id": options.worker_id or 0, "progress": not options.quiet}
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError:

@@ -79,9 +79,9 @@ class Job(ABC):
     def review(self, receipt: Receipt) -> None:  # noqa: B027
         """See each of this worker's receipts, old or new, and raise if the job cannot end well."""
 
-    def revisions(self, receipts: Sequence[Receipt]) -> Mapping[int, Task]:
+    def revisions(self, receipts: Sequence[Receipt]) -> Iterable[tuple[int, Task]]:
         """When all tasks are done: any to run once more before the manifest, by number. Their files are replaced."""
-        return {}
+        return ()
 
     def details(self, receipts: Sequence[Receipt]) -> Record:
         """JSON for the manifest. Its "failed", a list of [index, error], goes into the summary."""

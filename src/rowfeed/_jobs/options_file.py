@@ -40,6 +40,9 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
 
+    def construct_tuple(self, node: yaml.SequenceNode) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node, deep=True))
+
     def construct_integer(self, node: yaml.ScalarNode) -> int | str:
         # YAML 1.1 reads 010 as 8 and 1:30 as 90.
         if ":" in node.value:
@@ -54,9 +57,7 @@ _Loader.add_implicit_resolver(
     list("-+.0123456789"),
 )
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: tuple(loader.construct_sequence(node, True))
-)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_tuple)
 
 
 def read_options_file(path: str) -> OptionsFile:
@@ -101,7 +102,7 @@ def _read(path: str, loader: _Loader, root: yaml.Node | None) -> OptionsFile:
 
     def build(node: yaml.Node) -> Any:
         try:
-            return loader.construct_document(node)  # type: ignore[no-untyped-call]
+            return loader.construct_document(node)
         except ValueError as error:  # a date or number that only looks like one
             raise ValueError(f"{place(node, 'bad YAML')}: {error}. Put the value in quotes.") from None
 
@@ -109,7 +110,7 @@ def _read(path: str, loader: _Loader, root: yaml.Node | None) -> OptionsFile:
     if "datasets" not in sections:
         found = f", only {', '.join(map(repr, sections))}" if sections else ""
         raise ValueError(f"{path} has no section 'datasets'{found}.")
-    imports, imports_place = [], path
+    imports, imports_place = list[str](), path
     if "imports" in sections:
         key, node = sections["imports"]
         imports, imports_place = build(node) or [], place(key, "imports")

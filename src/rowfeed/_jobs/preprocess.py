@@ -3,13 +3,14 @@
 import os
 import posixpath
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from rowfeed._jobs.assignment import get_worker_assignment
 from rowfeed._jobs.fingerprints import dataset_fingerprints, fingerprint
 from rowfeed._jobs.folder import Place
+from rowfeed._jobs.inputs import column_names, list_inputs
 from rowfeed._jobs.job import Job, Receipt, Summary, Task
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import SUFFIX
@@ -153,18 +154,15 @@ class _Preprocess(Job):
         if receipt.files and self._by_schema.setdefault(receipt.details["schema"], receipt) is receipt:
             schema_of([next(iter(self._by_schema.values())), receipt])
 
-    def revisions(self, receipts: Sequence[Receipt]) -> dict[int, Task]:
+    def revisions(self, receipts: Sequence[Receipt]) -> Iterator[tuple[int, Task]]:
         if self._output is None:
-            return {}
+            return
         store, folder = self._output
         schema = schema_of(receipts)
-        text = schema_text(schema)
-        return {
-            receipt.task: Task(receipt.input, 0, Widening(store, posixpath.join(folder, name), receipt, schema))
-            for receipt in receipts
-            for name in receipt.files
-            if receipt.details["schema"] != text
-        }
+        for receipt in receipts:
+            for name in receipt.files if receipt.details["schema"] != schema_text(schema) else ():
+                widening = Widening(store, posixpath.join(folder, name), receipt, schema)
+                yield receipt.task, Task(receipt.input, 0, widening)
 
     def details(self, receipts: Sequence[Receipt]) -> Record:
         return {"failed": [each for receipt in receipts for each in receipt.details["failed"]]}
@@ -210,7 +208,7 @@ def _row_job(
 ) -> _Preprocess:
     from rowfeed._jobs.from_arrow import BATCH_FORMATS
     from rowfeed._jobs.preprocess_rows import RowPass
-    from rowfeed._jobs.row_ranges import RowRanges, column_names, list_inputs, open_dataset
+    from rowfeed._jobs.row_ranges import RowRanges, open_dataset
     from rowfeed._sources.dataset import ParquetDataset
 
     if not callable(fn):

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from rowfeed._jobs.inputs import column_names
 from rowfeed._jobs.job import Summary
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import COMPRESSIONS
 from rowfeed._jobs.reshard_inputs import FORMATS, open_input
 from rowfeed._jobs.reshard_job import Reshard, Wishes
-from rowfeed._jobs.row_ranges import column_names
 from rowfeed._jobs.runner import run_job
 from rowfeed._jobs.text_options import TextOptions, arrow_types
 from rowfeed._runtime.arguments import byte_size, flag, one_of, whole_number

@@ -12,12 +12,13 @@ import pyarrow as pa
 from rowfeed._errors import DataError, printable
 from rowfeed._jobs.csv_tables import CsvTables
 from rowfeed._jobs.fingerprints import content_digest
+from rowfeed._jobs.inputs import list_inputs
 from rowfeed._jobs.job import Task
 from rowfeed._jobs.jsonl_tables import JsonTables
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import regrouped
 from rowfeed._jobs.progress import Progress
-from rowfeed._jobs.row_ranges import RowRanges, list_inputs, open_dataset
+from rowfeed._jobs.row_ranges import RowRanges, open_dataset
 from rowfeed._jobs.text_blocks import COMPRESSED
 from rowfeed._jobs.text_options import TextOptions
 from rowfeed._runtime.arguments import suggestion

@@ -1,10 +1,7 @@
 """Reads any range of a Parquet dataset's rows as Arrow tables, so that tasks need not follow its layout."""
 
-import os
-import posixpath
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,51 +9,21 @@ import pyarrow as pa
 
 from rowfeed._errors import DataError
 from rowfeed._jobs.fingerprints import content_digest
-from rowfeed._jobs.options import JobOptions
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._sources.catalog import SourceColumn, usable
 from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._sources.job_output import Record
 from rowfeed._sources.table import ColumnReader, cast
-from rowfeed._storage.files import StoredFile
-from rowfeed._storage.listing import Listing, PathLike, Paths, list_paths
-from rowfeed._storage.locate import locate
+from rowfeed._storage.listing import Listing
 
 _SAMPLED_GROUPS, _SAMPLED_ROWS = 16, 128
-
-
-def list_inputs(paths: Paths, output: PathLike | None, options: JobOptions) -> list[Listing]:
-    """The input's files, less the job's own where its output lies inside the input's folder."""
-    listings = list_paths(paths, options.filesystem, options.storage_options)
-    if output is None:
-        return listings
-    folder = posixpath.join(locate(output, options.filesystem, options.storage_options)[1], "")
-    if any(posixpath.join(listing.root, "").startswith(folder) and not listing.named for listing in listings):
-        raise ValueError(f"The output folder, {os.fspath(output)!r}, holds the input. Choose another.")
-
-    def outside(files: list[StoredFile]) -> list[StoredFile]:
-        return [file for file in files if not file.path.startswith(folder)]
-
-    return [
-        each if each.named else replace(each, files=outside(each.files), hidden=outside(each.hidden))
-        for each in listings
-    ]
 
 
 def open_dataset(listings: Sequence[Listing]) -> ParquetDataset:
     dataset = ParquetDataset.__new__(ParquetDataset)
     dataset._open(listings)
     return dataset
-
-
-def column_names(argument: str, names: Any) -> list[str]:
-    listed = [names] if isinstance(names, str) else names
-    if not isinstance(listed, list | tuple) or not all(isinstance(name, str) for name in listed):
-        raise TypeError(f"{argument} must be a list of column names, not {names!r}.")
-    if not listed or len(set(listed)) < len(listed):
-        raise ValueError(f"{argument} must name one or more columns, each once, not {names!r}.")
-    return list(listed)
 
 
 class RowRanges:

@@ -97,8 +97,11 @@ class Run:
             self._finished = folder.finished_tasks()
             if isinstance(tasks, Sequence):
                 # Two workers that wrote different bytes for a task at the same moment leave it unfinished.
-                self._execute(_Call(n, self._digits, tasks[n]) for n in self._mine.keys() - self._finished.keys())
-            self._finish(folder, self._mine | self._finished)
+                spoilt = sorted(self._mine.keys() - self._finished.keys())
+                self._execute(_Call(number, self._digits, tasks[number]) for number in spoilt)
+            self._finish(folder)
+        if self._options.num_workers == 1 and not folder.manifest():
+            raise JobError(f"Files in {folder} were changed or removed while the job ran. Run it again.")
 
     def _run_sequence(self, tasks: Sequence[Task]) -> None:
         self._count, self._digits = len(tasks), max(5, len(str(len(tasks) - 1)))
@@ -208,15 +211,13 @@ class Run:
         self._resources.callback(self._job.cancel)
         return self._engine
 
-    def _finish(self, folder: JobFolder, receipts: Mapping[int, Receipt]) -> None:
-        if len(receipts) < self._count:
+    def _finish(self, folder: JobFolder) -> None:
+        if len(self._finished) < self._count:
             return
-        revisions = self._job.revisions([receipts[number] for number in range(self._count)])
-        self._execute(_Call(number, self._digits, task, again=True) for number, task in revisions.items())
-        final = [self._mine[number] if number in revisions else receipts[number] for number in range(self._count)]
+        revisions = self._job.revisions([self._finished[number] for number in range(self._count)])
+        self._execute(_Call(number, self._digits, task, again=True) for number, task in revisions)
+        final = [self._finished[number] for number in range(self._count)]
         folder.write_manifest(final, _totals(final), self._job.details(final))
-        if self._options.num_workers == 1 and not folder.manifest():
-            raise JobError(f"Files in {folder} were changed or removed while the job ran. Run it again.")
 
     def _progress(self, total: int | None, done: int) -> Progress:
         job, options = self._job, self._options

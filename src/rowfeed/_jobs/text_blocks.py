@@ -3,14 +3,13 @@
 import codecs
 import io
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 
 from rowfeed._errors import DataError
-from rowfeed._storage.files import Handle, StoredFile, read_bytes
+from rowfeed._storage.file_object import FileObject
+from rowfeed._storage.files import StoredFile
 
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".lz4")
 _MAGICS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4", b"BZh91AY&SY": "bz2"}
@@ -90,13 +89,11 @@ def _utf8(file: StoredFile, encoding: str | None, size: int) -> Iterator[bytes]:
 
 def _decompressed(file: StoredFile, size: int) -> Iterator[bytes]:
     """The file's content in pieces, and then an empty one."""
-    with closing(file.store.open(file)) as handle:
-        head = bytes(read_bytes(handle, 0, min(file.size, 10)))
+    with io.BufferedReader(FileObject(file), _READ_BYTES) as raw:
+        head = raw.peek()[:10]
         head = b"BZh9" + head[4:] if head.startswith(b"BZh") else head  # the digit is its block size
         codec = next((name for magic, name in _MAGICS.items() if head.startswith(magic)), None)
-        stream: Any = io.BufferedReader(_Forward(handle, file.size), _READ_BYTES)
-        if codec:
-            stream = pa.CompressedInputStream(pa.PythonFile(stream, "r"), codec)
+        stream = pa.CompressedInputStream(pa.PythonFile(raw, "r"), codec) if codec else raw
         try:
             while piece := stream.read(size):
                 yield piece
@@ -105,17 +102,3 @@ def _decompressed(file: StoredFile, size: int) -> Iterator[bytes]:
                 raise
             raise DataError(f"{file} is damaged or cut short: {str(error).strip()}. Copy it again.") from None
         yield b""
-
-
-class _Forward(io.RawIOBase):
-    def __init__(self, handle: Handle, size: int) -> None:
-        self._handle, self._size, self._at = handle, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")[: self._size - self._at]
-        count = self._handle.read_into(view, self._at) if view else 0
-        self._at += count
-        return count

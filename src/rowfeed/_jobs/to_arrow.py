@@ -97,8 +97,8 @@ def _numpy(value: Any) -> NDArray[Any]:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    array = np.asanyarray(value)
-    kind = np.float32 if array.dtype.kind == "V" and array.dtype.name == "bfloat16" else array.dtype.newbyteorder("=")
+    array: NDArray[Any] = np.asanyarray(value)
+    kind: np.dtype[Any] = np.dtype(np.float32) if array.dtype.name == "bfloat16" else array.dtype.newbyteorder("=")
     return array.astype(kind, order="C", subok=np.ma.isMaskedArray(array))
 
 
