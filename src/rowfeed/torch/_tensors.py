@@ -1,11 +1,7 @@
 """Reads a whole dataset into a matrix of features and a vector of targets."""
 
-import math
 import warnings
-from collections import deque
-from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +10,16 @@ import torch
 
 from rowfeed._columns import shapes
 from rowfeed._columns.choose import stack_members
-from rowfeed._columns.resolve import Wishes, resolve
+from rowfeed._columns.parquet_rows import ParquetRows
+from rowfeed._columns.resolve import Wishes
+from rowfeed._columns.rows import Rows
 from rowfeed._columns.specs import Column, Spec, Stack
 from rowfeed._errors import RowfeedWarning, warn
 from rowfeed._loader.loader import Loader
+from rowfeed._loader.whole import read_whole
 from rowfeed._parquet import types
 from rowfeed._parquet.types import Dtype
 from rowfeed._runtime.arguments import flag, whole_number
-from rowfeed._runtime.cores import share_of_cores
 from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._storage.listing import Paths
 from rowfeed.torch import _cudf
@@ -29,7 +27,8 @@ from rowfeed.torch._batches import TensorBatchDataset
 
 # float32 holds every integer below this, and only some from here on.
 _EXACT_INTEGERS = 1 << 24
-_MIB = 1 << 20
+_LEAST_MEMORY = 12 << 20
+_CHECKED_ROWS = 2048
 
 
 def parquet_to_tensor(
@@ -79,20 +78,20 @@ def parquet_to_tensor(
         specs["targets"] = Column(target_name, dtype="float32", fill=fill)
 
     device = torch.device("cuda", torch.cuda.current_device()) if use_GPU_RAM else None
-    keys: Mapping[str, Any] = resolve(dataset._table, specs, Wishes()).keys
-    tensors = {name: _allocate((len(dataset), *key.shape), key.dtype, device) for name, key in keys.items()}
+    rows = ParquetRows(dataset, specs, Wishes())
+    keys: Mapping[str, Any] = rows.keys
+    tensors = [_allocate((len(dataset), *key.shape), key.dtype, device) for key in keys.values()]
     if use_cuDF:
-        outputs = [*tensors["features"].unbind(1), *[tensors["targets"] for _ in target]]
-        _cudf.fill_tensors(dataset, [*features, *target], outputs, fill)
-        large = {name: _large(tensor) for name, tensor in tensors.items()}
+        _cudf.fill_tensors(dataset, [*features, *target], [*tensors[0].unbind(1), *tensors[1:]], fill)
+        large = [np.any([_large(part.cpu().numpy()) for part in each.split(1 << 18)], axis=0) for each in tensors]
     else:
-        large = _fill_tensors(dataset, specs, tensors)
+        large = _fill(rows, tensors)
 
     if dtype is None and not all_whole:
-        _report_rounding(dataset, features, large["features"], "To keep them, give dtype=torch.float64.")
-    if target and large["targets"].any():
-        _report_rounding(dataset, target, large["targets"], "For targets of another type, use rowfeed.Loader.")
-    return tensors["features"], tensors.get("targets")
+        _report_rounding(dataset, features, large[0], "To keep it, give dtype=torch.float64.")
+    if target and large[1].any():
+        _report_rounding(dataset, target, large[1], "For targets of another type, use rowfeed.Loader.")
+    return tensors[0], tensors[1] if target else None
 
 
 def batch_dataset_from_parquet(
@@ -129,51 +128,34 @@ def _allocate(shape: tuple[int, ...], dtype: Dtype, device: Any) -> Any:
     return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
 
 
-def _batches(dataset: ParquetDataset, specs: Mapping[str, Spec], row_bytes: int) -> Generator[Any, None, None]:
-    """All rows in order, with buffers that are small beside the result."""
-    memory = min(max(len(dataset) * row_bytes // 12, 16 * _MIB), 512 * _MIB)
-    batch_size = max(1, min(_MIB, memory // 64) // max(row_bytes, 1))
-    with warnings.catch_warnings():
-        # The Loader's advice is about arguments that the caller did not choose.
-        warnings.simplefilter("ignore", RowfeedWarning)
-        with Loader(dataset, batch_size, columns=specs, output="numpy", memory=memory, world_size=1) as loader:
-            yield from loader
+def _fill(rows: Rows, tensors: Sequence[Any]) -> list[Any]:
+    """Returns `_large` of each tensor."""
+    large = [np.zeros(tensor.shape[1:], bool) for tensor in tensors]
+    on_gpu = tensors[0].is_cuda
 
+    def visit(start: int, arrays: list[Any]) -> None:
+        for tensor, array, its_large in zip(tensors, arrays, large, strict=True):
+            if on_gpu:
+                tensor[start : start + len(array)].copy_(torch.from_numpy(array))
+            its_large[_large(array)] = True
 
-def _fill_tensors(dataset: ParquetDataset, specs: Mapping[str, Spec], tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns `_large` of each tensor, which is found while its rows are in the cache."""
-    large = {name: np.zeros(tensor.shape[1:], bool) for name, tensor in tensors.items()}
-
-    def store(batch: dict[str, Any], start: int) -> None:
-        for name, values in batch.items():
-            rows = tensors[name][start : start + len(values)]
-            if rows.is_cuda:
-                rows.copy_(torch.from_numpy(values))
-            else:
-                rows.numpy()[...] = values
-            if values.dtype == np.float32 and not max(values.max(initial=0), -values.min(initial=0)) < _EXACT_INTEGERS:
-                large[name][(np.abs(values) >= _EXACT_INTEGERS).any(axis=0)] = True
-
-    row_bytes = sum(tensor.element_size() * math.prod(tensor.shape[1:]) for tensor in tensors.values())
-    threads, pending, start = share_of_cores(), deque[Future[None]](), 0
-    # Faulting in the result's pages is too much work for one thread.
-    with ThreadPoolExecutor(threads, "rowfeed-store") as pool, closing(_batches(dataset, specs, row_bytes)) as batches:
-        for batch in batches:
-            pending.append(pool.submit(store, batch, start))
-            start += len(batch["features"])
-            if len(pending) > threads:
-                pending.popleft().result()
-        for future in pending:
-            future.result()
+    memory = max(sum(tensor.nbytes for tensor in tensors) // 9, _LEAST_MEMORY)
+    read_whole(rows, memory, visit, into=[] if on_gpu else [tensor.numpy() for tensor in tensors])
     return large
 
 
-def _large(tensor: Any) -> Any:
+def _large(array: Any) -> Any:
     """For each column, whether it has a value so large that float32 may have rounded an integer."""
-    large = torch.zeros(tensor.shape[1:], dtype=torch.bool, device=tensor.device)
-    for rows in tensor.split(1 << 16) if tensor.dtype == torch.float32 else ():
-        large |= (rows.abs() >= _EXACT_INTEGERS).any(dim=0)
-    return large.cpu().numpy()
+    large = np.zeros(array.shape[1:], bool)
+    if array.dtype == np.float32 and array.size:
+        # Pieces that stay in the cache, and the slow look at columns only where it is needed.
+        for piece in np.array_split(array, min(len(array), 1 + (array.nbytes >> 20))):
+            if (
+                np.fmax.reduce(piece, axis=None) >= _EXACT_INTEGERS
+                or np.fmin.reduce(piece, axis=None) <= -_EXACT_INTEGERS
+            ):
+                large |= (np.abs(piece) >= _EXACT_INTEGERS).any(axis=0)
+    return large
 
 
 def _report_rounding(dataset: ParquetDataset, columns: Mapping[str, Dtype], large: Any, advice: str) -> None:
@@ -194,14 +176,17 @@ def _first_rounded(dataset: ParquetDataset, names: Sequence[str]) -> dict[str, A
     if not names:
         return {}
     specs = {name: Column(name, fill=0) for name in names}
-    row_bytes = sum(dataset._table.extent(dataset._table.catalog.find(name)).bytes for name in names)
-    with closing(_batches(dataset, specs, row_bytes // max(dataset._table.rows, 1))) as batches:
-        for batch in batches:
-            with np.errstate(all="ignore"):
-                changed = {
-                    name: values[(values.astype(np.float32).astype(values.dtype) != values) & ~np.isnan(values)]
-                    for name, values in batch.items()
-                }
+    loader = Loader(
+        dataset, _CHECKED_ROWS, columns=specs, output="numpy", memory=_LEAST_MEMORY, world_size=1, threads=0
+    )
+    with warnings.catch_warnings(), loader, np.errstate(all="ignore"):
+        # The Loader's advice is about arguments that the caller did not choose.
+        warnings.simplefilter("ignore", RowfeedWarning)
+        for batch in loader:
+            changed = {
+                name: values[(values.astype(np.float32).astype(values.dtype) != values) & ~np.isnan(values)]
+                for name, values in batch.items()
+            }
             if examples := {name: values[0].item() for name, values in changed.items() if len(values)}:
                 return examples
     return {}
