@@ -125,7 +125,8 @@ class MegatronIndex:
     def _starts(self, handle: Handle, first: int, stop: int) -> Counts:
         """Where these documents start, in tokens."""
         if self._one_sequence_each:
-            return self._read(handle, self._offsets_at + 8 * first, stop - first, "<i8") // self.dtype.itemsize
+            offsets: Counts = self._read(handle, self._offsets_at + 8 * first, stop - first, "<i8")
+            return offsets // self.dtype.itemsize
         sequences = self._read(handle, self._boundaries_at + 8 * first, stop - first, "<i8")
         # Empty documents at the end start after the last sequence.
         starts, done = np.full(stop - first, self.tokens, np.int64), 0
