@@ -37,17 +37,18 @@ def mixed(tmp_path):
         "tokens": [[1], [], [2, 3]],
         "meta": [{"name": "a"}] * 3,
         "chat": [[{"role": "user"}]] * 3,
-        "delta": [1, 2, 3],
+        "dense": [1, 2, 3],
     }
-    options = {"column_encoding": {"delta": "DELTA_BINARY_PACKED"}, "use_dictionary": False}
-    write(tmp_path / "day=1/0.parquet", columns, row_group_size=2, **options)
+    codecs = {"id": "snappy", "dense": "brotli"}
+    write(tmp_path / "day=1/0.parquet", columns, row_group_size=2, compression=codecs)
     write(tmp_path / "day=2/0.parquet", columns, compression="zstd")
     return tmp_path
 
 
 def test_inspect_says_what_a_loader_does(report, mixed):
     found = report("inspect", mixed)
-    assert (found["rows"], found["files"], found["row_groups"], found["compression"]) == (6, 2, 3, ["snappy", "zstd"])
+    assert (found["rows"], found["files"], found["row_groups"]) == (6, 2, 3)
+    assert found["compression"] == ["none", "snappy", "brotli", "zstd"]
     assert found["row_group_rows"] == {"min": 1, "median": 2, "max": 3}
     assert {each["name"]: (each["nulls"], each["tensors"], each["decoder"]) for each in found["columns"]} == {
         "id": (0, {"id": "int64 [rows]"}, "direct"),
@@ -56,12 +57,12 @@ def test_inspect_says_what_a_loader_does(report, mixed):
         "tokens": (None, {"tokens": "int64 [values]", "tokens_offsets": "int64 [rows + 1]"}, "direct"),
         "meta.name": (0, {"meta.name": "list of str"}, "direct"),
         "chat": (None, {"chat": "list of list<element: struct<role: string>>"}, "pyarrow"),
-        "delta": (0, {"delta": "int64 [rows]"}, "mixed"),
+        "dense": (0, {"dense": "int64 [rows]"}, "mixed"),
         "day": (0, {"day": "int32 [rows]"}, "partition"),
     }
     assert {entry["kind"]: entry["columns"] for entry in found["advice"]} == {
         "nulls": ["age"],
-        "slow decoder": ["delta"],
+        "slow decoder": ["dense"],
     }
     list(reader := loader(mixed, 6, nulls="mask"))
     for each in found["columns"][:-1]:
@@ -72,8 +73,8 @@ def test_inspect_as_text(run, mixed):
     lines = [" ".join(line.split()) for line in run("inspect", mixed, "--columns", "d*,age").out.splitlines()]
     assert lines[0].startswith("6 rows in 2 files")
     assert lines[1].startswith("3 row groups of 2 rows at the median (1 to 3)")
-    assert [line.split()[0] for line in lines[3:7]] == ["column", "delta", "day", "age"]
-    assert lines[4].endswith("int64 [rows] mixed (DELTA_BINARY_PACKED encoding)")
+    assert [line.split()[0] for line in lines[3:7]] == ["column", "dense", "day", "age"]
+    assert lines[4].endswith("int64 [rows] mixed (brotli compression)")
     assert "fill=" in lines[9]
 
 

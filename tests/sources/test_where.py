@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import functools
 import json
 import operator
 import pickle
@@ -262,6 +263,11 @@ def test_the_name_of_a_filter_is_frozen(tmp_path):
     where = (field("id") > 3) & ~field("id").isin([9, 5])
     state = loader(rf.ParquetDataset(write_ids(tmp_path, [4, 8]), where=where), 2).state_dict()
     assert state["selection"] == "where ((id > 3) & invert(is_in(id, [5, 9]))) [09127835a102]"
+
+
+def test_a_long_chain_of_conditions(tmp_path):
+    where = functools.reduce(operator.or_, (field("id") == 3 * number for number in range(600)))
+    assert selected(write_ids(tmp_path, [5, 5]), where) == [0, 3, 6, 9]
 
 
 def test_no_rows_and_all_rows(tmp_path):

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from rowfeed._cli.job_flags import _json_object as json_object
+from rowfeed._cli.job_flags import json_object
 from rowfeed._errors import printable
 from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._storage.listing import list_paths

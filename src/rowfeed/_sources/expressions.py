@@ -6,6 +6,7 @@ the literals and options. The tree serves to find columns, to prune and to name 
 rows match is always decided by PyArrow, from the expression itself.
 """
 
+import functools
 import struct
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -43,26 +44,33 @@ def parse(expression: pc.Expression) -> Node:
         raise ValueError(f"where={expression} cannot be used: {error}. Refer to each column by its name.") from None
     batch = pa.ipc.open_file(serialized).get_batch(0)
     entries = _metadata_entries(batch.schema.serialize().to_pybytes())
-
-    def node(kind: str, value: str) -> Node:
+    # The arguments and options of each call that has begun but not ended, below a place for the root.
+    calls: list[tuple[list[Node], dict[str, Any]]] = [([], {})]
+    for kind, value in entries:
+        arguments, options = calls[-1]
         if kind == "literal":
-            return batch.column(int(value))[0]
-        if kind == "field_ref":
-            return Reference((value,))
-        if kind == "nested_field_ref":
-            return Reference(tuple(next(entries)[1] for _ in range(int(value))))
-        arguments, options = [], {}
-        while (entry := next(entries))[0] != "end":
-            if entry[0] == "options":
-                options = dict(batch.column(int(entry[1]))[0].items())
-            else:
-                arguments.append(node(*entry))
-        return Call(value, tuple(arguments), options)
+            arguments.append(batch.column(int(value))[0])
+        elif kind == "field_ref":
+            arguments.append(Reference((value,)))
+        elif kind == "nested_field_ref":
+            arguments.append(Reference(tuple(next(entries)[1] for _ in range(int(value)))))
+        elif kind == "options":
+            options.update(batch.column(int(value))[0].items())
+        elif kind == "call":
+            calls.append(([], {}))
+        else:
+            calls.pop()
+            calls[-1][0].append(Call(value, tuple(_unchained(value, arguments)), options))
+    return calls[0][0][0]
 
-    try:
-        return node(*next(entries))
-    except RecursionError:
-        raise ValueError("where is nested too deeply. For many values of one column, use isin().") from None
+
+def _unchained(function: str, arguments: list[Node]) -> Iterator[Node]:
+    """A chain of `|` or of `&` becomes one call, so that its length is no depth of recursion."""
+    for argument in arguments:
+        if function in CONNECTIVES and isinstance(argument, Call) and argument.function == function:
+            yield from argument.arguments
+        else:
+            yield argument
 
 
 def _metadata_entries(message: bytes) -> Iterator[tuple[str, str]]:
@@ -142,6 +150,8 @@ def rebuild(node: Node) -> pc.Expression | None:
     arguments = [rebuild(argument) for argument in node.arguments]
     if not arguments or any(argument is None for argument in arguments) or not hasattr(pc, node.function):
         return None
+    if node.function in CONNECTIVES:
+        return functools.reduce(getattr(pc, node.function), arguments)
     given = {name: value for name, value in node.options.items() if name != "_type_name"}
     options: dict[str, Any]
     if node.function == "is_in" and not given["value_set"].values.null_count:

@@ -4,6 +4,7 @@ Each part of the filter gets the set of results that it may have: true, false an
 is not understood may have all three, so doubt only ever costs a read.
 """
 
+import functools
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -79,10 +80,10 @@ class Pruner:
             if self._is_constant_in_files(node) and (expression := rebuild(node)) is not None:
                 return self._by_file(node, expression)
             match node:
-                case Call("and_kleene", (left, right)):
-                    return self._of(left) & self._of(right)
-                case Call("or_kleene", (left, right)):
-                    return ~(~self._of(left) & ~self._of(right))
+                case Call("and_kleene", parts):
+                    return functools.reduce(Outcomes.__and__, map(self._of, parts))
+                case Call("or_kleene", parts):
+                    return ~functools.reduce(Outcomes.__and__, (~self._of(part) for part in parts))
                 case Call("invert", (inner,)):
                     return ~self._of(inner)
                 case Reference(path):
