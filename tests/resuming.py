@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pyarrow as pa
-
 from support import comparable, loader
 
 

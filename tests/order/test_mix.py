@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-
-import rowfeed as rf
 from resuming import assert_resumes_from_every_step, ids_by_step, on_ranks, plain, saved
 from support import comparable, ids, loader, one_batch, rows_of, write
+from tokenizer_support import tiny_tokenizer
+
+import rowfeed as rf
 
 SPAN = 100_000
 
@@ -168,7 +169,7 @@ def test_a_state_for_another_mix_shows_both_values(tmp_path):
     a, b = numbered(tmp_path, 30, 20)
     state = saved(loader(rf.Mix([(a, 3), (b, 1)], rows=50), 8))
     for other, message in [
-        (rf.Mix([(a, 1), (b, 1)], rows=50), r"0\.75 of all rows.*this loader's is 'mix: 0\.5 of"),
+        (rf.Mix([(a, 1), (b, 1)], rows=50), r"'mix of 0\.75 \(all rows\).*this loader's is 'mix of 0\.5 "),
         (rf.Mix([(a, 3), (b, 1)], rows=51), "is 50, and this loader's is 51"),
         (rf.Mix([(b, 3), (a, 1)], rows=50), "fingerprint"),
         ([a, b], "'all rows'"),
@@ -187,7 +188,7 @@ def test_many_sources_keep_the_state_small(tmp_path):
 
 @pytest.fixture(scope="module")
 def varied(tmp_path_factory):
-    """Two sources with the same columns in other orders and layouts, and all their rows by id."""
+    """Two sources with the same columns in other orders and layouts, all their rows by id, and their paths."""
     folder, rng, paths, by_id = tmp_path_factory.mktemp("varied"), random.Random(0), [], {}
     for source, (size, longest, text_type) in enumerate([(40, 3, pa.string()), (9, 7, pa.large_string())]):
         rows = range(source * SPAN, source * SPAN + size)
@@ -203,14 +204,14 @@ def varied(tmp_path_factory):
         paths.append(
             write(folder / f"{source}.parquet", dict(sorted(columns.items(), reverse=source)), row_group_size=7)
         )
-    return rf.Mix([(paths[0], 5), (rf.ParquetDataset(paths[1]), 1)], rows=59), by_id
+    return rf.Mix([(paths[0], 5), (rf.ParquetDataset(paths[1]), 1)], rows=59), by_id, paths
 
 
 @pytest.mark.parametrize("lanes", [1, 2])
 @pytest.mark.parametrize("tail", ["short", "pad"])
 @pytest.mark.parametrize("widths_vary", [False, True])
 def test_all_column_specs_stay_with_their_rows(varied, widths_vary, tail, lanes):
-    mix, by_id = varied
+    mix, by_id, _ = varied
     columns = {
         "id": "id",
         "text": "text",
@@ -247,7 +248,7 @@ def test_all_column_specs_stay_with_their_rows(varied, widths_vary, tail, lanes)
 @pytest.mark.parametrize("output", ["arrow", "pandas"])
 def test_tables_keep_their_types_in_every_batch(varied, output):
     pytest.importorskip("pandas")
-    mix, by_id = varied
+    mix, by_id, _ = varied
     batches = list(loader(mix, 1, output=output, shuffle=True))
     assert len({str(batch.schema if output == "arrow" else batch.dtypes["maybe"]) for batch in batches}) == 1
     for batch in batches + list(loader(mix, 16, output=output, shuffle=True)):
@@ -255,11 +256,24 @@ def test_tables_keep_their_types_in_every_batch(varied, output):
         assert all(values == [comparable(by_id[row][key]) for row in columns["id"]] for key, values in columns.items())
 
 
-def test_torch_output_equals_numpys(varied):
-    pytest.importorskip("torch")
+@pytest.mark.parametrize("output", ["torch", "jax"])
+def test_tensors_equal_numpys_arrays(varied, output):
+    pytest.importorskip(output)
     columns = ["id", "text", "list"]
-    as_torch, as_numpy = (loader(varied[0], 8, columns=iter(columns), output=each) for each in ("torch", "numpy"))
-    assert list(map(plain, as_torch)) == list(map(plain, as_numpy))
+    tensors, arrays = (loader(varied[0], 8, columns=iter(columns), output=each) for each in (output, "numpy"))
+    assert list(map(plain, tensors)) == list(map(plain, arrays))
+
+
+@pytest.mark.parametrize("options", [{"side": "left"}, {"length": 6}, {"ragged": True}], ids=str)
+def test_text_is_tokenized_as_without_a_mix(varied, options):
+    (mix, _, paths), columns = varied, {"id": "id", "tokens": rf.Tokens("text", tiny_tokenizer(), **options)}
+
+    def tokens_by_id(source):
+        batches = list(loader(source, 8, columns=columns))
+        rows = [[token for token in row if token is not None] for each in batches for row in rows_of(each, "tokens")]
+        return dict(zip(ids(batches), rows, strict=True))
+
+    assert tokens_by_id(mix) == tokens_by_id(paths)
 
 
 def test_token_datasets(tmp_path):

@@ -3,10 +3,10 @@
 import pickle
 
 import pytest
-
-import rowfeed as rf
 from resuming import saved
 from support import ids, loader, loader_threads, write_ids
+
+import rowfeed as rf
 
 
 @pytest.fixture(scope="module")

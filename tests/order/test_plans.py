@@ -189,7 +189,7 @@ def test_a_mix_holds_its_proportions_in_every_stretch_of_every_lane():
         pattern = np.array([deal.sources(lane, 0, size) for lane in range(lanes)])
         for source, weight in enumerate(weights):
             drawn = np.cumsum(np.insert(pattern == source, 0, False, axis=1), axis=1)
-            assert (drawn.T == deal.drawn(source, np.arange(size + 1)[:, None])).all()
+            assert (deal.drawn(source, np.arange(size + 1)[:, None]) == drawn.T).all()
             excess = drawn - np.arange(size + 1) * weight / sum(weights)
             assert np.ptp(excess, axis=1).max() < 2 * depth
             # Lanes do not err in the same direction.

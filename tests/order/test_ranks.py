@@ -4,10 +4,10 @@ import random
 
 import numpy as np
 import pytest
-
-import rowfeed as rf
 from resuming import ids_by_step, on_ranks, real_ids
 from support import ids, loader, write, write_ids
+
+import rowfeed as rf
 
 LAYOUTS = {
     "5 rows": ([[5]], 2, 2),

@@ -8,11 +8,11 @@ from collections import Counter
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from resuming import on_ranks
+from support import ids, loader, write, write_ids
 
 import rowfeed as rf
-from resuming import on_ranks
 from rowfeed._order import hashing
-from support import ids, loader, write, write_ids
 
 
 @pytest.fixture(scope="module")

@@ -7,11 +7,11 @@ import shutil
 import numpy as np
 import pyarrow.compute as pc
 import pytest
+from resuming import assert_resumes_from_every_step, on_ranks, saved
+from support import ids, loader, write, write_ids
 
 import rowfeed as rf
-from resuming import assert_resumes_from_every_step, on_ranks, saved
 from rowfeed._order.state import _checksum
-from support import ids, loader, write, write_ids
 
 
 @pytest.fixture(scope="module")

@@ -85,7 +85,7 @@ class MixedSupply:
         return np.array([[feed.available for feed in feeds] for feeds in self._feeds])
 
     def _draws(self, plan: EpochPlan, step: int, steps: int) -> tuple[Array, Array]:
-        """[steps + 1, lanes]: the row at which each step begins. And for each source, its draws from `step` to there."""
+        """[steps + 1, lanes]: the row at which each step begins. And each source's draws from `step` to there."""
         deal, lanes = self._deal(plan), plan.share.lanes
         sizes = [[plan.taken(lane, step), *plan.lane_rows(lane, step, step + steps)] for lane in lanes]
         edges = np.cumsum(np.array(sizes, deal.sizes.dtype).T, axis=0)

@@ -54,11 +54,11 @@ class Mix:
     def _identity(self) -> dict[str, Any]:
         identities = [source._identity for source in self._sources.values()]
         data = json.dumps([[identity["data"], identity["rows"]] for identity in identities])
-        shares = (f"{share} of {each['selection']}" for share, each in zip(self._shares, identities, strict=True))
+        shares = (f"{share} ({each['selection']})" for share, each in zip(self._shares, identities, strict=True))
         return {
             "rows": self._rows,
             "data": hashlib.sha256(data.encode()).hexdigest()[:32],
-            "selection": f"mix: {'; '.join(shares)}",
+            "selection": f"mix of {', '.join(shares)}",
         }
 
 
@@ -88,6 +88,6 @@ def _open(number: int, source: Any) -> ParquetDataset | TokenDataset:
     if not len(dataset):
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else dataset
         raise ValueError(
-            f"Source {number} of the Mix, {name!r}, is empty: it has no rows to give. Leave it out, or give it weight 0."
+            f"Source {number} of the Mix, {name!r}, is empty: it has no rows. Leave it out, or give it weight 0."
         )
     return dataset
