@@ -10,7 +10,7 @@ import functools
 import struct
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,7 +34,7 @@ class Call:
     options: Mapping[str, Any]  # of Arrow scalars
 
 
-Node = Reference | Call | pa.Scalar
+Node: TypeAlias = Reference | Call | pa.Scalar
 
 
 def parse(expression: pc.Expression) -> Node:

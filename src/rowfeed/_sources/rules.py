@@ -1,7 +1,6 @@
 """The rules that keep some of a table's rows: deletion vectors, filters and splits."""
 
 import copy
-import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -81,15 +80,16 @@ class Split:
     def __init__(
         self, table: FileTable, fraction: float, by: str | Sequence[str] | None, seed: int, depth: int
     ) -> None:
-        if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real):
+        if isinstance(fraction, bool) or not isinstance(fraction, int | float | np.integer | np.floating):
             raise TypeError(f"fraction must be a number from 0 to 1, not {fraction!r}.")
         if not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be from 0 to 1, not {fraction!r}.")
-        self._table, self._columns = table, [self._key_column(table, name) for name in _names(by)]
+        names = _names(by)
+        self._table, self._columns = table, [self._key_column(table, name) for name in names]
         # With one hash for both, a split of a split would find all its rows on one side.
         self._key = hashing.key(hashing.SPLIT, whole_number("seed", seed), depth)
         self._threshold, self._below = round(float(fraction) * (1 << 53)), True
-        self.text = f"split({float(fraction)}, by={_names(by) or None}, seed={int(seed)})"
+        self.text = f"split({float(fraction)}, by={names or None}, seed={int(seed)})"
         self.keeps_none = self.keeps_all = np.zeros(len(table.index.rows), bool)
         if self._columns and all(column.by_file is not None for column in self._columns):
             self.keeps_all = self._mask([column.by_file for column in self._columns])[table.index.file]
@@ -128,7 +128,7 @@ class Split:
 def _names(by: Any) -> list[str]:
     if by is None:
         return []
-    names = [by] if isinstance(by, str | set | frozenset) or not isinstance(by, Iterable) else list(by)
+    names: list[Any] = [by] if isinstance(by, str | set | frozenset) or not isinstance(by, Iterable) else list(by)
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(f"by must be the name of a column, or a list of names, not {by!r}.")
     return names

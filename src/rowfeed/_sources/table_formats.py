@@ -6,13 +6,13 @@ Parquet gives wrong rows without any sign of it.
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from rowfeed._errors import DataError, printable, warn
 from rowfeed._sources.delta import LOG, DeltaFiles
-from rowfeed._storage.files import Store
+from rowfeed._storage.files import Store, StoredFile
 from rowfeed._storage.listing import Listing
 
 # The hidden folder at a table's root. Delta comes first, since a table may be published in other formats too.
@@ -69,7 +69,7 @@ def _tables(listing: Listing) -> dict[str, str]:
     # Hudi marks each partition, whatever its folders are called.
     marks = [file.path for file in listing.hidden if "/.hoodie_partition_metadata" in file.path]
     add(dict.fromkeys(map(posixpath.dirname, marks), "Hudi"))
-    add({found.string[: found.start()]: "Iceberg" for found in _iceberg_metadata(file.path for file in listing.files)})
+    add(_iceberg_roots(listing.files))
     for folder in sorted({_ancestry(folder)[-1] for folder in folders}):
         if not any(_is_in(folder, root) for root in tables):
             add(_iceberg_table(store, folder))
@@ -100,12 +100,12 @@ def _iceberg_table(store: Store, folder: str) -> dict[str, str]:
     """The table whose folder `data` this is, or lies in."""
     root, name = posixpath.split(_ancestry(folder)[-1])
     if name == "data" and not root.endswith(":") and _has_folder(store, metadata := posixpath.join(root, "metadata")):
-        return {root: "Iceberg" for _ in _iceberg_metadata(file.path for file in store.walk(metadata))}
+        return _iceberg_roots(store.walk(metadata))
     return {}
 
 
-def _iceberg_metadata(paths: Iterator[str]) -> Iterator[re.Match[str]]:
-    return filter(None, map(_ICEBERG_METADATA.search, paths))
+def _iceberg_roots(files: Iterable[StoredFile]) -> dict[str, str]:
+    return {file.path[: found.start()]: "Iceberg" for file in files if (found := _ICEBERG_METADATA.search(file.path))}
 
 
 def _has_folder(store: Store, path: str) -> bool:
