@@ -107,9 +107,10 @@ def _limit(stats: Report, used: dict[str, float], is_far: bool, has_threads: boo
 
 def _lines(report: Report) -> Iterator[str]:
     part = "" if report["complete"] else ", part of an epoch"
+    order = "shuffled" if report["shuffle"] else "in order"
     yield (
         f"{report['rows_per_second']:,.0f} rows/s: {counted(report['rows'], 'row')} in {report['seconds']:.3g} s"
-        f"{part}, {'shuffled' if report['shuffle'] else 'in order'}, in {report['output']} batches of {report['batch_size']:,}"
+        f"{part}, {order}, in {report['output']} batches of {report['batch_size']:,}"
     )
     yield (
         f"Opening took {report['open_seconds']:.2f} s, and the first batch {report['first_batch_seconds']:.2f} s. "
