@@ -30,15 +30,14 @@ class MegatronStream:
     has_labels, is_seekable, selection = False, True, "all rows"
 
     def __init__(self, listings: Sequence[Listing]) -> None:
-        paths = [pair for listing in listings for pair in _find_pairs(listing)]
+        found = [pair for listing in listings for pair in _find_pairs(listing)]
         with ThreadPoolExecutor(_OPENING_THREADS, thread_name_prefix="rowfeed-indexes") as pool:
-            all_local = all(index.store.is_local for index, _ in paths)
-            self._pairs = list((map if all_local else pool.map)(_Pair, *zip(*paths, strict=True))) if paths else []
+            self._pairs = list(pool.map(lambda files: _Pair(*files), found))
         self.unit_tokens = np.array([pair.index.tokens for pair in self._pairs], np.int64)
         self.documents = sum(pair.index.documents for pair in self._pairs)
         self.dtype = holding(*{pair.index.dtype for pair in self._pairs})
         digest = hashlib.sha256()
-        for name, pair in zip(relative_names(listings, (data for _, data in paths)), self._pairs, strict=True):
+        for name, pair in zip(relative_names(listings, (data for _, data in found)), self._pairs, strict=True):
             digest.update(f"{name}\0{pair.data.size}\0".encode(errors="surrogateescape") + pair.digest)
         self.fingerprint = digest.hexdigest()[:32]
 

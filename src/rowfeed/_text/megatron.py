@@ -26,7 +26,7 @@ MAX_DOCUMENT_TOKENS = (1 << 31) - 1
 _HEADER = struct.Struct("<9sQBQQ")
 # The codes 6 and 7 stand for floats, which are no tokens.
 _DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
-_ENTRIES_PER_READ = 1 << 16
+_ENTRIES_PER_READ = 1 << 18
 _DOCUMENTS_PER_LANDMARK = 1 << 10
 
 
@@ -51,15 +51,15 @@ class MegatronIndex:
         self.file = file
         with closing(file.store.open(file)) as handle:
             self._read_header(handle)
-            digest = hashlib.sha256()
-            # Where every 1,024th document starts, so that a look-up reads little.
-            landmarks = []
             self.tokens = self._check_sequences(handle)
-            self._check_boundaries(handle)
+            self._one_sequence_each = self._check_boundaries(handle)
+            self.documents = self._sequences if self._one_sequence_each else self._boundaries - 1
+            digest, landmarks = hashlib.sha256(), []
             for first in range(0, self.documents, _ENTRIES_PER_READ):
                 starts = self._starts(handle, first, min(first + _ENTRIES_PER_READ, self.documents))
                 digest.update(starts.astype("<i8", copy=False).data)
                 landmarks.append(starts[::_DOCUMENTS_PER_LANDMARK].copy())
+        # Where every 1,024th document starts, so that a look-up reads little.
         self._landmarks = np.concatenate([np.empty(0, np.int64), *landmarks])
         self.digest = digest.digest()
 
@@ -108,7 +108,8 @@ class MegatronIndex:
             tokens = int(ends[-1])
         return tokens
 
-    def _check_boundaries(self, handle: Handle) -> None:
+    def _check_boundaries(self, handle: Handle) -> bool:
+        """Returns whether each sequence is a document. So it is, as for Megatron, if no document was ended."""
         last, one_each = 0, True
         for first in range(0, self._boundaries, _ENTRIES_PER_READ):
             count = min(_ENTRIES_PER_READ, self._boundaries - first)
@@ -118,9 +119,7 @@ class MegatronIndex:
             last, one_each = int(bounds[-1]), one_each and np.array_equal(bounds, np.arange(first, first + count))
         if self._boundaries > 1 and last != self._sequences:
             self._refuse(f"its documents end with sequence {last:,}, but it has {self._sequences:,}")
-        # Where the writer ended no document, each sequence is one, as it is for Megatron's GPTDataset.
-        self._one_sequence_each = one_each
-        self.documents = self._sequences if one_each else self._boundaries - 1
+        return one_each
 
     def _starts(self, handle: Handle, first: int, stop: int) -> Counts:
         """Where these documents start, in tokens."""
