@@ -112,7 +112,7 @@ def main() -> bool:
         met.append(ratio < target if at_most else ratio >= target)
         print(f"{what}: {ratio:.2f} (target {'under ' * at_most}{target})", flush=True)
 
-    tensors = tuple(tensor[:400_000].clone() for tensor in parquet_to_tensor(paths, "label", num_files=1))
+    tensors = tuple(tensor[:200_000].clone() for tensor in parquet_to_tensor(paths, "label", num_files=1))
     if sys.platform == "linux":
         report("parquet_to_tensor, peak memory over its result", peak_over_result(paths), 1.2, at_most=True)
     for batch_size, files, its_rounds in ((64, 2, 1), (4096, 8, rounds)):
@@ -125,7 +125,9 @@ def main() -> bool:
         rounds,
     )
     report("parquet_to_tensor over pandas with torch.cat", ratio, 4)
-    report("BatchDataLoader over a shuffled DataLoader", batch_loader_ratio(tensors, 4096, rounds), 20)
+    for batch_size in (64, 4096):
+        ratio = batch_loader_ratio(tensors, batch_size, rounds)
+        report(f"BatchDataLoader over a shuffled DataLoader, batches of {batch_size}", ratio, 20)
     return quick or all(met)
 
 

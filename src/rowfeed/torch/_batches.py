@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ import torch
 from rowfeed._errors import warn
 from rowfeed._loader.devices import map_leaves
 from rowfeed._runtime.arguments import flag, whole_number
+
+_RUN_BYTES, _RUN_BATCHES = 1 << 20, 64
 
 
 class TensorBatchDataset:
@@ -85,8 +88,21 @@ class BatchDataLoader:
         dataset = copy.copy(self.dataset) if isinstance(self.dataset, TensorBatchDataset) else self.dataset
         if self.shuffle:
             dataset.shuffle()
-        for index in range(len(self)):
-            yield map_leaves(dataset[index], _pinned) if self.pin_memory else dataset[index]
+        if type(dataset) is TensorBatchDataset:
+            yield from islice(self._in_runs(dataset), len(self))
+        else:
+            yield from (self._item(dataset, index) for index in range(len(self)))
+
+    def _in_runs(self, dataset: TensorBatchDataset) -> Iterator[list[Any]]:
+        """Small batches are gathered together and then cut apart, since each call to torch has a fixed cost."""
+        size, row_bytes = dataset.batch_size, sum(tensor[:1].nbytes for tensor in dataset.tensors)
+        dataset.batch_size *= max(1, min(_RUN_BYTES // max(size * row_bytes, 1), _RUN_BATCHES))
+        for index in range(len(dataset)):
+            # Unlike `split`, this lets a batch be changed in place under autograd.
+            yield from map(list, zip(*(run.unsafe_split(size) for run in self._item(dataset, index)), strict=True))
+
+    def _item(self, dataset: Any, index: int) -> Any:
+        return map_leaves(dataset[index], _pinned) if self.pin_memory else dataset[index]
 
 
 def _can_pin(pin_memory: bool) -> bool:
