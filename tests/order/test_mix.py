@@ -204,7 +204,7 @@ def varied(tmp_path_factory):
         paths.append(
             write(folder / f"{source}.parquet", dict(sorted(columns.items(), reverse=source)), row_group_size=7)
         )
-    return rf.Mix([(paths[0], 5), (rf.ParquetDataset(paths[1]), 1)], rows=59), by_id, paths
+    return rf.Mix([(paths[0], 2), (rf.ParquetDataset(paths[1]), 1)], rows=59), by_id, paths
 
 
 @pytest.mark.parametrize("lanes", [1, 2])

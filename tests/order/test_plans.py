@@ -196,6 +196,15 @@ def test_a_mix_holds_its_proportions_in_every_stretch_of_every_lane():
             assert np.abs(excess.sum(axis=0)).max() < (2 if depth == 1 else depth + lanes**0.5)
 
 
+@pytest.mark.parametrize(("weights", "size"), [([99, 1], 10), ([7, 2, 1], 3), ([2, 1], 50)])
+def test_a_lanes_rounding_does_not_add_up_over_epochs(weights, size):
+    drawn, epochs, rows = np.zeros(64), 200, 64 * size
+    for epoch in range(epochs):
+        totals = np.subtract(quotas(weights, (epoch + 1) * rows), quotas(weights, epoch * rows)).tolist()
+        drawn += Deal([size] * 64, totals, epoch).drawn(len(weights) - 1, np.full(64, size))
+    assert np.abs(drawn - epochs * size * weights[-1] / sum(weights)).max() < 6
+
+
 def test_the_lanes_of_a_mix_decode_only_their_own_rows_but_where_an_epoch_ends():
     plan = EpochPlan(1_000_000, Share.of(0, 1, 16, 16, "pad"), Position(1))
     epoch = MixEpoch([np.full(3000, 501), np.full(70, 501)], [1, 1], 0, 4000, plan)

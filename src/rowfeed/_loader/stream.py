@@ -157,7 +157,7 @@ class Stream:
 
     def _held(self) -> int:
         batches = sum(run.size for run, _ in self._pending) + self._buffers.idle_bytes
-        return batches + sum(each.held for each in (*self._workspaces.values(), *self._feeds))
+        return batches + sum(each.held for each in self._workspaces.values()) + sum(feed.held for feed in self._feeds)
 
     def _make(self, run: Run) -> None:
         """On a worker."""

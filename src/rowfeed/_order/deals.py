@@ -71,7 +71,8 @@ class Deal:
         firsts = (rows * rise + phase) // run
         is_low, after = firsts[1:] > firsts[:-1], before + int(firsts[-1])
         if self._sources == 2:
-            return (~is_low).astype(np.int32)
+            result[:] = ~is_low
+            return result
         result[is_low] = self._low.sources(lane, before, after)
         result[~is_low] = self._high.sources(lane, start - before, stop - after) + self._half
         return result
