@@ -19,8 +19,6 @@ from rowfeed._runtime.buffers import BufferPool
 from rowfeed._sources.table import FileTable
 
 _BYTE = np.dtype(np.uint8)
-# Buffers with rows up to this size are put together in scratch.
-_STAGED_ROW_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -79,10 +77,10 @@ class Program:
         self._steps, self._fields_of_step = self._compile()
         self._row_bytes = [buffer.row_width * buffer.dtype.itemsize for buffer in draft.buffers]
         self._stages, self._scratch_bytes = list[int](), kernels.MOVES_BYTES
-        for size in self._row_bytes:
-            staged = 0 < size <= _STAGED_ROW_BYTES
-            self._stages.append(self._scratch_bytes if staged else 0)
-            self._scratch_bytes += kernels.BLOCK_ROWS * size if staged else 0
+        for buffer, size in zip(draft.buffers, self._row_bytes, strict=True):
+            self._stages.append(self._scratch_bytes)
+            size = kernels.STAGED_ROW_BYTES if buffer.varies_with else size
+            self._scratch_bytes += kernels.BLOCK_ROWS * size if size <= kernels.STAGED_ROW_BYTES else 0
         # A field's number stands for it while gathering, since it is cheaper to hash.
         self._layouts = [
             buffer.varies_with and (self._homes[buffer.varies_with[0]][0].number, buffer.varies_with[1])
@@ -144,7 +142,7 @@ class Program:
             size = bounds[-1] * row_bytes if starts is None else int(starts[-1]) * buffer.dtype.itemsize
             values, start = pool.lend(size, buffer.dtype)
             gathered.buffers.append(values)
-            places += start, row_bytes, 0 if starts is None else address_of(starts), stage
+            places += start, values.itemsize, row_bytes, 0 if starts is None else address_of(starts), stage
         scratch = np.empty(self._scratch_bytes, np.uint8)
         fault, step, row = kernels.gather(self._steps, table, _table(places, kernels.BUFFER), address_of(scratch))
         if fault:

@@ -12,7 +12,8 @@ import numpy as np
 from rowfeed._kernels.compiler import routine
 from rowfeed._kernels.memory import SLACK, address, load, store, view
 from rowfeed._kernels.thrift import integer, varint
-from rowfeed._kernels.vectors import LANES, join_bytes
+from rowfeed._kernels.unpacking import join_bytes
+from rowfeed._kernels.vectors import LANES
 
 _INTEGERS = {2: np.int16, 4: np.int32, 8: np.int64}
 

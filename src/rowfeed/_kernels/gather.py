@@ -41,31 +41,39 @@ STEP = record(
 SEGMENT = record("window", "blocks", "order", "rows")
 BUFFER = record(
     "address",
+    "width",
     "row_bytes",
     "starts",  # where rows vary in width, the address of each row's int64 offset, in values
-    "stage",  # the offset in scratch where its rows are put together, or 0 to write them in place
+    "stage",  # the offset in scratch where its rows are put together
 )
 
 BLOCK_ROWS = 32
 # Scratch starts with the arguments for casts.
 MOVES_BYTES = BLOCK_ROWS * MOVE_BYTES
+STAGED_ROW_BYTES = 2048
+_ONES = 0x0101_0101_0101_0101
 
 
 @helper
 def _fill(target: int, size: int, bits: int) -> None:
     """Fill `size` bytes with the values that `bits` repeats."""
-    at = 0
-    while at < size:
-        if (target + at) % LINE == 0 and size - at >= STREAM_BYTES:
-            while at + LINE <= size:
-                stream_word(target + at, bits)
-                at += LINE
-        elif (target + at) % 8 == 0 and at + 8 <= size:
-            store(target, at, np.int64, bits)
-            at += 8
-        else:
-            store(target, at, np.uint8, bits >> at % 8 * 8)
-            at += 1
+    if bits == (bits & 0xFF) * _ONES:
+        set_bytes(target, 0, size, bits)
+        return
+    for at in range(0, size, 2):
+        store(target, at, np.uint16, bits >> at % 8 * 8)
+
+
+@helper
+def _pad(target: int, size: int, bits: int, streaming: bool) -> None:
+    """`_fill`, past the caches where that pays."""
+    head, tail = size, 0
+    if streaming and size >= STREAM_BYTES:
+        head, tail = -target % LINE, (target + size) % LINE
+    _fill(target, head, bits)
+    for at in range(head, size - tail, LINE):
+        stream_word(target + at, bits)
+    _fill(target + size - tail, tail, bits)
 
 
 @helper
@@ -81,7 +89,16 @@ def _fill_absent(target: int, presence: int, count: int, step: Any) -> bool:
 
 @helper
 def _list_rows(
-    step: Any, target: int, row_bytes: int, starts: int, window: int, spans: int, order: int, rows: int, moves: int
+    step: Any,
+    target: int,
+    row_bytes: int,
+    starts: int,
+    window: int,
+    spans: int,
+    order: int,
+    rows: int,
+    moves: int,
+    streaming: bool,
 ) -> int:
     """Run a step on list rows. Returns -1, or the row of a fault."""
     kind, width = step["kind"], step["width"]
@@ -90,7 +107,7 @@ def _list_rows(
         length, presence = load(span, SPAN_LENGTH, np.int64), load(span, SPAN_PRESENCE, np.int64)
         to, room = target + row * row_bytes, step["count"]
         if room < 0:
-            to = target + load(starts, row * 8, np.int64) * width
+            to = target + (load(starts, row * 8, np.int64) - load(starts, 0, np.int64)) * width
             room = load(starts, row * 8 + 8, np.int64) - load(starts, row * 8, np.int64)
         count = min(max(length, 0), room)
         skipped = max(length - count, 0) if step["keep_last"] else 0
@@ -103,19 +120,21 @@ def _list_rows(
             if presence >= 0 and not _fill_absent(values, window + presence + skipped, count, step):
                 return row
         else:
-            _fill(to if step["pad_left"] else to + count * width, (room - count) * width, step["bits"])
+            _pad(to if step["pad_left"] else to + count * width, (room - count) * width, step["bits"], streaming)
             if kind == LIST:
                 if step["dense"] and length != room and length != NULL_LENGTH:
                     return row
                 source = window + load(span, SPAN_START, np.int64) + skipped * step["source_width"]
                 prefetch(source)
+                prefetch(values)
+                prefetch(values + count * width)
                 store(moves, row * MOVE_BYTES + TARGET, np.int64, values)
                 store(moves, row * MOVE_BYTES + SOURCE, np.int64, source)
                 store(moves, row * MOVE_BYTES + COUNT, np.int64, count)
             elif presence >= 0:
                 move(values, 0, window, presence + skipped, count)
             else:
-                _fill(values, count, 0x0101_0101_0101_0101)
+                _pad(values, count, _ONES, streaming)
     return -1
 
 
@@ -127,6 +146,16 @@ def _standardize(target: int, count: int, width: int, moments: int) -> None:
             store(target, place * 4, np.float32, (load(target, place * 4, np.float32) - mean) / deviation)
         else:
             store(target, place * 8, np.float64, (load(target, place * 8, np.float64) - mean) / deviation)
+
+
+@helper
+def _place(buffer: Any, first: int, rows: int) -> tuple[int, int, bool]:
+    """The offset and size of these rows in their buffer, and whether they are put together in scratch."""
+    start, stop = first * buffer["row_bytes"], (first + rows) * buffer["row_bytes"]
+    if buffer["starts"]:
+        start = load(buffer["starts"], first * 8, np.int64) * buffer["width"]
+        stop = load(buffer["starts"], (first + rows) * 8, np.int64) * buffer["width"]
+    return start, stop - start, stop - start <= rows * STAGED_ROW_BYTES
 
 
 @kernel
@@ -144,7 +173,8 @@ def gather(steps: Array, segments: Array, buffers: Array, scratch: int) -> tuple
                 kind, count, buffer = step["kind"], step["count"], buffers[step["buffer"]]
                 source = window + load(segment["blocks"], step["block"] * 8, np.int64) + step["offset"]
                 row_bytes = buffer["row_bytes"]
-                target = scratch + buffer["stage"] if buffer["stage"] else buffer["address"] + first * row_bytes
+                start, size, staged = _place(buffer, first, rows)
+                target = scratch + buffer["stage"] if staged else buffer["address"] + start
                 target += step["column"] * step["width"]
                 fault, row = CHANGED_VALUE, -1
                 if kind == SCALARS:
@@ -156,20 +186,20 @@ def gather(steps: Array, segments: Array, buffers: Array, scratch: int) -> tuple
                     row = call(step["cast"], scratch, rows, order, ahead)
                 elif LIST <= kind <= ROW_MASK:
                     starts = buffer["starts"] + first * 8
-                    row = _list_rows(step, target, row_bytes, starts, window, source, order, rows, scratch)
+                    row = _list_rows(step, target, row_bytes, starts, window, source, order, rows, scratch, not staged)
                     if row >= 0:
                         fault = WRONG_LENGTH if kind == LIST else NULL_VALUE
                     elif kind == LIST:
-                        row = call(step["cast"], scratch, rows, buffer["stage"] == 0, 0)
+                        row = call(step["cast"], scratch, rows, not staged, 0)
                 else:
                     fault, row = NULL_VALUE, _other_rows(step, target, row_bytes, source, order, rows)
                 if row >= 0:
                     return fault, number, first + row
             for number in range(len(buffers)):
                 buffer = buffers[number]
-                if buffer["stage"]:
-                    size = buffer["row_bytes"]
-                    stream(buffer["address"] + first * size, scratch + buffer["stage"], rows * size)
+                start, size, staged = _place(buffer, first, rows)
+                if staged:
+                    stream(buffer["address"] + start, scratch + buffer["stage"], size)
             first, order = first + rows, order + rows * 4
         first = stop
     return NO_FAULT, 0, 0

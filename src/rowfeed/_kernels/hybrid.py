@@ -5,11 +5,16 @@ from typing import Any
 import numpy as np
 
 from rowfeed._kernels.compiler import helper
-from rowfeed._kernels.memory import byte_width, load, move, store
+from rowfeed._kernels.memory import address, byte_width, load, move, store
 from rowfeed._kernels.tables import SPAN_BYTES, Array, Damaged
 from rowfeed._kernels.thrift import varint
+from rowfeed._kernels.unpacking import MAX_VECTOR_BITS, look_up_eight
+from rowfeed._kernels.vectors import LANES
 
 PACKED = -1
+# By a value's width: its bits in a word, and the factor that fills the word with it.
+_LOW_BYTES = np.array([(1 << 8 * width) - 1 for width in range(8)] + [-1], np.int64)
+_REPEATS = np.array([sum(1 << 8 * at for at in range(0, 8, width or 8)) for width in range(9)], np.int64)
 
 
 @helper
@@ -44,19 +49,13 @@ def is_constant(data: Array, at: int, end: int, bits: int, count: int, value: in
 def _unpack(
     data: Array, bit: int, bits: int, table: Array, entries: int, target: Array, out: int, stop: int, kind: Any
 ) -> tuple[int, int]:
-    """The hot loop of `look_up`: eight values a turn, two from each load. Returns where it stopped."""
-    width, mask = byte_width(kind), (1 << bits) - 1
-    while out + 8 * width <= stop:
-        for place in range(0, 8 * width, 2 * width):
-            word = load(data, bit >> 3, np.int64) >> (bit & 7)
-            one, other = word & mask, (word >> bits) & mask
-            if one >= entries or other >= entries:
-                return out, bit - place // width * bits
-            store(target, out + place, kind, load(table, one * width, kind))
-            store(target, out + place + width, kind, load(table, other * width, kind))
-            bit += 2 * bits
-        out += 8 * width
-    return out, bit
+    """The hot loop of `look_up`, eight values a turn. Returns where it stopped."""
+    size, at, bit = LANES * byte_width(kind), bit >> 3, bit & 7
+    while out + size <= stop:
+        if not look_up_eight(address(target, out, size), address(data, at, bits + 8), bit, bits, table, entries, kind):
+            break
+        out, at = out + size, at + bits
+    return out, at * 8 + bit
 
 
 @helper
@@ -85,21 +84,21 @@ def look_up(
             skip -= length
             continue
         stop, bit = out + taken * width, start * 8 + skip * bits
-        roomy = min(stop - width, last_word)
         if repeated >= entries:
             raise Damaged("a dictionary index or level is out of range")
         if repeated != PACKED:
-            value = load(table, repeated * width, np.int64)
-            while out <= roomy:
+            value = (load(table, repeated * width, np.int64) & _LOW_BYTES[width]) * _REPEATS[width]
+            while out < stop and out <= last_word:
                 store(target, out, np.int64, value)
-                out += width
-        elif width == 4 and bits <= 28:
+                out += 8
+            out = min(out, stop)
+        elif width == 4 and bits <= MAX_VECTOR_BITS:
             out, bit = _unpack(data, bit, bits, table, entries, target, out, stop, np.int32)
-        elif width == 8 and bits <= 28:
+        elif width == 8 and bits <= MAX_VECTOR_BITS:
             out, bit = _unpack(data, bit, bits, table, entries, target, out, stop, np.int64)
         elif width == 1 and bits == 1:
             # A mask of nulls. The table is the identity, and a multiplication spreads bits to bytes.
-            while out <= roomy - 7:
+            while out + 8 <= stop:
                 byte = (load(data, bit >> 3, np.uint16) >> (bit & 7)) & 0xFF
                 store(target, out, np.int64, ((byte & 0x7F) * 0x2_0408_1020_4081 | byte << 49) & 0x101_0101_0101_0101)
                 out, bit = out + 8, bit + 8

@@ -11,6 +11,7 @@ from rowfeed._kernels.compiler import helper
 from rowfeed._kernels.memory import SLACK, address, choose, load, move, store, view
 from rowfeed._kernels.tables import Array
 from rowfeed._kernels.thrift import varint
+from rowfeed._kernels.unpacking import TAG_BLOCK, TAG_LANES, element_sizes, tag_block
 
 
 def _describe(tag: int) -> tuple[int, int, int, int]:
@@ -27,16 +28,25 @@ _LENGTH, _MASK, _HIGH, _LEAST = np.array([_describe(tag) for tag in range(256)],
 
 @helper
 def _short_elements(target: Array, out: int, size: int, source: Array, at: int, end: int) -> tuple[int, int]:
-    """Literals and copies alternate unpredictably, so they share a path with no branch between them."""
-    while at + 33 <= end and out + 32 <= size:
-        tag = load(source, at, np.uint8)
-        length, kind = _LENGTH[tag], tag & 3
-        distance = (load(source, at + 1, np.uint16) & _MASK[tag]) | _HIGH[tag]
-        if distance < _LEAST[tag] or distance > out:
-            break
-        move(target, out, choose(kind == 0, address(source, at + 1, 32), address(target, out - distance, 32)), 0, 32)
-        out += length
-        at += choose(kind == 0, (tag >> 2) + 2, kind + 1)
+    """Literals and copies alternate unpredictably, so they share a path with no branch between them.
+
+    Finding the next tag is the slow chain. With every byte's size worked out ahead, it is one load.
+    """
+    sizes, block = tag_block(), 2 * TAG_LANES
+    while at + 33 <= end:
+        first, stop = at, min(at + block, end - 32)
+        for place in range(first, stop, TAG_LANES):
+            element_sizes(sizes + place - first, address(source, place, TAG_LANES))
+        while at < stop:
+            tag = load(source, at, np.uint8)
+            distance = (load(source, at + 1, np.uint16) & _MASK[tag]) | _HIGH[tag]
+            if distance < _LEAST[tag] or distance > out or out + 32 > size:
+                return at, out
+            literal, copied = address(source, at + 1, 32), address(target, out - distance, 32)
+            move(target, out, choose(distance == 0, literal, copied), 0, 32)
+            out += _LENGTH[tag]
+            at += load(sizes - first, at, np.uint8)
+        block = min(4 * block, TAG_BLOCK)
     return at, out
 
 

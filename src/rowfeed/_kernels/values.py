@@ -4,7 +4,7 @@ import numpy as np
 
 from rowfeed._kernels.compiler import helper
 from rowfeed._kernels.hybrid import look_up
-from rowfeed._kernels.memory import SLACK, address, call, load, move, store
+from rowfeed._kernels.memory import SLACK, address, call, choose, load, move, store
 from rowfeed._kernels.pages import (
     BYTE_STREAM_SPLIT,
     DELTA_BINARY_PACKED,
@@ -131,9 +131,8 @@ def spread(job: Record, levels: Array, count: int, present: int, target: Array, 
     source = out + present * width
     for index in range(count - 1, -1, -1):
         here = load(levels, index, np.uint8) == full
-        source -= width if here else 0
-        value = load(target, source, np.int64)
-        value = value if here else filler
+        source -= width * here
+        value = choose(here, load(target, source, np.int64), filler)
         if width == 4:
             store(target, out + index * 4, np.int32, value)
         elif width == 8:

@@ -7,23 +7,23 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from rowfeed._kernels.compiler import helper
-from rowfeed._kernels.memory import BYTE, INT32, INT64, instruction, move
+from rowfeed._kernels.memory import INT32, INT64, instruction, move
 
 LANES = 8
 LINE = 64
 
 
-def _at(builder: Any, place: Any, vector: Any) -> Any:
+def typed(builder: Any, place: Any, vector: Any) -> Any:
     return builder.inttoptr(place, vector.as_pointer())
 
 
-def _splat(element: Any, lanes: int, value: float) -> Any:
+def constant(element: Any, lanes: int, value: float) -> Any:
     return ir.Constant(ir.VectorType(element, lanes), [element(value)] * lanes)
 
 
 def _store_past_caches(builder: Any, values: Any, place: Any, alignment: int) -> None:
     # Such stores are weakly ordered, but other threads look only after a lock, which orders them.
-    stored = builder.store(values, _at(builder, place, values.type), align=alignment)
+    stored = builder.store(values, typed(builder, place, values.type), align=alignment)
     stored.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
 
 
@@ -33,7 +33,7 @@ def stream_line(typing: Any, target: Any, source: Any) -> Any:
     times as fast, and leaves the caches to the trainer."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        values = builder.load(_at(builder, args[1], ir.VectorType(INT64, LINE // 8)), align=1)
+        values = builder.load(typed(builder, args[1], ir.VectorType(INT64, LINE // 8)), align=1)
         _store_past_caches(builder, values, args[0], LINE)
 
     return types.void(types.int64, types.int64), emit
@@ -44,7 +44,7 @@ def stream_word(typing: Any, target: Any, word: Any) -> Any:
     """Like `stream_line`, with eight copies of an int64."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        values = _splat(INT64, LINE // 8, 0)
+        values = constant(INT64, LINE // 8, 0)
         for lane in range(LINE // 8):
             values = builder.insert_element(values, args[1], INT32(lane))
         _store_past_caches(builder, values, args[0], LINE)
@@ -70,7 +70,7 @@ def transpose_tile(typing: Any, target: Any, target_stride: Any, source: Any, so
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def line(start: Any, stride: Any, index: int) -> Any:
-            return _at(builder, builder.add(start, builder.mul(stride, INT64(index))), vector)
+            return typed(builder, builder.add(start, builder.mul(stride, INT64(index))), vector)
 
         lines = [builder.load(line(args[2], args[3], index), align=1) for index in range(LANES)]
         # Swap the off-diagonal squares of side 1, then 2, then 4.
@@ -89,34 +89,17 @@ def transpose_tile(typing: Any, target: Any, target_stride: Any, source: Any, so
     return types.void(*[types.int64] * 4, kind), emit
 
 
-@instruction
-def join_bytes(typing: Any, target: Any, source: Any, stride: Any, kind: Any) -> Any:
-    """Write eight values of integer type `kind`, whose bytes lie `stride` apart."""
-    element = ir.IntType(kind.instance_type.bitwidth)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        values = _splat(element, LANES, 0)
-        for byte in range(element.width // 8):
-            place = builder.add(args[1], builder.mul(args[2], INT64(byte)))
-            loaded = builder.load(_at(builder, place, ir.VectorType(BYTE, LANES)), align=1)
-            shifted = builder.shl(builder.zext(loaded, values.type), _splat(element, LANES, 8 * byte))
-            values = builder.or_(values, shifted)
-        builder.store(values, _at(builder, args[0], values.type), align=1)
-
-    return types.void(*[types.int64] * 3, kind), emit
-
-
 def _converter(lanes: int, streaming: bool = False) -> Any:
     def define(typing: Any, target: Any, source: Any, source_kind: Any, target_kind: Any) -> Any:
         old, new = source_kind.literal_value, target_kind.literal_value
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            values = builder.load(_at(builder, args[1], ir.VectorType(_element(old), lanes)), align=1)
+            values = builder.load(typed(builder, args[1], ir.VectorType(_element(old), lanes)), align=1)
             values, changed = _convert(builder, values, old, new)
             if streaming:
                 _store_past_caches(builder, values, args[0], min(lanes * int(new[1]), LINE))
             else:
-                builder.store(values, _at(builder, args[0], values.type), align=1)
+                builder.store(values, typed(builder, args[0], values.type), align=1)
             if changed is None:
                 return INT64(0)
             return builder.zext(builder.bitcast(changed, ir.IntType(lanes)), INT64)
@@ -135,14 +118,16 @@ def _widen_halves(builder: Any, halves: Any) -> Any:
     lanes = halves.type.count
     words, floats = ir.VectorType(INT32, lanes), ir.VectorType(ir.FloatType(), lanes)
     bits = builder.zext(halves, words)
-    magnitude = builder.shl(builder.and_(bits, _splat(INT32, lanes, 0x7FFF)), _splat(INT32, lanes, 13))
-    normal = builder.add(magnitude, _splat(INT32, lanes, 112 << 23))
-    special = builder.or_(magnitude, _splat(INT32, lanes, 0x7F80_0000))
-    fraction = builder.sitofp(builder.and_(bits, _splat(INT32, lanes, 0x3FF)), floats)
-    tiny = builder.bitcast(builder.fmul(fraction, _splat(ir.FloatType(), lanes, 2.0**-24)), words)
-    result = builder.select(builder.icmp_unsigned(">=", magnitude, _splat(INT32, lanes, 0x7C00 << 13)), special, normal)
-    result = builder.select(builder.icmp_unsigned("<", magnitude, _splat(INT32, lanes, 0x400 << 13)), tiny, result)
-    sign = builder.shl(builder.and_(bits, _splat(INT32, lanes, 0x8000)), _splat(INT32, lanes, 16))
+    magnitude = builder.shl(builder.and_(bits, constant(INT32, lanes, 0x7FFF)), constant(INT32, lanes, 13))
+    normal = builder.add(magnitude, constant(INT32, lanes, 112 << 23))
+    special = builder.or_(magnitude, constant(INT32, lanes, 0x7F80_0000))
+    fraction = builder.sitofp(builder.and_(bits, constant(INT32, lanes, 0x3FF)), floats)
+    tiny = builder.bitcast(builder.fmul(fraction, constant(ir.FloatType(), lanes, 2.0**-24)), words)
+    result = builder.select(
+        builder.icmp_unsigned(">=", magnitude, constant(INT32, lanes, 0x7C00 << 13)), special, normal
+    )
+    result = builder.select(builder.icmp_unsigned("<", magnitude, constant(INT32, lanes, 0x400 << 13)), tiny, result)
+    sign = builder.shl(builder.and_(bits, constant(INT32, lanes, 0x8000)), constant(INT32, lanes, 16))
     return builder.bitcast(builder.or_(result, sign), floats)
 
 
@@ -176,17 +161,17 @@ def _convert(builder: Any, values: Any, old: str, new: str) -> tuple[Any, Any]:
         shape = ir.FunctionType(values.type, [values.type])
         truncate = cgutils.get_or_insert_function(builder.module, shape, f"llvm.trunc.v{lanes}f{8 * int(old[1])}")
         fits = builder.and_(
-            builder.fcmp_ordered(">=", values, _splat(element, lanes, float(low))),
-            builder.fcmp_ordered("<", values, _splat(element, lanes, float(high + 1))),
+            builder.fcmp_ordered(">=", values, constant(element, lanes, float(low))),
+            builder.fcmp_ordered("<", values, constant(element, lanes, float(high + 1))),
         )
         fits = builder.and_(fits, builder.fcmp_ordered("==", values, builder.call(truncate, [values])))
-        safe = builder.select(fits, values, _splat(element, lanes, 0.0))
+        safe = builder.select(fits, values, constant(element, lanes, 0.0))
         return (builder.fptosi if new[0] == "i" else builder.fptoui)(safe, wanted), builder.not_(fits)
     signed = old[0] == "i"
     compare = builder.icmp_signed if signed else builder.icmp_unsigned
     least, most = _limits(old)
-    below = compare("<", values, _splat(element, lanes, max(low, least)))
-    above = compare(">", values, _splat(element, lanes, min(high, most)))
+    below = compare("<", values, constant(element, lanes, max(low, least)))
+    above = compare(">", values, constant(element, lanes, min(high, most)))
     return _resize(builder, values, wanted, signed), builder.or_(below, above)
 
 
