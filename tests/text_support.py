@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tokenizer_support import tiny_tokenizer
 
 import rowfeed as rf
 from rowfeed._jobs.tokenize import lines, parquet, records, sources, spans
 from rowfeed._text import backends
 from rowfeed._text.texts import Encoded
-from tokenizer_support import tiny_tokenizer
 
 TINY = tiny_tokenizer()
 WORDS = [
@@ -92,13 +92,13 @@ def small_parts(monkeypatch):
 
 
 def break_backend(monkeypatch, marker):
-    """Leave gigatoken as the only fast back end, and make it give a wrong first id for text that holds `marker`."""
+    """Leave gigatoken as the only fast back end, and make it give wrong ids for text that holds `marker`."""
 
     class Broken(backends.Gigatoken):
         def encode(self, texts):
             right = super().encode(texts)
             ids = right.ids.copy()
-            ids[right.offsets[[row for row, text in enumerate(texts.to_strings()) if marker in text]]] ^= 1
+            ids[np.repeat([marker in text for text in texts.to_strings()], np.diff(right.offsets))] ^= 1
             return Encoded(ids, right.offsets)
 
     monkeypatch.setitem(backends.BACKENDS, "gigatoken", Broken)

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support import run_python
+from text_support import TINY, break_backend, documents, encoded, expected
+from tokenizer_support import BERT, GPT2, SMOLLM, T5, cached_folder, gpt2, hub_name, reference  # noqa: F401
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import rowfeed as rf
 from rowfeed._text import backends, checked, pieces
 from rowfeed._text import tokenizer as layer
 from rowfeed._text.tokenizer import open_tokenizer
-from support import run_python
-from text_support import TINY, break_backend, documents, encoded, expected
-from tokenizer_support import BERT, GPT2, SMOLLM, T5, cached_folder, gpt2, hub_name, reference  # noqa: F401
 
 opened = functools.cache(open_tokenizer)
 ENDS_OF_RANGES = (0x80, 0x800, 0x3000, 0x10000, 0x20000, 0x110000)
@@ -68,6 +68,12 @@ def test_texts_that_a_library_is_known_to_get_wrong(name, text):
     assert opened(name).disagreement is None
 
 
+@pytest.mark.parametrize("text", ["the " + "a" * 20_001, "a" + " " * 70_001 + "b", "中文" * 5001], ids=len)
+def test_long_words_which_tokie_would_cut_for_its_threads(text):
+    assert expected([text], reference(SMOLLM), end=()) == encoded(opened(SMOLLM), [text])
+    assert opened(SMOLLM).backend == "tokie"
+
+
 @pytest.mark.parametrize("backend", layer.BACKEND_NAMES)
 def test_a_backend_can_be_forced(gpt2, backend):  # noqa: F811
     tokenizer, texts = open_tokenizer(gpt2, backend), random_unicode(300, seed=2)
@@ -75,7 +81,7 @@ def test_a_backend_can_be_forced(gpt2, backend):  # noqa: F811
     assert tokenizer.backend == backend
 
 
-@pytest.mark.parametrize(("backend", "reason"), [("gigatoken", "failed with"), ("tokie", "other ids for ' '")])
+@pytest.mark.parametrize(("backend", "reason"), [("gigatoken", "failed with"), ("tokie", "other ids for ' +'")])
 def test_a_forced_backend_must_still_agree(backend, reason):
     with pytest.raises(ValueError, match=f"backend='{backend}' cannot be used.*{reason}"):
         open_tokenizer(cached_folder(T5), backend)
@@ -103,7 +109,7 @@ def test_only_documents_with_a_wrong_character_go_to_the_reference(monkeypatch, 
 @pytest.mark.parametrize("words", [1, 500], ids=["short documents", "long documents"])
 def test_the_running_sample_finds_what_no_probe_does(monkeypatch, words):
     break_backend(monkeypatch, "xyzzy")
-    tokenizer, texts = open_tokenizer(TINY), ["xyzzy " * words] * 5
+    tokenizer, texts = open_tokenizer(TINY), ["xyzzy" + " the sing" * words] * 5
     encoded(tokenizer, documents(1000))
     assert tokenizer.backend == "gigatoken"
     with pytest.warns(rf.RowfeedWarning, match="gigatoken disagreed.*xyzzy.*redone"):

@@ -10,10 +10,10 @@ import cramjam
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-
-import rowfeed as rf
 from support import write
 from text_support import documents, expected, read_ids, read_table, small_parts, tokenize, write_jsonl  # noqa: F401
+
+import rowfeed as rf
 
 pytestmark = pytest.mark.usefixtures("small_parts")
 TEXTS = [*documents(150), "long " * 3000, "", *documents(20, seed=1)]
@@ -204,7 +204,7 @@ class MapStyle:
 
 def one_dict_filled_again():
     item = {}
-    for item["text"] in TEXTS:  # noqa: B020
+    for item["text"] in TEXTS:
         yield item
 
 

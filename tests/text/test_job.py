@@ -7,11 +7,6 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from tokenizers import Tokenizer, models
-
-import rowfeed as rf
-from rowfeed._cli.main import main
-from rowfeed._jobs.tokenize import job
 from support import run_python, write
 from text_support import (
     TINY,
@@ -26,6 +21,11 @@ from text_support import (
     write_jsonl,
 )
 from tokenizer_support import END, save_tokenizer, tiny_tokenizer
+from tokenizers import Tokenizer, models
+
+import rowfeed as rf
+from rowfeed._cli.main import main
+from rowfeed._jobs.tokenize import job
 
 pytestmark = pytest.mark.usefixtures("small_parts")
 TEXTS = documents(400)
@@ -36,7 +36,7 @@ FROZEN = Path(__file__).parent / "frozen"
 def source(request, tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", TEXTS)
     if request.param == "gzip":
-        path.write_bytes(gzip.compress(path.read_bytes()))
+        path.write_bytes(gzip.compress(path.read_bytes(), compresslevel=0))
     if request.param == "parquet":
         return write(tmp_path / "in.parquet", {"text": TEXTS, "id": range(len(TEXTS))}, row_group_size=20)
     return [{"id": row, "text": text} for row, text in enumerate(TEXTS)] if request.param == "list" else path
@@ -85,7 +85,7 @@ def test_output_inside_the_inputs_folder_is_not_read(tmp_path):
 
 
 # The sample does not look at the one wrong document among the right ones, but cannot miss those at the end.
-UNLUCKY = [*TEXTS, "xyzzy", *TEXTS[:100], *["xyzzy " * 20] * 60, *TEXTS[:100]]
+UNLUCKY = [*TEXTS, *TEXTS, "xyzzy", *TEXTS[:100], *["xyzzy " * 20] * 60, *TEXTS[:100]]
 
 
 @pytest.mark.parametrize("as_file", [True, False])

@@ -6,12 +6,12 @@ import pickle
 import numpy as np
 import pyarrow as pa
 import pytest
+from text_support import TINY, documents, encoded, expected
+from tokenizer_support import BERT, END, GPT2, SMOLLM, START, T5, cached_folder, save_tokenizer, tiny_tokenizer
 from tokenizers import Tokenizer, models, processors
 
 import rowfeed as rf
 from rowfeed._text.tokenizer import open_tokenizer
-from text_support import TINY, documents, encoded, expected
-from tokenizer_support import BERT, END, GPT2, SMOLLM, START, T5, cached_folder, save_tokenizer, tiny_tokenizer
 
 TEXTS = [*documents(5), ""]
 

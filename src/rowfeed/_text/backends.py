@@ -1,6 +1,7 @@
 """The libraries that are faster than the reference, behind one call. None of them is trusted: see `checked`."""
 
 import importlib
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,11 +14,15 @@ from rowfeed._text.texts import Encoded, Texts, offsets_of
 
 
 class Backend(Protocol):
+    # It is known to cut very long words, or runs of spaces, at places that change their ids.
+    cuts_long_words: bool
+
     def encode(self, texts: Texts) -> Encoded:
         """The ids of valid UTF-8, with no special tokens put around them. Any thread may call it."""
 
 
 class Gigatoken:
+    cuts_long_words = False
     # The batch call needs `awkward`, whose import takes as long as encoding 50 MB. Few or tiny documents do without.
     _FEW_DOCUMENTS = 32
     _SMALL_MATRIX = 1 << 20
@@ -49,6 +54,8 @@ class Gigatoken:
 
 
 class Fastokens:
+    cuts_long_words = False
+
     def __init__(self, definition: str) -> None:
         self._tokenizer = importlib.import_module("fastokens").Tokenizer.from_json_str(definition)
 
@@ -58,6 +65,12 @@ class Fastokens:
 
 
 class Tokie:
+    cuts_long_words = True
+    # In a batch of few documents or few bytes, it shares a long document among its threads, and may cut it in
+    # the middle of a word. So such a batch is filled up, with documents whose ids are dropped.
+    _LONG_DOCUMENT = 1 << 13
+    _LARGE_BATCH = 1 << 17
+
     def __init__(self, definition: str) -> None:
         library = importlib.import_module("tokie")
         with tempfile.TemporaryDirectory(prefix="rowfeed-") as folder:
@@ -66,8 +79,11 @@ class Tokie:
             self._tokenizer = library.Tokenizer.from_json(str(path))
 
     def encode(self, texts: Texts) -> Encoded:
-        ids, lengths = self._tokenizer.encode_batch_flat(texts.to_strings(), add_special_tokens=False)
-        return Encoded(ids, offsets_of(lengths))
+        strings = texts.to_strings()
+        if np.diff(texts.offsets).max() > self._LONG_DOCUMENT:
+            strings += [*[""] * (os.cpu_count() or 1), " the" * ((self._LARGE_BATCH - len(texts.data)) // 4)]
+        ids, lengths = self._tokenizer.encode_batch_flat(strings, add_special_tokens=False)
+        return Encoded(ids, offsets_of(lengths)).slice(0, len(texts))
 
 
 # In the order in which they are tried. Each is made from the text of a tokenizer.json.

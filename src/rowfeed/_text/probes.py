@@ -8,6 +8,8 @@ _KINDS = ("a", "B", "1", " ", "\n", "\r", "\t", "'s", ".", "é", "中")
 # The first shows whether a character counts as a letter, digit, space or sign, and the second how it combines.
 # They are apart because libraries take a short cut for text that is all ASCII or has no combining mark.
 CONTEXTS = ("#'s ##1#a#", "e#\u0323")
+# Tried in a batch by itself, which a library may cut up for its threads.
+LONG_WORD = "the " + "a" * 17_001
 _AWKWARD = (
     "",
     "The quick brown fox jumps over the lazy dog.",

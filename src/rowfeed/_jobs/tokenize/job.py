@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from rowfeed._errors import DataError, JobError, warn
+from rowfeed._jobs.inputs import column_names
 from rowfeed._jobs.job import Create, Job, Receipt, Result, Summary, Task
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.runner import run_job
@@ -19,7 +20,6 @@ from rowfeed._jobs.tokenize.writers import IDS_COLUMN, SUFFIXES, Tokenized, writ
 from rowfeed._runtime.arguments import flag, one_of
 from rowfeed._sources.job_output import Record
 from rowfeed._storage.listing import PathLike
-from rowfeed._storage.locate import locate
 from rowfeed._text.texts import Texts
 from rowfeed._text.tokenizer import REFERENCE, Tokenizer, open_tokenizer
 
@@ -95,11 +95,10 @@ def tokenize(
     columns = _columns(column, keep, format)
     if eos_token is not None and not eos:
         raise ValueError("eos_token has no effect with eos=False. Leave out one of them.")
-    _, folder = locate(output, filesystem, storage_options)
     opened = open_tokenizer(tokenizer, backend, eos_token=eos_token)
     if eos:
         opened.require_eos()
-    documents = open_source(source, folder, columns, flag("lines", lines), options)
+    documents = open_source(source, output, columns, flag("lines", lines), options)
     try:
         return run_job(_TokenizeJob(documents, opened, settings), output, options)
     finally:
@@ -111,13 +110,11 @@ def _columns(column: Any, keep: Any, format: str) -> Columns:
     if not isinstance(column, str):
         raise TypeError(f"column must be a column's name, not {column!r}.")
     schema = keep.remove_metadata() if isinstance(keep, pa.Schema) else None
-    names = [keep] if isinstance(keep, str) else schema.names if schema is not None else keep or ()
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"keep must be a list of columns' names, or a pyarrow.Schema, not {keep!r}.")
+    names = column_names("keep", keep if schema is None else schema.names) if keep else []
     if names and format != "parquet":
         raise ValueError("Megatron's files hold only tokens. To keep columns, pass format='parquet'.")
-    if IDS_COLUMN in names or len(set(names)) < len(names):
-        raise ValueError(f"keep must not name a column twice, nor {IDS_COLUMN!r}, which the output has already.")
+    if IDS_COLUMN in names:
+        raise ValueError(f"keep must not name {IDS_COLUMN!r}, which the output has already.")
     return Columns(column, tuple(names), schema if names else pa.schema([]))
 
 
@@ -168,10 +165,7 @@ class _TokenizeJob(Job):
     def cancel(self) -> None:
         self._work.cancelled = True
 
-    def revisions(self, receipts: Sequence[Receipt]) -> Mapping[int, Task]:
-        return dict(self._redone(receipts))
-
-    def _redone(self, receipts: Sequence[Receipt]) -> Iterator[tuple[int, Task]]:
+    def revisions(self, receipts: Sequence[Receipt]) -> Iterator[tuple[int, Task]]:
         """A back end that was wrong once may have been wrong where no sample looked, so all its parts are redone."""
         disagreement = _disagreement(receipts)
         suspect = {each.task: each for each in receipts if each.details.get("backend") != REFERENCE}

@@ -107,7 +107,10 @@ def _convert(values: list[Any], kind: pa.DataType | None) -> pa.Array:
         return array.cast(pa.string()) if pa.types.is_null(array.type) else array
     if lost := _field_names(array.type) - _field_names(kind):
         raise ValueError(f"{kind} has no field {min(lost)!r}")
-    return array if array.type == kind else pa.array(values, kind)
+    if array.type == kind:
+        return array
+    array.cast(kind)  # refuses 0.5 for an integer, which the conversion below would round
+    return pa.array(values, kind)
 
 
 def _field_names(kind: pa.DataType) -> set[str]:

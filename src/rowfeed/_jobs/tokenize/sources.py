@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from rowfeed._errors import printable
+from rowfeed._jobs.inputs import list_inputs
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.tokenize import files as formats
 from rowfeed._jobs.tokenize.lines import LineSpan, Parser, parse_json_lines, parse_text_lines
@@ -21,16 +22,17 @@ from rowfeed._jobs.tokenize.streams import is_plain
 from rowfeed._jobs.tokenize.text_files import TextFiles
 from rowfeed._sources.job_output import check_finished
 from rowfeed._storage.files import StoredFile
-from rowfeed._storage.listing import Listing, list_paths, relative_names
+from rowfeed._storage.listing import Listing, PathLike, relative_names
 
 _STORE_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|file)://\S+")
+_MORE_THAN_A_WORD = re.compile(r"\w[/.]\w")
 _LONGEST_PATH = 4096
 _ROWS_AT_ONCE = 1 << 10
 
 
-def open_source(source: Any, output: str, columns: Columns, lines: bool, options: JobOptions) -> Source:
+def open_source(source: Any, output: PathLike, columns: Columns, lines: bool, options: JobOptions) -> Source:
     # If the module was never imported, this cannot be one of its datasets.
-    if isinstance(source, getattr(sys.modules.get("rowfeed._sources.dataset"), "ParquetDataset", ())):
+    if (module := sys.modules.get("rowfeed._sources.dataset")) and isinstance(source, module.ParquetDataset):
         from rowfeed._jobs.tokenize.datasets import dataset_source
 
         return dataset_source(source, columns)
@@ -44,43 +46,34 @@ def open_source(source: Any, output: str, columns: Columns, lines: bool, options
         source = list(source)
     elif not (isinstance(source, list | tuple) and _are_paths(source, options)):
         return iterable_source(_Items(source), columns, not isinstance(source, pa.RecordBatchReader))
-    listings = [
-        _without(output, listing) for listing in list_paths(source, options.filesystem, options.storage_options)
-    ]
-    return _file_source(listings, columns, lines)
+    return _file_source(list_inputs(source, output, options), columns, lines)
 
 
 def _are_paths(items: Sequence[Any], options: JobOptions) -> bool:
     """A list of strings may be documents or paths. It is paths if every one looks like a path."""
-
-    def is_data_file(item: Any) -> bool:
-        return isinstance(item, os.PathLike) or (
-            is_one_line(item) and (formats.bare_name(item).endswith(formats.DATA_SUFFIXES) or bool(is_url(item)))
-        )
-
-    def is_one_line(item: Any) -> bool:
-        return isinstance(item, str) and len(item) < _LONGEST_PATH and item.isprintable()
-
-    def is_there(item: Any) -> bool:
-        return isinstance(item, os.PathLike) or (is_one_line(item) and os.path.exists(os.path.expanduser(item)))
-
-    def is_pattern(item: Any) -> bool:
-        folder = re.split(r"[*?]", item)[0].rpartition("/")[0] if is_one_line(item) and "*" in item else ""
-        return bool(folder) and is_there(folder)
-
-    is_url = _STORE_URL.fullmatch
-    other = next((item for item in items if not (is_data_file(item) or is_there(item) or is_pattern(item))), items)
-    if other is items or options.filesystem is not None:
-        return bool(items) and all(isinstance(item, str | os.PathLike) for item in items)
+    if not items or not all(isinstance(item, os.PathLike) or _could_be_a_path(item) for item in items):
+        return False
+    other = next((item for item in items if isinstance(item, str) and not _looks_like_a_path(item)), None)
+    if other is None or options.filesystem is not None:
+        return True
     # One wrong path must not turn a list of paths into documents.
-    if all(isinstance(item, os.PathLike) or is_one_line(item) for item in items):
-        for item in items:
-            if is_there(item) and (is_data_file(item) or re.search(r"\w/", item)):
-                raise FileNotFoundError(
-                    f"The list holds the path {printable(str(item))}, but there is no file or folder "
-                    f"{printable(other)}. If these strings are documents, pass iter(source)."
-                )
+    for item in items:
+        if isinstance(item, os.PathLike) or (_MORE_THAN_A_WORD.search(item) and os.path.exists(item)):
+            raise FileNotFoundError(
+                f"The list holds the path {printable(str(item))}, but there is no file or folder {printable(other)}. "
+                "If these strings are documents, pass iter(source)."
+            )
     return False
+
+
+def _could_be_a_path(item: Any) -> bool:
+    return isinstance(item, str) and 0 < len(item) < _LONGEST_PATH and item.isprintable() and bool(item.strip("./"))
+
+
+def _looks_like_a_path(text: str) -> bool:
+    is_data_file = formats.bare_name(text).endswith(formats.DATA_SUFFIXES) and ("/" in text or " " not in text)
+    before_pattern = text.partition("*")[0].rpartition("/")[0] if "*" in text else text
+    return is_data_file or bool(_STORE_URL.fullmatch(text)) or os.path.exists(os.path.expanduser(before_pattern))
 
 
 class _Items:
@@ -107,8 +100,8 @@ class _Items:
                 yield from _in_python(batch)
         elif isinstance(source, pa.Array | pa.ChunkedArray):
             yield from _in_python(source)
-        elif isinstance(source, Sized) and not isinstance(source, Iterable):
-            yield from map(source.__getitem__, range(len(source)))  # type: ignore[attr-defined]
+        elif hasattr(source, "__len__") and not hasattr(source, "__iter__"):
+            yield from (source[index] for index in range(len(source)))
         else:
             yield from source
 
@@ -116,21 +109,6 @@ class _Items:
 def _in_python(rows: pa.RecordBatch | pa.Array) -> Iterator[Any]:
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         yield from rows[start : start + _ROWS_AT_ONCE].to_pylist()
-
-
-def _without(output: str, listing: Listing) -> Listing:
-    """The output may lie inside the input's folder, and must not become input on a rerun."""
-    if listing.root == output:
-        raise ValueError(f"The output {printable(output)} is also the input's folder. Choose another folder.")
-
-    def outside(files: list[StoredFile]) -> list[StoredFile]:
-        return [file for file in files if not file.path.startswith(f"{output}/")]
-
-    return (
-        listing
-        if listing.root.startswith(f"{output}/")
-        else replace(listing, files=outside(listing.files), hidden=outside(listing.hidden))
-    )
 
 
 def _file_source(found: Sequence[Listing], columns: Columns, lines: bool) -> Source:

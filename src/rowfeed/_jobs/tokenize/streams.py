@@ -71,7 +71,10 @@ def open_text(file: StoredFile) -> Iterator[Stream]:
             if encoding := _by_start(_MARKS, text):
                 text = stack.enter_context(io.BufferedReader(_Recoded(text, encoding), _BUFFER_BYTES))
             yield Stream(text, stored.tell)
-    except (EOFError, UnicodeError, gzip.BadGzipFile, zlib.error, zstd.ZstdError, lzma.LZMAError) as error:
+    except (EOFError, UnicodeError, OSError, zlib.error, zstd.ZstdError, lzma.LZMAError) as error:
+        # bz2 has no exception of its own, and other OSErrors come from the store.
+        if isinstance(error, OSError) and not isinstance(error, gzip.BadGzipFile) and "data stream" not in str(error):
+            raise
         raise DataError(
             f"{file} is damaged or cut short: {printable(str(error))}. Restore the file, or leave it out."
         ) from None
