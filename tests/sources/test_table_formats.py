@@ -141,6 +141,9 @@ def test_deletion_vectors_across_row_groups_with_filters_and_states(tmp_path):
     assert sorted(row for side in dataset.split(0.5) for row in ids(loader(side, 9))) == live
     assert ids(loader(rf.ParquetDataset(tmp_path, where=pc.field("id") < 25), 9)) == live[:12]
 
+    rf.reshard(dataset, tmp_path / "_copy", processes=0)
+    assert ids(loader(tmp_path / "_copy", 9)) == live
+
     # The same files and as many rows, but not the same rows.
     state = loader(dataset, 4).state_dict()
     delete_by_vector(tmp_path, [4, *deleted[1:]])

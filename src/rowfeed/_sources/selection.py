@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
-from rowfeed._sources.bitmaps import Bitmap
+from rowfeed._sources.bitmaps import Bitmap, pack
 from rowfeed._sources.rules import NotDeleted, Rule, Split, Where
 from rowfeed._sources.scan import map_reads
 from rowfeed._sources.table import ColumnReader, FileTable
@@ -71,6 +71,8 @@ class Selection:
         """A row group's selected rows, or None if all are."""
         if self.group_rows[group] == self.table.index.rows[group]:
             return None
+        if not self.group_rows[group]:
+            return Bitmap(pack([], self.table.index.rows[group]))
         bitmap = self._bitmap(int(group))
         if bitmap.ones != self.group_rows[group]:
             raise DataError(
