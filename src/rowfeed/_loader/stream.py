@@ -30,7 +30,7 @@ _RUN_STEPS = 256
 # With a transform, a run is as many batches as take about this long.
 _RUN_SECONDS = 0.004
 # Or, in processes, this long. That includes their wait behind other runs.
-_PROCESS_RUN_SECONDS = 0.04
+_PROCESS_RUN_SECONDS = 0.15
 
 
 @dataclass

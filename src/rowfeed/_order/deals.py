@@ -38,7 +38,7 @@ class Deal:
         if not self._half:
             return
         rows, first = max(sum(totals), 1), sum(totals[: self._half])
-        # What does not divide evenly goes to other lanes in each epoch, so that no rank's error adds up.
+        # What does not divide evenly goes to other lanes in each epoch, so that a rank's roundings cancel.
         offset = _spread(epoch, depth, rows)
         edges = [(edge * first + offset) // rows for edge in accumulate(sizes, initial=0)]
         firsts = [high - low for low, high in pairwise(edges)]
