@@ -121,6 +121,17 @@ def test_close_fails_what_is_unfinished():
     assert not psutil.pid_exists(pid)
 
 
+def test_a_queued_task_names_the_worker_that_holds_it_up(tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    with calling() as pool:
+        pid = pool.submit(os.getpid).result()
+        futures = [pool.submit(fifo.read_text), pool.submit(abs, 1)]
+        with open(fifo, "w"):
+            assert [pool.running(future).worker.pid for future in futures] == [pid, pid]
+        assert futures[1].result() == 1
+        assert pool.running(futures[1]) is None
+
+
 def test_a_dropped_pool_leaves_nothing():
     before = psutil.Process().num_fds(), threading.active_count()
     pool = calling(2)

@@ -87,7 +87,7 @@ def test_tensors_cross_both_ways(data):
         assert step[-1].requires_grad
 
 
-@pytest.mark.parametrize("output", ["numpy", "arrow", "pandas"])
+@pytest.mark.parametrize("output", ["numpy", "arrow", "pandas", "jax"])
 def test_each_kind_of_batch_crosses(tmp_path, output):
     path = write(tmp_path / "a.parquet", {"text": ["a", None, "c"] * 5, "lists": [[1], [], [2, 3]] * 5})
     with loader(path, 4, output=output, transform=lambda batch: batch, processes=1) as batches:

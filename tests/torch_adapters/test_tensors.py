@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import write
+from support import write, write_ids
 
 import rowfeed as rf
 from rowfeed.torch import BatchDataLoader, TensorBatchDataset, _cudf, batch_dataset_from_parquet, parquet_to_tensor
@@ -68,6 +68,21 @@ def test_many_batches_land_in_their_rows_on_any_rank(tmp_path, monkeypatch):
     columns = {"a": matrix[:, 0], "pair": pairs, "b": matrix[:, 3], "c": matrix[:, 4], "y": matrix[:, 5]}
     features, targets = parquet_to_tensor(write(tmp_path / "a.parquet", columns, row_group_size=25_000), "y")
     assert_same(torch.column_stack([features, targets]), torch.from_numpy(matrix))
+
+
+@pytest.mark.parametrize(
+    "sizes", [[[3] * 200, [], [0, 5]], [[400_001]], [[7, 150_000], [1]]], ids=["tiny", "giant", "uneven"]
+)
+def test_any_layout_of_row_groups(tmp_path, sizes):
+    features, _ = parquet_to_tensor(write_ids(tmp_path, *sizes), None)
+    assert_same(features[:, 0], torch.arange(sum(map(sum, sizes))))
+
+
+def test_float16_features_beside_float32_targets(tmp_path):
+    path = write(tmp_path / "half.parquet", {"x": [0.5, 1.5], "y": [3, 4]})
+    assert_same(
+        parquet_to_tensor(path, "y", dtype="float16"), (torch.tensor([[0.5], [1.5]]).half(), torch.tensor([3.0, 4]))
+    )
 
 
 def test_no_rows_and_a_saved_index(tmp_path):

@@ -5,8 +5,8 @@ from typing import Any
 
 from rowfeed._columns.keys import Key
 from rowfeed._loader.devices import open_device
-from rowfeed._loader.outputs import converter
-from rowfeed._loader.transforms import Transform
+from rowfeed._loader.outputs import converter, framework
+from rowfeed._loader.transforms import WRAPPED_IN_WORKERS, Transform
 from rowfeed._order import hashing
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.workers import Tasks
@@ -20,7 +20,11 @@ class Delivery:
         self._device, self._moves = open_device(device, output), device is not None
         self.transforms = transform.function is not None
         # With nothing in between, JAX arrays go straight to their device.
-        self.convert = converter("numpy" if output == "jax" and self._moves and not self.transforms else output, keys)
+        unwrapped = output == "jax" and self._moves and not self.transforms
+        if transform.processes and output in WRAPPED_IN_WORKERS:
+            framework(output, f"output={output!r}")
+            unwrapped = True
+        self._output, self.convert = output, converter("numpy" if unwrapped else output, keys)
         self.allocate, self.hand_over = self._device.allocate, self._device.hand_over
         self.has_more_to_do = self.transforms or self._moves
         self.processes = transform.processes
@@ -42,7 +46,7 @@ class Delivery:
         steps = iter(batches)
         if self.transforms:
             keys = [hashing.key(hashing.TRANSFORM, self._seed, epoch, place) for place in places]
-            steps = self._transform.apply(batches, keys, epoch, first_step, self._tasks)
+            steps = self._transform.apply(batches, keys, epoch, first_step, self._tasks, self._output)
         for _ in places:
             step = self._tally.time("transform", next, steps) if self.transforms else next(steps)
             yield self._tally.time("device", self._device.move, step) if self._moves else step

@@ -1,5 +1,6 @@
 """Runs a user's `transform` on batches, here or in worker processes. Workers import this, so keep it light."""
 
+import importlib
 import inspect
 import random
 import sys
@@ -13,6 +14,9 @@ import numpy as np
 from rowfeed._order import hashing
 from rowfeed._runtime.arguments import whole_number
 from rowfeed._runtime.workers import Tasks, Workers
+
+# The outputs that cross to a worker as NumPy arrays, which is cheaper, and the framework's function for those.
+WRAPPED_IN_WORKERS = {"torch": "from_numpy", "jax": "device_put"}
 
 
 class Transform:
@@ -32,14 +36,15 @@ class Transform:
         return self._workers.open() if self.processes else None
 
     def apply(
-        self, batches: Sequence[Any], keys: Sequence[int], epoch: int, first_step: int, tasks: Tasks | None
+        self, batches: Sequence[Any], keys: Sequence[int], epoch: int, first_step: int, tasks: Tasks | None, output: str
     ) -> Iterator[Any]:
         """Each batch's result, up to the first that raises. `keys` seed their random numbers."""
         pairs = zip(batches, keys, strict=True)
         if tasks is None:
             yield from (self._keyed(batch, key) for batch, key in pairs)
             return
-        for step, future in enumerate([tasks.submit("transform", batch, key) for batch, key in pairs], first_step):
+        futures = [tasks.submit("transform", batch, key, output) for batch, key in pairs]
+        for step, future in enumerate(futures, first_step):
             yield tasks.result(future, f"the transform of batch {step} of epoch {epoch}")
 
     def close(self) -> None:
@@ -55,7 +60,10 @@ class SeededCalls:
         self._key = 0
         sys.meta_path.insert(0, self)
 
-    def __call__(self, name: str, value: Any, key: int) -> Any:
+    def __call__(self, name: str, value: Any, key: int, output: str | None = None) -> Any:
+        if output in WRAPPED_IN_WORKERS:
+            wrap = getattr(importlib.import_module(output), WRAPPED_IN_WORKERS[output])
+            value = {its_key: wrap(item) if isinstance(item, np.ndarray) else item for its_key, item in value.items()}
         # All three are Mersenne Twisters, so one seed would give them the same numbers.
         self._key = key
         random.seed(hashing.key(key, 0))

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 
 class Codec:
@@ -66,6 +67,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes_by_value: list[type] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            # A batch may hold dozens of small arrays, and this is several times as fast as NumPy's own way.
+            if value.flags.c_contiguous and value.dtype.kind in "biufc" and value.size:
+                return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(value))
+            return NotImplemented
+        if value is np.ndarray or value is _tensor:
+            return NotImplemented
         if id(value) in self._numbers:
             return _numbered_class, (self._numbers[id(value)],)
         if isinstance(value, types.CodeType):

@@ -98,11 +98,16 @@ class ProcessPool:
         return future
 
     def running(self, future: Future[Any]) -> Running | None:
-        """The worker that has this task, and for how long it has given no answer."""
+        """The worker that this task waits for, and for how long it has given no answer."""
+        busy = []
         for tender in self._crew.tenders:
-            if (child := tender.child) and any(sent.future is future for sent in tender.sent.copy()):
-                return Running(child, time.monotonic() - tender.since)
-        return None
+            if (child := tender.child) and (tasks := tender.sent.copy()):
+                busy.append(Running(child, time.monotonic() - tender.since))
+                if any(sent.future is future for sent in tasks):
+                    return busy[-1]
+        # A task in the queue waits for any worker, so the one that answered last counts.
+        is_queued = not (future.running() or future.done())
+        return min(busy, key=lambda each: each.seconds) if is_queued and len(busy) == self.size else None
 
     def close(self) -> None:
         """End the workers now. Unfinished tasks fail."""

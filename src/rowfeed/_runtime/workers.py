@@ -12,6 +12,7 @@ from rowfeed._runtime.processes import ProcessPool, WorkerDied
 STUCK_SECONDS = 20.0
 # Starting workers anew is likely quicker than waiting out an unwanted task that has run this long.
 _WORTH_WAITING_SECONDS = 5.0
+_ABANDONED = "The loader was closed while it was being read."
 
 
 class Workers:
@@ -59,7 +60,7 @@ class Tasks:
 
     def submit(self, *args: Any) -> Future[Any]:
         if self._abandoned.done():
-            raise CancelledError
+            raise CancelledError(_ABANDONED)
         self._wanted.add(future := self._pool.submit(*args))
         return future
 
@@ -67,7 +68,7 @@ class Tasks:
         """Wait for a task. `subject` is what messages call it."""
         while not future.done():
             if self._abandoned.done():
-                raise CancelledError
+                raise CancelledError(_ABANDONED)
             if not wait([future, self._abandoned], STUCK_SECONDS / 8, FIRST_COMPLETED).done:
                 self._report_if_stuck(future, subject)
         self._wanted.discard(future)
