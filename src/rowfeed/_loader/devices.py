@@ -129,8 +129,8 @@ class CudaDevice(TorchDevice):
             # The transform made it, perhaps with kernels that are still queued.
             self._stream.wait_stream(self._cuda.current_stream(tensor.device))
         elif tensor.layout == self._torch.strided and not tensor.is_pinned():
-            # torch keeps memory that it pinned itself from reuse until the copy has ended.
-            tensor = tensor.contiguous().pin_memory()
+            # Unlike pin_memory(), this takes expanded tensors. torch keeps it from reuse until the copy has ended.
+            tensor = self._torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         with self._cuda.stream(self._stream):
             return tensor.to(self._device, non_blocking=True)
 

@@ -1,0 +1,134 @@
+"""`device=` with torch. The "meta" device stands in where a test needs only some device that is not the CPU."""
+
+from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
+from types import MappingProxyType, SimpleNamespace
+
+import numpy as np
+import pytest
+from support import run_python, write
+
+import rowfeed as rf
+
+torch = pytest.importorskip("torch")
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+DEVICES = ["meta", pytest.param("cuda", marks=needs_cuda)]
+ROWS = 4000
+
+Pair = namedtuple("Pair", ["left", "right"])
+
+
+@dataclass(frozen=True)
+class Example:
+    values: object
+    name: str
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    ids = np.arange(ROWS)
+    columns = {"id": ids, "list": [[row] * (row % 3) for row in range(ROWS)], "text": ids.astype(str)}
+    return write(tmp_path_factory.mktemp("devices") / "rows.parquet", columns, row_group_size=500)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_arrays_move_and_text_stays(data, device):
+    batch = next(iter(rf.Loader(data, 4, tail="pad", device=device)))
+    assert batch.pop("text") == ["0", "1", "2", "3"]
+    assert {key: value.device.type for key, value in batch.items()} == dict.fromkeys(
+        ["id", "list", "list_offsets", "valid"], device
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_arrays_move_inside_containers(data, device):
+    def nest(batch):
+        ids = batch["id"]
+        return [
+            Pair(ids, (ids[::-1], 3)),
+            OrderedDict(a=Example(ids, "name")),
+            MappingProxyType({"a": SimpleNamespace(b=torch.ones(1).expand(3))}),
+            torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)]),
+            np.array(["text"]),
+        ]
+
+    pair, ordered, proxy, packed, text = next(iter(rf.Loader(data, 4, output="numpy", transform=nest, device=device)))
+    moved = [pair.left, pair.right[0], ordered["a"].values, proxy["a"].b, packed.data]
+    assert [tensor.device.type for tensor in moved] == [device] * 5
+    assert (type(ordered), ordered["a"].name, pair.right[1], text.tolist()) == (OrderedDict, "name", 3, ["text"])
+    assert packed.batch_sizes.tolist() == [2, 1]
+
+
+def test_the_transforms_own_objects_are_left_unchanged(data):
+    constant = {"weights": torch.ones(2)}
+    steps = list(rf.Loader(data, ROWS, transform=lambda batch: constant, device="meta"))
+    assert (steps[0]["weights"].device.type, constant["weights"].device.type) == ("meta", "cpu")
+
+
+@pytest.mark.parametrize("device", ["cpu", torch.device("cpu"), pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("threads", [0, 2])
+def test_batches_that_are_kept_hold_their_values(data, device, threads):
+    settings = {"shuffle": True, "window_rows": 500, "memory": "8MiB"}
+    batches = list(rf.Loader(data, 50, device=device, threads=threads, **settings))
+    for moved, expected in zip(batches, rf.Loader(data, 50, **settings), strict=True):
+        assert moved.pop("text") == expected.pop("text")
+        torch.testing.assert_close(moved, expected, check_device=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "gpu"}, "such as 'cuda:0'"),
+        ({"device": True}, "such as 'cuda:0'"),
+        ({"device": "cuda:99"}, r"finds \d+ CUDA"),
+        ({"device": "xpu:99"}, r"finds \d+ XPU"),
+        ({"device": "cpu", "output": "numpy"}, "needs output='torch' or 'jax'"),
+    ],
+)
+def test_wrong_devices_are_refused_at_once(data, options, message):
+    with pytest.raises(ValueError, match=message):
+        rf.Loader(data, 4, **options)
+
+
+@needs_cuda
+def test_cuda_gathers_into_pinned_memory(data):
+    pinned = rf.Loader(data, 50, columns=["id"], transform=lambda batch: batch["id"].is_pinned(), device="cuda")
+    assert set(pinned) == {True}
+
+
+@needs_cuda
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_cuda_batch_outlives_the_kernels_that_read_it(data, own_stream):
+    copies = []
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        for batch in rf.Loader(data, 10, columns=["id"], device="cuda"):
+            # The GPU falls behind, so each batch is dropped long before it is read.
+            torch.cuda._sleep(1_000_000)
+            copies.append(batch["id"].clone())
+        assert torch.cat(copies).tolist() == list(range(ROWS))
+
+
+@needs_cuda
+def test_cuda_transform_may_work_on_the_gpu(data):
+    def slow_double(batch):
+        ids = batch["id"].cuda()
+        torch.cuda._sleep(1_000_000)
+        return ids * 2
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        doubled = [step.tolist() for step in rf.Loader(data, 500, transform=slow_double, device="cuda")]
+    assert np.ravel(doubled).tolist() == list(range(0, 2 * ROWS, 2))
+
+
+@needs_cuda
+def test_cuda_starts_at_first_use_on_the_current_device(data):
+    script = """
+        import sys, torch, rowfeed as rf
+        loader = rf.Loader(sys.argv[1], 4, device="cuda")
+        assert not torch.cuda.is_initialized()
+        torch.cuda.set_device(last := torch.cuda.device_count() - 1)
+        assert next(iter(loader))["id"].device.index == last
+    """
+    ran = run_python(script, data)
+    assert ran.returncode == 0, ran.stderr
