@@ -21,6 +21,8 @@ _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 def as_row(item: Any) -> dict[str, Any]:
     """An item's columns. Arrays are copied, since a dataset may fill the same buffer for its next item."""
     value = _plain(item)
+    if isinstance(item, Mapping | tuple) and not value:
+        raise DataError(f"An empty {type(item).__name__} has no columns, so it cannot be a row.")
     if isinstance(value, dict):
         return value
     # torch's default collation also takes a list of arrays for a tuple.
