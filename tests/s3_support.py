@@ -16,8 +16,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
 from obstore.store import S3Store
+from support import write
 
 KEY, SECRET = "AKIAROWFEEDTESTKEY00", "a-secret-that-must-never-be-shown"
 
@@ -185,7 +187,12 @@ class Bucket:
         return self.url(name)
 
     def make_public(self, name):
-        _exchange(self.proxy.upstream_port, "PUT", f"/{self.name}/{name}?acl", headers={"x-amz-acl": "public-read"})
+        headers = {"x-amz-acl": "public-read", "authorization": "any"}
+        _exchange(self.proxy.upstream_port, "PUT", f"/{self.name}/{name}?acl", headers=headers)
+
+    def put_empty(self, name):
+        """Also under a name that ends with a slash, which clients strip."""
+        _exchange(self.proxy.upstream_port, "PUT", f"/{self.name}/{name}")
 
     def contents(self, folder=""):
         """The bytes of each object, by its name below the folder."""
@@ -203,3 +210,36 @@ def new_bucket(delay=0.0):
 def s3():
     with new_bucket() as bucket:
         yield bucket
+
+
+def fetched(proxy):
+    """The bytes that were asked for in ranges."""
+    return sum(request.range[1] - request.range[0] for request in proxy.requests if request.range)
+
+
+def every_kind(folder):
+    """Two files of 6,000 rows in all, with small pages, and columns for each decoder."""
+    rng = np.random.default_rng(0)
+    for number in range(2):
+        rows = np.arange(3000) + 3000 * number
+        columns = {
+            "id": rows,
+            "x": rng.random(3000),
+            "small": (rows % 100).astype(np.int8),
+            "tokens": [rng.integers(50_000, size=row % 40) for row in rows],
+            "text": [f"row {row}" * (row % 5) for row in rows],
+            "chat": [[{"role": "user", "turn": int(row)}] for row in rows],
+        }
+        write(
+            folder / f"part-{number}.parquet", columns, row_group_size=1000, data_page_size=2000, write_batch_size=100
+        )
+    return folder
+
+
+def same_batches(expected, actual):
+    count = 0
+    for count, (wanted, got) in enumerate(zip(expected, actual, strict=True), 1):  # noqa: B007
+        assert wanted.keys() == got.keys()
+        for key, values in wanted.items():
+            assert values == got[key] if isinstance(values, list) else np.array_equal(values, got[key]), key
+    assert count

@@ -7,7 +7,7 @@ _MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Budget:
-    """Of sixteen parts, ten go to windows, two to batches, three to decoding and one to fetching."""
+    """Of sixteen parts, ten go to windows, two to batches, up to three to decoding and the rest to fetching."""
 
     memory: int
     lanes: int  # on this rank
@@ -27,3 +27,9 @@ class Budget:
     def scratch(self) -> int:
         """For each thread. It has as much again for pages, and more gains nothing."""
         return max(1 << 12, min(self.memory * 3 // 32 // max(self.threads, 1), 9 * _MIB))
+
+    @property
+    def fetch(self) -> int:
+        """For remote bytes that wait to be decoded. PyArrow's waiting cursors may have a quarter as much again."""
+        left = self.memory // 4 - 2 * self.scratch * max(self.threads, 1)
+        return min(max(left * 4 // 5, self.memory // 32), self.memory // 8)

@@ -15,6 +15,8 @@ _PRIORITY = 1
 _WINDOWS = 2
 # Small windows are filled together up to this size, since each fill has a fixed cost.
 _WORTH_FILLING = 32 << 20
+# But each part is planned in Python, and tiny ones would delay the first batch.
+_MOST_PARTS = 64
 
 
 class Feed:
@@ -23,8 +25,8 @@ class Feed:
     def __init__(self, filler: WindowFiller, pool: ThreadPool, window_bytes: int, row_bytes: float, batch: int) -> None:
         self._filler, self._pool = filler, pool
         self._window_bytes, self._row_bytes, self._batch = window_bytes, row_bytes, batch
-        self._most_rows = max(batch, int(window_bytes / row_bytes))
-        self._slack = 2
+        self._most_rows = self._expected_rows = max(batch, int(window_bytes / row_bytes))
+        self._slack, self._most_windows = 2, _WINDOWS
         # For each epoch: the parts that were looked at or put back, and the rest.
         self._epochs: deque[tuple[deque[Part], Iterator[Part]]] = deque()
         self._filling: Window | None = None
@@ -57,11 +59,14 @@ class Feed:
                 filled.result()
                 self._ready.append(window)
                 self.available += window.rows
+                if window.arena.held * self._most_rows < self._window_bytes // 4 * window.rows:
+                    # The rows that were larger than expected have passed.
+                    self._most_rows = min(2 * self._most_rows, self._expected_rows)
         if self._filling:
             return
         while self._epochs and not self._next_part():
             self._epochs.popleft()
-        if self._epochs and (self._idle or len(self._arenas) < _WINDOWS or starving):
+        if self._epochs and (self._idle or len(self._arenas) < self._most_windows or starving):
             parts = self._next_parts()
             self._filling = Window(parts, self._arena_for(sum(part.rows for part in parts)))
             self.filled = self._pool.submit_stages(self._filler.stages(self._filling), _PRIORITY)
@@ -98,8 +103,10 @@ class Feed:
     def _next_parts(self) -> list[Part]:
         """At least a batch, so that a batch never needs a third window."""
         seen, parts, rows = self._epochs[0][0], list[Part](), 0
-        worth_filling = min(self._most_rows, _WORTH_FILLING / self._row_bytes)
-        while (part := self._next_part()) and (rows < self._batch or rows + part.rows <= worth_filling):
+        worth_filling = min(self._most_rows * 3 // 4, _WORTH_FILLING / self._row_bytes)
+        while part := self._next_part():
+            if rows >= self._batch and (rows + part.rows > worth_filling or len(parts) >= _MOST_PARTS):
+                break
             seen.popleft()
             if rows + part.rows > self._most_rows:
                 # Fill it in passes of equal size.
@@ -118,9 +125,12 @@ class Feed:
         elif window.rows > self._batch:
             self._most_rows = max(self._batch, window.rows // 2)
         else:
-            self._window_bytes = 2 * window.arena.capacity
+            # One batch is more than the budget. That is the floor, so nothing is read ahead beside it.
+            self._window_bytes, self._most_windows = 2 * window.arena.capacity, 1
         self._epochs[0][0].extendleft(reversed(window.parts))
-        self.release(window)
+        # It has touched pages that the next try may not need.
+        window.objects.clear()
+        self._arenas.remove(window.arena)
 
     def _arena_for(self, rows: int) -> Arena:
         wanted = min(self._window_bytes, int(rows * self._row_bytes + (1 << 16)) * self._slack)

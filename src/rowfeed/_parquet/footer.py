@@ -17,7 +17,7 @@ from rowfeed._storage.files import Handle, StoredFile, read_bytes
 
 MAGIC = b"PAR1"
 MAX_FOOTER = 1 << 30
-_FIRST_READ = 1 << 16
+FIRST_READ = 1 << 16
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
     b"PARE": "an encrypted Parquet file, which rowfeed does not read",
@@ -96,7 +96,7 @@ def _as_parquet_file(footer: bytearray) -> pq.ParquetFile:
 
 def _read_footer_bytes(file: StoredFile) -> bytearray:
     with closing(file.store.open(file)) as handle:
-        tail = read_bytes(handle, max(0, file.size - _FIRST_READ), min(file.size, _FIRST_READ))
+        tail = read_bytes(handle, max(0, file.size - FIRST_READ), min(file.size, FIRST_READ))
         if file.size < 12 or tail[-4:] != MAGIC:
             raise _not_parquet(file, handle)
         size = int.from_bytes(tail[-8:-4], "little")

@@ -24,6 +24,7 @@ class Extent:
 class Index:
     def __init__(self, files: Sequence[StoredFile], footers: Sequence[Footer]) -> None:
         self.files = list(files)
+        self.is_local = all(file.store.is_local for file in files)
         numbers: dict[FileSchema, int] = {}
         self.file_schema = np.array([numbers.setdefault(footer.schema, len(numbers)) for footer in footers], np.int64)
         self.schemas = list(numbers)
@@ -39,7 +40,7 @@ class Index:
         for footer in footers:
             tables[numbers[footer.schema]].append(footer.chunks.view(np.int64))
         self._tables = [
-            (np.flatnonzero(self.schema == number), np.concatenate(parts).view(CHUNK))
+            (np.flatnonzero(self.schema == number), np.ascontiguousarray(np.concatenate(parts)).view(CHUNK))
             for number, parts in enumerate(tables)
         ]
 
@@ -67,10 +68,13 @@ class Index:
 
     def chunks_in(self, group: int, path: ColumnPath) -> Array:
         """[leaves]: a column's chunks in one row group."""
-        number = self.schema[group]
-        groups, table = self._tables[number]
-        node = self.schemas[number].nodes.get(path)
-        result: Array = table[np.searchsorted(groups, group), node.leaves if node else []]
+        node = self.schemas[self.schema[group]].nodes.get(path)
+        return self.chunks_of(group)[node.leaves if node else []]
+
+    def chunks_of(self, group: int) -> Array:
+        """[leaves]: all chunks of a row group."""
+        groups, table = self._tables[self.schema[group]]
+        result: Array = table[groups.searchsorted(group)]
         return result
 
     def extent(self, path: ColumnPath) -> Extent:

@@ -4,15 +4,15 @@ import os
 import re
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from rowfeed._storage import obstore_calls as calls
-from rowfeed._storage.client import Client, Entry, secrets_in, without_secrets
+from rowfeed._storage.client import Cause, Client, Entry, Failure, secrets_in, without_secrets
 from rowfeed._storage.credentials import completed
 from rowfeed._storage.filesystems import ArrowClient
 from rowfeed._storage.options import Settings, is_on, unknown_option
 
-_STORES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 _USUAL_KEYS = ("key", "secret", "token", "region", "endpoint", "profile", "access_key_id", "secret_access_key")
 # A listing or an upload is many requests, so obstore repeats single ones before the whole is given up.
 _PAGE_RETRIES = 3
@@ -41,7 +41,6 @@ class BucketClient:
     def native_options(self) -> dict[str, str]:
         settings = self._completed()
         options = settings.config | settings.client
-        options.pop("aws_endpoint_url_s3", None)
         if self._kind == "s3" and settings.credential_provider:
             options |= {name: value for name, value in settings.credential_provider().items() if value}
         plain = {name: value for name, value in options.items() if isinstance(value, str | bool)}
@@ -68,7 +67,7 @@ class BucketClient:
         if not self._key(path):
             return None
         store = self._store("read")
-        with calls.translated(self._secrets):
+        with self._translated():
             meta = store.head(self._key(path))
         # Some servers show a folder as an empty object.
         if not meta["size"] and self.has_files(path):
@@ -77,12 +76,12 @@ class BucketClient:
 
     def has_files(self, folder: str) -> bool:
         store = self._store("list")
-        with calls.translated(self._secrets):
+        with self._translated():
             return bool(next(iter(store.list(self._key(folder) or None, chunk_size=1)), None))
 
     def walk(self, folder: str) -> list[Entry]:
         store = self._store("list")
-        with calls.translated(self._secrets):
+        with self._translated():
             listed = store.list(self._key(folder) or None).collect()
         # Tools mark a folder with an empty object, which is listed under the folder's own name.
         folders = {self._key(folder)}
@@ -98,18 +97,18 @@ class BucketClient:
 
     def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
         store = self._store("read")
-        with calls.translated(self._secrets):
+        with self._translated():
             yield from calls.read_range(store, self._key(entry.path), entry, start, stop, failures)
 
     def upload(self, path: str, content: BinaryIO) -> None:
         store, part = self._store("upload"), max(_PART_BYTES, content.seek(0, os.SEEK_END) // _MOST_PARTS + 1)
         content.seek(0)
-        with calls.translated(self._secrets):
+        with self._translated():
             store.put(self._key(path), content, chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
 
     def delete(self, path: str) -> None:
         store = self._store("read")
-        with calls.translated(self._secrets):
+        with self._translated():
             store.delete(self._key(path))
 
     def _key(self, path: str) -> str:
@@ -125,6 +124,16 @@ class BucketClient:
         cloud = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))}
         return secrets_in(self._given.config | self._given.client | cloud)
 
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            with calls.translated(self._secrets):
+                yield
+        except Failure as failure:
+            if failure.cause is Cause.DENIED and self._completed().lacks_credentials:
+                raise Failure(Cause.DENIED, f"{failure}, and no credentials were found") from None
+            raise
+
     def _store(self, use: str) -> Any:
         calls.refuse_fork()
         if use not in self._stores:
@@ -134,15 +143,20 @@ class BucketClient:
         return self._stores[use]
 
     def _connect(self, use: str, settings: Settings) -> Any:
-        import obstore.store
+        from obstore.store import AzureStore, GCSStore, S3Store
 
         # Nothing comes back while a part is being sent.
         timeout = self._timeout * (6 if use == "upload" else 1)
         arguments = calls.connection(settings.client, timeout, retries=0 if use == "read" else _PAGE_RETRIES)
+        arguments["credential_provider"], config = settings.credential_provider, settings.config
         try:
-            return getattr(obstore.store, _STORES[self._kind]).from_url(
-                self._root, config=settings.config, credential_provider=settings.credential_provider, **arguments
-            )
+            if self._kind == "az":
+                return AzureStore.from_url(self._root, config=config, **arguments)
+            if self._kind == "gs":
+                return GCSStore(self._bucket, config=config, **arguments)
+            # Otherwise the variable of this name would win over the endpoint that was given.
+            endpoint = {"aws_endpoint_url_s3": config["endpoint"]} if "endpoint" in config else {}
+            return S3Store(self._bucket, config=config | endpoint, **arguments)
         except Exception as error:
             text = str(error).partition("\n")[0]
         if unknown := re.match(r"Configuration key: '(.*)' is not valid", text):

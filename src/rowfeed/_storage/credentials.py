@@ -39,8 +39,7 @@ def completed(kind: str, bucket: str, settings: Settings) -> Settings:
 
 def _complete_aws_place(bucket: str, config: dict[str, Any]) -> None:
     if endpoint := config.get("endpoint") or _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"):
-        # obstore prefers the second name, and would take it from the environment.
-        config["endpoint"] = config["aws_endpoint_url_s3"] = endpoint.rstrip("/")
+        config["endpoint"] = endpoint.rstrip("/")
     region = config.get("region") or _variable("AWS_REGION", "AWS_DEFAULT_REGION")
     if not region and not endpoint:
         from pyarrow import fs
@@ -55,7 +54,9 @@ def _complete_aws_credentials(settings: Settings) -> None:
     profile = config.pop("profile", None)
     if settings.credential_provider or is_on(config.get("skip_signature", os.environ.get("AWS_SKIP_SIGNATURE"))):
         return
-    if "access_key_id" in config and "secret_access_key" in config:
+    if ("access_key_id" in config) != ("secret_access_key" in config):
+        raise ValueError("storage_options needs both an access key and its secret, or neither.")
+    if "access_key_id" in config:
         # Given in the config, these keys would be joined by a token from the environment.
         settings.credential_provider = _Fixed(*(config.pop(name, None) for name in _Fixed.NAMES))
         return
@@ -68,7 +69,7 @@ def _complete_aws_credentials(settings: Settings) -> None:
         settings.credential_provider = _from_credentials_file(profile or _variable("AWS_PROFILE"))
         may_ask_metadata = not is_on(os.environ.get("AWS_EC2_METADATA_DISABLED"))
     if not settings.credential_provider and not may_ask_metadata:
-        config["skip_signature"] = True
+        config["skip_signature"] = settings.lacks_credentials = True
 
 
 class _Fixed:

@@ -4,13 +4,15 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from rowfeed._storage.files import ByteRange, StoredFile
+from rowfeed._storage.files import ByteRange, Handle, StoredFile
 
 
 class FileObject(io.RawIOBase):
+    """The file is opened at the first read."""
+
     def __init__(self, file: StoredFile, expected: Sequence[ByteRange] = ()) -> None:
-        self._handle = None
-        self._handle, self._size, self._at = file.store.open(file, expected), file.size, 0
+        self._file, self._expected, self._at = file, expected, 0
+        self._handle: Handle | None = None
 
     def readable(self) -> bool:
         return True
@@ -19,16 +21,22 @@ class FileObject(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
+        self._at = offset + (0, self._at, self._file.size)[whence]
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        assert self._handle
+        self._handle = self._handle or self._file.store.open(self._file, self._expected)
         count = self._handle.read_into(memoryview(buffer).cast("B"), self._at)
         self._at += count
         return count
 
+    def rest(self, expected: Sequence[ByteRange] | None = None) -> None:
+        """Give up the descriptor or the read-ahead until the next read, which may expect other ranges."""
+        handle, self._handle = self._handle, None
+        self._expected = self._expected if expected is None else expected
+        if handle:
+            handle.close()
+
     def close(self) -> None:
-        if self._handle and not self.closed:
-            self._handle.close()
+        self.rest()
         super().close()

@@ -61,6 +61,7 @@ class Settings:
     config: dict[str, Any] = field(default_factory=dict)  # for the store
     client: dict[str, Any] = field(default_factory=dict)  # for its HTTP client
     credential_provider: Any = None
+    lacks_credentials: bool = False  # none were found, so requests are anonymous
 
 
 def take_patience(options: Mapping[str, Any] | None) -> tuple[Patience, dict[str, Any]]:

@@ -9,6 +9,7 @@ Pieces start in the order of their tickets. The oldest ticket is served even bey
 nothing would be freed without it.
 """
 
+import os
 import threading
 import time
 from bisect import bisect_left, bisect_right
@@ -90,7 +91,9 @@ class Ticket:
             if not isinstance(outcome, memoryview):
                 raise _again(outcome)
             return outcome[offset - pieces[at].start :]
-        stop = pieces[at].start if at < len(pieces) else file.size
+        return self._read_ahead(file, offset, wanted, pieces[at].start if at < len(pieces) else file.size)
+
+    def _read_ahead(self, file: StoredFile, offset: int, wanted: int, stop: int) -> memoryview:
         if not self._unforeseen or (self._unforeseen.file, self._unforeseen.stop) != (file, stop):
             self._unforeseen = ReadAhead(file, stop, 256 * _KIB, self._fetcher.step_bytes)
         with self._fetcher.noting_failure(file):
@@ -99,12 +102,12 @@ class Ticket:
 
 class Prefetcher:
     def __init__(self, limit: int) -> None:
-        self.step_bytes = max(limit // 8, 64 * _KIB)  # what a ticket should stay under
+        self.step_bytes = max(limit // 8, 256 * _KIB)  # what a ticket should stay under
         self.peak = 0
         self.closed: Future[None] = Future()
         self._limit, self._piece_bytes = limit * 3 // 4, _piece_bytes(limit)
         self._buffers = BufferPool(limit // 4)
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
         self._tickets: dict[Ticket, None] = {}  # not yet released, oldest first
         self._waiting: deque[_Piece] = deque()
         self._held = self._under_way = 0
@@ -151,7 +154,7 @@ class Prefetcher:
 
     def close(self) -> None:
         """Drop what has not started. A request that stalls is left to its timeout."""
-        if self.closed.done():
+        if self._process != os.getpid() or self.closed.done():
             return
         self.closed.set_result(None)
         deadline = time.monotonic() + _GRACE_SECONDS
@@ -241,7 +244,7 @@ class ReadAhead:
 
 
 class RemoteHandle:
-    descriptor = None
+    descriptor: int | None = None
 
     def __init__(self, file: StoredFile, expected: Sequence[ByteRange]) -> None:
         self._file, self._expected = file, expected
