@@ -116,7 +116,7 @@ def main():
         print(json.dumps(run_rowfeed(books) if name == "rowfeed" else run_bare(name, books)))
         return
     if not os.environ.get("ROWFEED_CORPUS"):
-        sys.exit("Set ROWFEED_CORPUS to the folder that holds books/, and run tests/fetch_tokenizers.py first.")
+        sys.exit("Set ROWFEED_CORPUS to the folder that holds books/, and run tests/helpers/fetch_tokenizers.py first.")
     files = sorted(Path(os.environ["ROWFEED_CORPUS"], "books").glob("*.parquet"))
     with tempfile.TemporaryDirectory() as scratch:
         if options.quick:

@@ -74,7 +74,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="a smoke run on a little text")
     quick = parser.parse_args().quick
     if not os.environ.get("ROWFEED_CORPUS"):
-        sys.exit("Set ROWFEED_CORPUS to the folder that holds books/, and run tests/fetch_tokenizers.py first.")
+        sys.exit("Set ROWFEED_CORPUS to the folder that holds books/, and run tests/helpers/fetch_tokenizers.py first.")
     books = pq.read_table(Path(os.environ["ROWFEED_CORPUS"], "books"))["book_text"].to_pylist()
     books = [book[:100_000] for book in books[:4]] if quick else books
     passages = [book[start : start + PASSAGE] for book in books for start in range(0, len(book), PASSAGE)]

@@ -14,7 +14,8 @@ os.environ.update(
 for _name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
     os.environ.pop(_name, None)
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "resuming")
+pytest_plugins = ["s3_support", "tokenizer_support", "text_support"]
 
 
 @pytest.fixture(scope="session")

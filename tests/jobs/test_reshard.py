@@ -8,7 +8,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from job_support import column, contents, reshard, snapshots
-from s3_support import s3  # noqa: F401
 from support import comparable, ids, loader, write, write_ids
 
 import rowfeed as rf
@@ -150,7 +149,7 @@ def test_real_files_keep_their_rows(tmp_path, corpus):
         assert rows(tmp_path / name) == rows(source), name
 
 
-def test_a_shuffle_from_and_to_an_object_store(tmp_path, s3):  # noqa: F811
+def test_a_shuffle_from_and_to_an_object_store(tmp_path, s3):
     source, options = write_ids(tmp_path / "in", [60], [40]), {"shuffle": True, "memory": 8000, "file_rows": 50}
     reshard(source, tmp_path / "out", **options)
     reshard(s3.upload(source, "in"), s3.url("out"), storage_options=s3.options, **options)

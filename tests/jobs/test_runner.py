@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 from job_support import Squares, column, contents, preprocess, snapshots, take_log
-from s3_support import s3  # noqa: F401
 from support import ids, loader, run_python, write
 
 import rowfeed as rf
@@ -20,7 +19,7 @@ from rowfeed._jobs.job import Job, Result, Task
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.runner import run_job
 
-HELPERS = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.getenv("PYTHONPATH", "")])}
+HELPERS = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1] / "helpers")}
 
 
 @pytest.fixture(scope="module")
@@ -307,7 +306,7 @@ def test_a_stream_is_shared_among_workers_and_compared_on_every_rerun(tmp_path):
     assert contents(tmp_path) == finished
 
 
-def test_output_in_an_object_store_has_the_same_bytes(s3, unbroken):  # noqa: F811
+def test_output_in_an_object_store_has_the_same_bytes(s3, unbroken):
     options = {"task_size": 5, "storage_options": s3.options}
     preprocess(Squares(40), s3.url("out"), worker_id=1, num_workers=2, **options)
     with pytest.raises(rf.JobError, match="unfinished"):

@@ -11,7 +11,6 @@ import sys
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from s3_support import s3  # noqa: F401
 from support import ids, loader, one_batch, rows_of, write
 
 import rowfeed as rf
@@ -92,7 +91,7 @@ def test_a_table_on_another_filesystem(events, tmp_path):
     filesystem.close()
 
 
-def test_tables_in_a_bucket(events, tmp_path, s3):  # noqa: F811
+def test_tables_in_a_bucket(events, tmp_path, s3):
     url, expected = s3.upload(events, "events"), deltalakes_rows(events)
     assert rows(rf.ParquetDataset(url, storage_options=s3.options)) == expected
     part = rf.ParquetDataset(f"{url}/site=007", where=pc.field("id") > 3, storage_options=s3.options)

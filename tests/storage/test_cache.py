@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from s3_support import every_kind, fetched, s3, same_batches  # noqa: F401
+from s3_support import every_kind, fetched, same_batches
 from support import ids, loader, write
 
 import rowfeed as rf

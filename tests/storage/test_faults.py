@@ -12,7 +12,7 @@ from datetime import timedelta
 import obstore
 import pytest
 from pyarrow import fs
-from s3_support import KEY, SECRET, every_kind, s3, same_batches  # noqa: F401
+from s3_support import KEY, SECRET, every_kind, same_batches
 from support import ids, loader, run_python, write, write_ids
 
 import rowfeed as rf

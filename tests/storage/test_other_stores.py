@@ -13,7 +13,7 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from pyarrow import fs
-from s3_support import Handler, Server, every_kind, s3, same_batches  # noqa: F401
+from s3_support import Handler, Server, every_kind, same_batches
 from support import ids, loader, write, write_ids
 
 import rowfeed as rf

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from s3_support import KEY, SECRET, every_kind, fetched, s3, same_batches  # noqa: F401
+from s3_support import KEY, SECRET, every_kind, fetched, same_batches
 from support import ids, loader, run_python, write, write_ids
 
 import rowfeed as rf

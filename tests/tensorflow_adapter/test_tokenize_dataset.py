@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pytest
 from support import run_python
-from tokenizer_support import gpt2, reference, tiny_folder, tiny_tokenizer  # noqa: F401
+from tokenizer_support import reference, tiny_tokenizer
 
 import rowfeed as rf
 
@@ -120,7 +120,7 @@ def test_wrong_arguments(change, options, error, message):
         tokenize_dataset(change(books(TEXTS)), tiny_tokenizer(), **options)
 
 
-def test_break_ctrl_c_and_exit_in_mid_pass_are_clean(tiny_folder):  # noqa: F811
+def test_break_ctrl_c_and_exit_in_mid_pass_are_clean(tiny_folder):
     result = run_python(
         """
         import os, signal, sys, threading
@@ -145,7 +145,7 @@ def test_break_ctrl_c_and_exit_in_mid_pass_are_clean(tiny_folder):  # noqa: F811
 
 
 @pytest.mark.filterwarnings("ignore")  # seqio and TFDS use much that is deprecated
-def test_seqio_on_uneven_files_with_the_features_of_pg19(tmp_path, gpt2):  # noqa: F811
+def test_seqio_on_uneven_files_with_the_features_of_pg19(tmp_path, gpt2):
     seqio, tfds = pytest.importorskip("seqio"), pytest.importorskip("tensorflow_datasets")
     rows = [
         {

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from support import run_python
 from text_support import TINY, break_backend, documents, encoded, expected
-from tokenizer_support import BERT, GPT2, SMOLLM, T5, cached_folder, gpt2, hub_name, reference  # noqa: F401
+from tokenizer_support import BERT, GPT2, SMOLLM, T5, cached_folder, reference
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import rowfeed as rf
@@ -41,12 +41,12 @@ def short_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "UNBROKEN_BYTES", 1 << 15)
 
 
-def test_random_unicode(hub_name):  # noqa: F811
+def test_random_unicode(hub_name):
     texts = random_unicode(4000, seed=1)
     assert encoded(opened(hub_name), texts) == expected(texts, reference(hub_name), end=())
 
 
-def test_passages_of_every_book(hub_name, corpus):  # noqa: F811
+def test_passages_of_every_book(hub_name, corpus):
     files = sorted((corpus / "books").glob("*.parquet"))
     books = [book for file in files for book in pq.ParquetFile(file).read(["book_text"])[0].to_pylist()]
     texts = [book[len(book) // 2 :][:15_000] for book in books]
@@ -75,7 +75,7 @@ def test_long_words_which_tokie_would_cut_for_its_threads(text):
 
 
 @pytest.mark.parametrize("backend", layer.BACKEND_NAMES)
-def test_a_backend_can_be_forced(gpt2, backend):  # noqa: F811
+def test_a_backend_can_be_forced(gpt2, backend):
     tokenizer, texts = open_tokenizer(gpt2, backend), random_unicode(300, seed=2)
     assert encoded(tokenizer, texts) == expected(texts, reference(gpt2), end=())
     assert tokenizer.backend == backend
@@ -162,7 +162,7 @@ LONG = {
 
 
 @pytest.mark.parametrize("kind", LONG)
-def test_long_documents_are_cut_without_a_trace(hub_name, short_pieces, kind):  # noqa: F811
+def test_long_documents_are_cut_without_a_trace(hub_name, short_pieces, kind):
     tokenizer, texts = opened(hub_name), ["a", LONG[kind], "b"]
     assert len(list(pieces.cut(np.frombuffer(LONG[kind].encode(), np.uint8), tokenizer._reference))) > 2
     assert encoded(tokenizer, texts) == expected(texts, reference(hub_name), end=())
@@ -185,12 +185,12 @@ def test_text_with_no_break_is_cut_by_force_with_a_warning(short_pieces):
 
 
 @pytest.mark.parametrize("character", ["a", " "])
-def test_a_million_copies_of_a_character(gpt2, character):  # noqa: F811
+def test_a_million_copies_of_a_character(gpt2, character):
     texts = [character * 1_000_000]
     assert encoded(opened(gpt2), texts) == expected(texts, reference(gpt2), end=())
 
 
-def test_a_100_mb_document(gpt2):  # noqa: F811
+def test_a_100_mb_document(gpt2):
     sentence, copies = " It was the best of times, naïvely speaking.\nSo.", 2_050_000
     ids, offsets = opened(gpt2).encode(pa.array([sentence.encode() * copies], pa.large_binary()), eos=True)
     assert (ids[:-1].reshape(copies, -1) == np.uint16(reference(gpt2).encode(sentence).ids)).all()

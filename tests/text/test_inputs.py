@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from support import write
-from text_support import documents, expected, read_ids, read_table, small_parts, tokenize, write_jsonl  # noqa: F401
+from text_support import documents, expected, read_ids, read_table, tokenize, write_jsonl
 
 import rowfeed as rf
 

@@ -16,7 +16,6 @@ from text_support import (
     expected,
     read_ids,
     read_table,
-    small_parts,  # noqa: F401
     tokenize,
     write_jsonl,
 )

@@ -7,10 +7,9 @@ from collections import Counter
 
 import pytest
 from resuming import assert_resumes_from_every_step
-from s3_support import s3  # noqa: F401
 from support import ROOT, loader, write
 from token_support import packed, rows_in, write_lists, write_megatron
-from tokenizer_support import tiny_folder, tiny_tokenizer  # noqa: F401
+from tokenizer_support import tiny_tokenizer
 
 import rowfeed as rf
 
@@ -21,7 +20,7 @@ both_formats = pytest.mark.parametrize("format", ["megatron", "parquet"])
 
 
 @pytest.fixture
-def tokenized(tmp_path, tiny_folder, format):  # noqa: F811
+def tokenized(tmp_path, tiny_folder, format):
     def run(texts=TEXTS):
         rf.tokenize(texts, tmp_path / "tokens", tiny_folder, format=format)
         return tmp_path / "tokens"
@@ -54,7 +53,7 @@ def test_an_empty_folder_is_an_error(tmp_path):
 
 
 @both_formats
-def test_an_object_store_gives_the_same_batches_and_state(tokenized, format, s3):  # noqa: F811
+def test_an_object_store_gives_the_same_batches_and_state(tokenized, format, s3):
     url = s3.upload(folder := tokenized(), "tokens")
     here = loader(rf.TokenDataset(folder, 16), 25, shuffle=True)
     state, expected = here.state_dict(), rows_in(here)

@@ -1,4 +1,4 @@
-"""`output="jax"` on four CPU devices. JAX fixes their number when it starts, so checks run in a process of their own."""
+"""`output="jax"` on four CPU devices. JAX fixes their number when it starts, so checks run in their own process."""
 
 import importlib.util
 

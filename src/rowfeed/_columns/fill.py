@@ -11,15 +11,13 @@ from rowfeed._columns.dealing import Bundle, deal
 from rowfeed._columns.fields import Block
 from rowfeed._columns.forecast import Forecast
 from rowfeed._columns.window import Stretch, Window
-from rowfeed._columns.workspaces import Workspace, Workspaces
+from rowfeed._columns.workspaces import Workspaces
 from rowfeed._kernels.tables import Array
 from rowfeed._order.windows import Piece
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import Later, Task
 from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._storage.prefetch import Ticket
-
-__all__ = ["Filler", "Workspace", "Workspaces"]
 
 
 class Filler:

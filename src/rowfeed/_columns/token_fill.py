@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from rowfeed._columns.fill import Workspace, Workspaces
 from rowfeed._columns.window import Stretch, Window
+from rowfeed._columns.workspaces import Workspace, Workspaces
 from rowfeed._errors import DataError
 from rowfeed._kernels.packing import LABELS, ROW_NUMBERS, STARTS, TOKENS
 from rowfeed._kernels.tables import Array

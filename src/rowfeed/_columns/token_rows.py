@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from rowfeed._columns.choose import Columns, keyed
-from rowfeed._columns.fill import Workspaces
 from rowfeed._columns.keys import Dense, Gathered, Key, Valid
 from rowfeed._columns.program import Draft, segment_table
 from rowfeed._columns.resolve import Wishes
 from rowfeed._columns.specs import Column, RowIndex, Spec
 from rowfeed._columns.token_fill import TokenFiller, window_strides
 from rowfeed._columns.window import Segment
+from rowfeed._columns.workspaces import Workspaces
 from rowfeed._errors import DataError
 from rowfeed._kernels import packing
 from rowfeed._kernels.tables import Array, address_of

@@ -52,7 +52,7 @@ def delta_decoder(width: int) -> Any:
                     if bits > 57:
                         word |= load(source, (bit >> 3) + 8, np.uint8) << 1 << (63 - (bit & 7))
                     # Writers count on this wrapping around, which signed arithmetic need not do.
-                    value = np.int64(np.uint64(value) + np.uint64(least) + np.uint64(word & mask))
+                    value = np.int64(np.uint64(value) + np.uint64(least) + np.uint64(word & mask))  # type: ignore[assignment]
                     if place >= 0:
                         store(target, place * width, kind, value)
                     place, bit = place + 1, bit + bits

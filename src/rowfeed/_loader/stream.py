@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from rowfeed._columns.fill import Workspaces
 from rowfeed._columns.rows import Rows
+from rowfeed._columns.workspaces import Workspaces
 from rowfeed._errors import DataError
 from rowfeed._loader.budget import Budget
 from rowfeed._loader.delivery import Delivery
@@ -117,8 +117,9 @@ class Stream:
     def _new_feed(self, rows: Rows, share_of_memory: float) -> Feed:
         budget = replace(self._budget, memory=int(self._budget.memory * share_of_memory))
         # A workspace remembers pages by their file's number, so sources cannot share one.
-        workspaces = self._workspaces.setdefault(rows, Workspaces(budget.scratch))
-        filler = rows.filler(workspaces, self._tally)
+        if rows not in self._workspaces:
+            self._workspaces[rows] = Workspaces(budget.scratch, budget.fetch)
+        filler = rows.filler(self._workspaces[rows], self._tally)
         return Feed(filler, self.pool, budget.window, rows.window_row_bytes, self.plan.share.cut.batch)
 
     def _add_next_epoch(self) -> EpochPlan:

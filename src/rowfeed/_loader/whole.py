@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowfeed._columns.fields import BAND_BYTES
-from rowfeed._columns.fill import Workspaces
 from rowfeed._columns.rows import Rows
 from rowfeed._columns.window import Segment
+from rowfeed._columns.workspaces import Workspaces
 from rowfeed._loader.feed import Feed
 from rowfeed._order.windows import Part, Piece
 from rowfeed._runtime.buffers import BufferPool

@@ -70,7 +70,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is np.ndarray:
             # A batch may hold dozens of small arrays, and this is several times as fast as NumPy's own way.
             if value.flags.c_contiguous and value.dtype.kind in "biufc" and value.size:
-                return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(value))
+                return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(value.data))
             return NotImplemented
         if value is np.ndarray or value is _tensor:
             return NotImplemented
@@ -79,6 +79,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.CodeType):
             # cloudpickle drops the file's name, without which a traceback shows no source.
             return marshal.loads, (marshal.dumps(value),)
+        arrow = self._arrow
         if type(value) is getattr(self._torch, "Tensor", None):
             # torch would save the whole storage that a view is of, and inside the pickle.
             with suppress(TypeError, RuntimeError):
@@ -88,9 +89,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                         (value.view(sys.modules["torch"].int16) if is_bfloat else value).numpy(),
                         is_bfloat,
                     )
-        elif isinstance(value, getattr(self._arrow, "Array", ())) and value.get_total_buffer_size() > 2 * value.nbytes:
+        elif arrow and isinstance(value, arrow.Array) and value.get_total_buffer_size() > 2 * value.nbytes:
             # So would PyArrow, for a slice.
-            return sys.modules["pyarrow"].concat_arrays([value]).__reduce__()
+            return arrow.concat_arrays([value]).__reduce__()
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type):
             self.classes_by_value.append(value)

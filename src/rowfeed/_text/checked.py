@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from rowfeed._errors import printable
 from rowfeed._text.backends import BACKENDS, Backend
 from rowfeed._text.pieces import excerpt
-from rowfeed._text.probes import CONTEXTS, LONG_WORD, awkward_texts, in_contexts
+from rowfeed._text.probes import LONG_WORD, awkward_texts, in_contexts
 from rowfeed._text.reference import Reference
 from rowfeed._text.texts import Encoded, Texts, batch_bounds
 
@@ -27,8 +27,8 @@ _EVERYDAY = [*range(0x20, 0x7F), ord("\n"), ord("\r")]
 _WORD_BYTES = 1 << 12
 _BYTES_OF_SPACES = sorted({*"".join(filter(str.isspace, map(chr, range(0x3001)))).encode()})
 _CHARACTERS_PER_TRIAL = 1 << 12
-# The reference is a hundred times slower, so one byte in 2,000 costs a twentieth of the time.
-_SAMPLE_BYTES = 1 << 9
+# Of each batch. The reference is a hundred times slower, so even this takes a twentieth of the time.
+_SAMPLE_BYTES = 1 << 8
 _FIRST_BYTES_COMPARED = 1 << 15
 # The ids at an excerpt's ends may be of parts of words.
 _EDGE_IDS = 8
@@ -108,7 +108,8 @@ class CheckedBackend:
         codes = np.frombuffer(str(data[unusual].data, "utf-8").encode("utf-32-le"), "<u4")
         verdicts = self._verdicts.take(codes)
         if verdicts.min(initial=_RIGHT) == _UNTRIED:
-            self._try_characters(np.unique(codes[verdicts == _UNTRIED]))
+            untried = codes[verdicts == _UNTRIED]
+            self._try_characters(np.flatnonzero(np.bincount(untried)))
             verdicts = self._verdicts.take(codes)
         if verdicts.min(initial=_RIGHT) == _RIGHT:
             return np.empty(0, np.intp)
@@ -118,10 +119,10 @@ class CheckedBackend:
         # Two threads may try the same character. They find the same, so no lock is needed.
         for start in range(0, len(codes), _CHARACTERS_PER_TRIAL):
             some = codes[start : start + _CHARACTERS_PER_TRIAL]
-            trials = Texts.of(in_contexts(map(chr, some.tolist())))
+            trials = in_contexts(map(chr, some.tolist()), self._reference.normalizes)
             verdicts = np.full(len(some), _RIGHT, np.uint8)
-            wrong = self._reference.encode(trials).differences(self._call(trials))
-            verdicts[[trial // len(CONTEXTS) for trial in wrong]] = _WRONG
+            wrong = Encoded.from_lists(self._reference.encode_strings(trials)).differences(self._call(Texts.of(trials)))
+            verdicts[[trial * len(some) // len(trials) for trial in wrong]] = _WRONG
             self._verdicts[some] = verdicts
 
     def _load(self) -> Backend:

@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,15 @@ class Definition:
     # By role, "eos" or "pad": the token, its id, or None where the tokenizer says that it has none.
     roles: Mapping[str, str | int | None] = field(default_factory=dict)
     splits_special_tokens: bool = False
+
+
+@contextmanager
+def text_extra() -> Iterator[None]:
+    """Around an import that needs it."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(f"Tokenizing needs {error.name}. Install it with: pip install 'rowfeed[text]'") from error
 
 
 def find_definition(spec: Any) -> Definition:
@@ -66,18 +75,11 @@ def _find_file(spec: str | os.PathLike[str]) -> Path:
 
 def _from_hub(name: str) -> Path:
     """A cached copy wins, so that a rerun has the same tokenizer and needs no network."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        path = Path(_cached(try_to_load_from_cache(name, _TOKENIZER_FILE)) or hf_hub_download(name, _TOKENIZER_FILE))
-    except Exception as error:
-        reason = printable(str(error).strip().partition("\n")[0])
-        raise FileNotFoundError(
-            f"{name} is not a file or folder here, and its {_TOKENIZER_FILE} did not come from the Hugging Face Hub: "
-            f"{reason} Check the name; a private or gated model needs HF_TOKEN."
-        ) from error
+    path = _cached(name) or _download(name)
     if not path.with_name(_SETTINGS_FILES[0]).exists():
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
         # The file whose presence is tested comes last, so that a broken download is taken up again.
         for file in reversed(_SETTINGS_FILES):
             with suppress(EntryNotFoundError):
@@ -85,8 +87,29 @@ def _from_hub(name: str) -> Path:
     return path
 
 
-def _cached(answer: Any) -> str | None:
-    return answer if isinstance(answer, str) else None
+def _cached(name: str) -> Path | None:
+    """By the cache's documented layout: importing the Hub's client takes as long as tokenizing 30 MB."""
+    with text_extra():
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    with suppress(OSError, ValueError):
+        path = repository / "snapshots" / (repository / "refs" / "main").read_text().strip() / _TOKENIZER_FILE
+        return path if path.is_file() else None
+    return None
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, _TOKENIZER_FILE))
+    except Exception as error:
+        reason = printable(str(error).strip().partition("\n")[0])
+        raise FileNotFoundError(
+            f"{name} is not a file or folder here, and its {_TOKENIZER_FILE} did not come from the Hugging Face Hub: "
+            f"{reason} Check the name; a private or gated model needs HF_TOKEN."
+        ) from error
 
 
 def _from_file(path: Path, name: str) -> Definition:

@@ -5,9 +5,10 @@ from itertools import product
 
 # One of each kind of thing that pre-tokenizers tell apart. Every sequence of up to three is tried.
 _KINDS = ("a", "B", "1", " ", "\n", "\r", "\t", "'s", ".", "é", "中")
-# The first shows whether a character counts as a letter, digit, space or sign, and the second how it combines.
-# They are apart because libraries take a short cut for text that is all ASCII or has no combining mark.
-CONTEXTS = ("#'s ##1#a#", "e#\u0323")
+# Shows whether the character in place of "#" counts as a letter, digit, space or sign.
+_CLASS_CONTEXT = "#'s ##1#a#"
+# Apart from the other, since libraries take a short cut for text that is ASCII or has no combining mark.
+_COMBINING_CONTEXT = "e#\u0323"
 # Tried in a batch by itself, which a library may cut up for its threads.
 LONG_WORD = "the " + "a" * 17_001
 _AWKWARD = (
@@ -33,6 +34,7 @@ def awkward_texts(added_tokens: Iterable[str]) -> list[str]:
     return [*_AWKWARD, *short, *added]
 
 
-def in_contexts(characters: Iterable[str]) -> list[str]:
-    """For each character, one text for each of CONTEXTS."""
-    return [context.replace("#", character) for character in characters for context in CONTEXTS]
+def in_contexts(characters: Iterable[str], normalized: bool) -> list[str]:
+    """The same number of texts for each character in turn."""
+    contexts = (_CLASS_CONTEXT, _COMBINING_CONTEXT) if normalized else (_CLASS_CONTEXT,)
+    return [context.replace("#", character) for character in characters for context in contexts]

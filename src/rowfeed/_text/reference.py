@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Sequence
 
 from rowfeed._errors import DataError, printable
-from rowfeed._text.definition import Definition
+from rowfeed._text.definition import Definition, text_extra
 from rowfeed._text.texts import Encoded, Texts
 
 # A bare tokenizer.json does not say which token plays which role.
@@ -19,10 +19,8 @@ class Reference:
     name = "tokenizers"
 
     def __init__(self, definition: Definition) -> None:
-        try:
+        with text_extra():
             library = importlib.import_module("tokenizers")
-        except ImportError as error:
-            raise ImportError("Tokenizing needs more packages: pip install 'rowfeed[text]'.") from error
         try:
             self._tokenizer = tokenizer = library.Tokenizer.from_str(definition.json)
         except Exception as error:
@@ -36,6 +34,7 @@ class Reference:
             self.json = tokenizer.to_str()
         tokenizer.encode_special_tokens = definition.splits_special_tokens
         self.added_tokens: list[str] = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+        self.normalizes = tokenizer.normalizer is not None
         self.is_random = bool(getattr(tokenizer.model, "dropout", None))
         self.prefix, self.suffix = self._frame()
         self.largest_id: int = max([0, *tokenizer.get_vocab().values(), *self.prefix, *self.suffix])

@@ -1,4 +1,4 @@
-"""Tokenizers for tests. Import a fixture by name, with `# noqa: F401`, or call the function behind it."""
+"""Tokenizers for tests."""
 
 import functools
 import json
@@ -43,7 +43,7 @@ def cached_folder(name):
 
     path = try_to_load_from_cache(name, "tokenizer.json")
     if not isinstance(path, str):
-        pytest.skip(f"{name} is not cached: run tests/fetch_tokenizers.py")
+        pytest.skip(f"{name} is not cached: run tests/helpers/fetch_tokenizers.py")
     return Path(path).parent
 
 

@@ -1,6 +1,6 @@
 """Mutates the pages and footers of small files, and reads them. Each case must end in values or a DataError.
 
-For a long run: NUMBA_BOUNDSCHECK=1 python tests/fuzzing.py CASES [FIRST_SEED]
+For a long run: NUMBA_BOUNDSCHECK=1 python tests/helpers/fuzzing.py CASES [FIRST_SEED]
 """
 
 import os

@@ -1,7 +1,4 @@
-"""An S3 server on loopback, behind a proxy that can misbehave.
-
-A test module gets the fixture with `from s3_support import s3  # noqa: F401`.
-"""
+"""An S3 server on loopback, behind a proxy that can misbehave."""
 
 import atexit
 import functools

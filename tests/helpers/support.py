@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 import rowfeed as rf
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def write(path, columns, **options):

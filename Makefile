@@ -1,0 +1,49 @@
+# Each target sets up the environment that it needs, at the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+# The recipe reads these from the environment, so that the shell takes no part of them for code.
+override DATA := $(value DATA)
+override TARGET := $(value TARGET)
+export DATA TARGET
+
+.PHONY: demo setup test check lint pytest bounds bench
+
+demo: $(VENV)/.demo
+	@$(BIN)/python examples/demo.py $${DATA:+"--data=$$DATA"} $${TARGET:+"--target=$$TARGET"}
+
+test: setup
+	@$(MAKE) --no-print-directory check
+
+setup: $(VENV)/.test
+
+# All of `make test` that needs no network.
+check: lint pytest bounds
+
+lint:
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+pytest:
+	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+bounds:
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest --quiet tests/decoder
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rowfeed needs Python 3.11 or newer: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) torch
+	$(INSTALL) --editable '.[torch]'
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.demo tests/requirements.txt
+	$(INSTALL) --requirement tests/requirements.txt
+	$(INSTALL) --no-deps megatron-core
+	$(BIN)/python tests/helpers/fetch_tokenizers.py
+	@touch $@

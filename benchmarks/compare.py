@@ -1,0 +1,154 @@
+"""rowfeed beside other loaders: rows/s, time to the first batch and peak memory. Linux only.
+
+Each measurement has its own process, which warms up first, and checks that every row arrived once.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+import workloads
+from chart import draw
+from peers import LIMITS, LOADERS, Epoch
+
+# A loader that would need longer for an epoch gets the first row group of each file instead.
+PATIENCE_SECONDS = 15
+OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+class MemoryWatch:
+    """The peak rise of the machine's anonymous and shared memory, which counts workers and what they share once."""
+
+    def __init__(self) -> None:
+        self.start = self.peak = self.in_use()
+        threading.Thread(target=self.watch, daemon=True).start()
+
+    def watch(self) -> None:
+        while True:
+            self.peak = max(self.peak, self.in_use())
+            time.sleep(0.05)
+
+    def in_use(self) -> int:
+        lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
+        return sum(int(line[1]) << 10 for line in lines if line[0] in ("AnonPages:", "Shmem:"))
+
+
+def files_of(name: str) -> tuple[list[Path], list[Path]]:
+    """The workload's files, and copies that hold only their first row groups."""
+    files, folder = sorted(workloads.folder(name).glob("*.parquet")), workloads.ROOT / f"{name}-first-groups"
+    folder.mkdir(exist_ok=True)
+    for file in files:
+        if not (folder / file.name).exists():
+            pq.write_table(pq.ParquetFile(file).read_row_group(0), folder / "partial")
+            (folder / "partial").replace(folder / file.name)
+    return files, [folder / file.name for file in files]
+
+
+def run_epoch(epoch: Epoch, batch_size: int, shuffle: bool, seconds: float = np.inf) -> tuple[np.ndarray, float, float]:
+    """The ids, the time to the first batch, and the whole time. Stops `seconds` after the first batch."""
+    ids, start, first = [], time.perf_counter(), 0.0
+    for batch in epoch(batch_size, shuffle):
+        ids.append(batch["id"].numpy().copy())
+        elapsed = time.perf_counter() - start
+        first = first or elapsed
+        if elapsed > first + seconds:
+            break
+    return np.concatenate(ids), first, elapsed
+
+
+def measure(loader: str, name: str, shuffle: bool) -> dict[str, Any]:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    workload, prepare, (files, few) = workloads.WORKLOADS[name], (LOADERS | LIMITS)[loader], files_of(name)
+    memory = MemoryWatch()
+    ids, first, seconds = run_epoch(prepare(name, few), workload.batch_size, shuffle, seconds=2)
+    if (seconds - first) * workload.rows / len(ids) > PATIENCE_SECONDS:
+        files = few
+    epoch, runs = prepare(name, files), []
+    while len(runs) < 5 and sum(run[2] for run in runs) < 4:
+        ids, first, seconds = run_epoch(epoch, workload.batch_size, shuffle)
+        runs.append((len(ids), first, seconds))
+    peak = memory.peak - memory.start
+    expected = np.concatenate([pq.ParquetFile(file).read(["id"])["id"].to_numpy() for file in files])
+    assert np.array_equal(np.sort(ids), expected), f"{loader} lost or repeated rows"
+    rows, first, seconds = map(statistics.median, zip(*runs, strict=True))
+    return {"rows_per_second": rows / seconds, "first_batch": first, "peak_bytes": peak, "whole": files is not few}
+
+
+def measure_apart(loader: str, name: str, shuffle: bool) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as home:
+        # With this file in place, Ray does not ask which cloud it is in.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        places = {"HOME": home, "TMPDIR": home, "HF_HOME": home, "ROWFEED_BENCH_DATA": str(workloads.ROOT)}
+        command = [sys.executable, __file__, "--one", json.dumps([loader, name, shuffle, f"{home}/result"])]
+        ended = subprocess.run(command, env=os.environ | OFFLINE | places, capture_output=True, text=True)
+        if ended.returncode:
+            sys.exit(f"{loader} failed on {name}:\n{ended.stderr[-3000:]}")
+        return json.loads(Path(home, "result").read_text())
+
+
+def rate(result: dict[str, Any]) -> str:
+    return f"{result['rows_per_second'] / 1000:,.0f}" + ("" if result["whole"] else " *")
+
+
+def compare(name: str, loaders: list[str]) -> dict[str, float]:
+    """Prints a Markdown table, and returns the shuffled rates."""
+    files_of(name)
+    print(f"\n| `{name}` | Shuffled, k rows/s | In order, k rows/s | First batch, s | Peak memory, MB |")
+    print("|---|--:|--:|--:|--:|")
+    rates = {}
+    for loader in loaders:
+        in_order = measure_apart(loader, name, shuffle=False)
+        if loader in LIMITS:
+            print(f"| *{loader}* | | {rate(in_order)} | | |", flush=True)
+            continue
+        shuffled = measure_apart(loader, name, shuffle=True)
+        rates[loader], rest = (
+            shuffled["rows_per_second"],
+            f"{shuffled['first_batch']:.2f} | {shuffled['peak_bytes'] / 1e6:,.0f}",
+        )
+        print(f"| {loader} | {rate(shuffled)} | {rate(in_order)} | {rest} |", flush=True)
+    return rates
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", action="append", choices=workloads.WORKLOADS)
+    parser.add_argument("--loader", action="append", choices=LOADERS | LIMITS)
+    parser.add_argument("--chart", type=Path, help="write the shuffled rates to this SVG file")
+    parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.one:
+        *case, result = options.one
+        Path(result).write_text(json.dumps(measure(*case)))
+        return
+    rates = {
+        name: compare(name, options.loader or [*LOADERS, *LIMITS]) for name in options.workload or workloads.WORKLOADS
+    }
+    print("\n* On the first row group of each file, since a whole epoch would take too long.")
+    if options.chart:
+        draw(rates, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""rowfeed's lead over the hand-written loop on other writers, codecs, types, row groups, widths and batches."""
+
+import argparse
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+import workloads
+from by_hand import Batch, picker, polars_loop
+
+import rowfeed as rf
+
+
+def with_nulls(rng: np.random.Generator, rows: int) -> dict[str, Any]:
+    table = workloads.click_log(rng, rows)
+    return {name: pa.array(values, mask=rng.random(rows) < 0.1 * (name != "label")) for name, values in table.items()}
+
+
+def with_64_bits(rng: np.random.Generator, rows: int) -> dict[str, Any]:
+    return {name: values.astype(f"{values.dtype.kind}8") for name, values in workloads.click_log(rng, rows).items()}
+
+
+def write_with_duckdb(table: pa.Table, path: Path) -> None:
+    with duckdb.connect() as connection:
+        connection.from_arrow(table).write_parquet(str(path))
+
+
+def write_with_polars(table: pa.Table, path: Path) -> None:
+    pl.from_arrow(table).write_parquet(path)
+
+
+@dataclass(frozen=True)
+class Case:
+    base: str
+    label: str = "plain"
+    changes: dict[str, Any] = field(default_factory=dict)  # to the workload
+    options: dict[str, Any] = field(default_factory=dict)  # of PyArrow's writer
+    writer: Callable[[pa.Table, Path], None] | None = None
+
+    @property
+    def workload(self) -> workloads.Workload:
+        return replace(workloads.WORKLOADS[self.base], **self.changes)
+
+    def files(self) -> list[Path]:
+        same_files = set(self.changes) <= {"batch_size"} and not self.options and not self.writer
+        write = self.writer or partial(pq.write_table, row_group_size=self.workload.group_rows, **self.options)
+        name = self.base if same_files else f"{self.base}-{self.label.replace(' ', '_')}"
+        return sorted(workloads.written(name, self.workload, write).glob("*.parquet"))
+
+
+ENCODINGS = {f"d{n}": "BYTE_STREAM_SPLIT" for n in range(13)} | {f"c{n}": "DELTA_BINARY_PACKED" for n in range(26)}
+CASES = [
+    *(Case(base) for base in workloads.WORKLOADS),
+    *(Case(base, "from Polars", writer=write_with_polars) for base in workloads.WORKLOADS),
+    *(Case(base, "from DuckDB", writer=write_with_duckdb) for base in workloads.WORKLOADS),
+    *(Case(base, "zstd", options={"compression": "zstd"}) for base in workloads.WORKLOADS),
+    *(Case(base, "batches of 32", {"batch_size": 32}) for base in workloads.WORKLOADS),
+    Case("clicks", "a tenth null", {"make": with_nulls}),
+    Case("clicks", "int64 and float64", {"make": with_64_bits}),
+    Case("clicks", "delta and byte split", options={"use_dictionary": False, "column_encoding": ENCODINGS}),
+    Case("clicks", "row groups of 2000", {"group_rows": 2000}),
+    Case("clicks", "row groups of a million", {"group_rows": 1_000_000}),
+    Case("clicks", "8 columns", {"make": partial(workloads.click_log, counts=2, ids=4)}),
+    Case("clicks", "202 columns", {"make": partial(workloads.click_log, counts=100, ids=100), "file_rows": 250_000}),
+    Case("vectors", "64 wide", {"make": partial(workloads.embeddings, width=64), "file_rows": 400_000}),
+]
+
+
+def ours(case: Case, files: list[Path]) -> Iterator[Batch]:
+    columns = workloads.columns(case.base)
+    if "cat" in columns:
+        columns["cat"] = replace(columns["cat"], fill=0)
+    with rf.Loader(files, case.workload.batch_size, columns=columns, shuffle=True) as loader:
+        yield from loader
+
+
+def seconds(batches: Iterable[Batch], rows: int) -> float:
+    start = time.perf_counter()
+    assert sum(batch["id"].shape[0] for batch in batches) == rows
+    return time.perf_counter() - start
+
+
+def race(case: Case, rounds: int) -> None:
+    files, workload = case.files(), case.workload
+    # This warms both up, and shows that they make the same batches.
+    batch = next(ours(case, files[:1]))
+    for key, values in picker(pl.read_parquet(files[0]))(batch["id"].numpy()).items():
+        np.testing.assert_array_equal(batch[key].numpy(), values, strict=True)
+    theirs = partial(polars_loop, files, workload.batch_size, shuffle=True)
+    pairs = [(seconds(ours(case, files), workload.rows), seconds(theirs(), workload.rows)) for _ in range(rounds)]
+    rates = " | ".join(f"{workload.rows / statistics.median(side) / 1000:,.0f}" for side in zip(*pairs, strict=True))
+    print(f"| `{case.base}`, {case.label} | {rates} | {statistics.median(b / a for a, b in pairs):.1f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the cases whose names hold all of these")
+    parser.add_argument("--rounds", type=int, default=3, help="0 only writes the files")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+    cases = [case for case in CASES if all(word in f"{case.base} {case.label}" for word in options.words)]
+    for case in cases:
+        case.files()
+    print("| Data | rowfeed, k rows/s | By hand, k rows/s | Ratio |\n|---|--:|--:|--:|")
+    for case in cases if options.rounds else ():
+        race(case, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
