@@ -39,20 +39,20 @@ _HOMES = {
     "ParquetDataset": "_sources.dataset",
     "TokenDataset": "_sources.tokens",
     "get_worker_assignment": "_jobs.assignment",
-    "preprocess": "_jobs.preprocess",
-    "register_dataset": "_jobs.registry",
-    "reshard": "_jobs.reshard",
-    "tokenize": "_jobs.tokenize",
+    "preprocess": "_jobs.preprocess.job",
+    "register_dataset": "_jobs.preprocess.registry",
+    "reshard": "_jobs.reshard.arguments",
+    "tokenize": "_jobs.tokenize.job",
 }
 _ADAPTERS = ("ray", "tensorflow", "torch", "transformers")
 
 if _typing.TYPE_CHECKING:
     from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, Stack, Tokens
     from rowfeed._jobs.assignment import get_worker_assignment
-    from rowfeed._jobs.preprocess import preprocess
-    from rowfeed._jobs.registry import register_dataset
-    from rowfeed._jobs.reshard import reshard
-    from rowfeed._jobs.tokenize import tokenize
+    from rowfeed._jobs.preprocess.job import preprocess
+    from rowfeed._jobs.preprocess.registry import register_dataset
+    from rowfeed._jobs.reshard.arguments import reshard
+    from rowfeed._jobs.tokenize.job import tokenize
     from rowfeed._loader.loader import Loader
     from rowfeed._sources.dataset import ParquetDataset
     from rowfeed._sources.mix import Mix

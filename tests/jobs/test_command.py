@@ -8,8 +8,8 @@ from job_support import column, take_log
 
 import rowfeed as rf
 from rowfeed._cli.main import main
-from rowfeed._jobs import registry
-from rowfeed._jobs.options_file import read_options_file
+from rowfeed._jobs.preprocess import registry
+from rowfeed._jobs.preprocess.options_file import read_options_file
 
 MODULE = """
 import pathlib

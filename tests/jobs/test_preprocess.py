@@ -18,8 +18,8 @@ from job_support import Squares, column, contents, preprocess, take_log
 from support import one_batch, rows_of, run_python, write, write_ids
 
 import rowfeed as rf
-from rowfeed._jobs import preprocess_parts
 from rowfeed._jobs.fingerprints import fingerprint
+from rowfeed._jobs.preprocess import parts as preprocess_parts
 
 
 class Batched(Squares):

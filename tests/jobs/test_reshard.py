@@ -12,7 +12,7 @@ from support import comparable, ids, loader, write, write_ids
 
 import rowfeed as rf
 from rowfeed._cli.main import main
-from rowfeed._jobs import shuffle
+from rowfeed._jobs.reshard import shuffle
 from rowfeed._storage.locate import locate
 
 

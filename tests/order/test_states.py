@@ -42,7 +42,6 @@ def noisy(batch, rng):
         {"shuffle": True, "rank": 1, "world_size": 2, "lanes": 6, "tail": "drop"},
         {"rank": 1, "world_size": 2, "lanes": 4, "transform": noisy},
     ],
-    ids=str,
 )
 def test_a_resume_from_every_step_is_exact(source, options):
     dataset = rf.ParquetDataset(source)
@@ -164,7 +163,6 @@ def test_any_damage_is_found(source, state):
         {"epoch": 1.0},
         {"window_rows": 0},
     ],
-    ids=str,
 )
 def test_a_position_that_no_loader_reaches_is_damaged_despite_its_checksum(source, state, change):
     del state["checksum"]

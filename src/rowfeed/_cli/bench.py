@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
         _stream(loader, options.seconds, progress)
         used = {name: value - before[name] for name, value in _usage().items()}
     stats = loader.stats()
-    is_far = used["disk"] > 0 or not all(file.store.is_local for file in dataset._table.index.files)
+    is_far = used["disk"] > 0 or not dataset._table.index.is_local
     stage = _limit(stats, used, is_far, has_threads=options.threads != 0)
     report = {
         **settings,

@@ -13,9 +13,9 @@ from typing import Any
 from rowfeed._cli.job_flags import add_job_flags, job_arguments
 from rowfeed._errors import Error, JobError, printable
 from rowfeed._jobs.options import JobOptions
-from rowfeed._jobs.options_file import Entry, read_options_file
-from rowfeed._jobs.preprocess import preprocess
-from rowfeed._jobs.registry import find_dataset_type, import_module
+from rowfeed._jobs.preprocess.job import preprocess
+from rowfeed._jobs.preprocess.options_file import Entry, read_options_file
+from rowfeed._jobs.preprocess.registry import find_dataset_type, import_module
 
 _JOB_KEYS = ("output", "checkpoint")
 _SHOWN_FAILURES = 10

@@ -5,8 +5,8 @@ import argparse
 from rowfeed._cli.job_flags import add_job_flags, job_arguments
 from rowfeed._errors import printable
 from rowfeed._jobs.parquet_parts import COMPRESSIONS
-from rowfeed._jobs.reshard import reshard
-from rowfeed._jobs.reshard_inputs import FORMATS
+from rowfeed._jobs.reshard.arguments import reshard
+from rowfeed._jobs.reshard.inputs import FORMATS
 
 _PASSED_ON = (
     *("shuffle", "seed", "memory", "columns", "file_rows", "row_group_rows", "compression"),

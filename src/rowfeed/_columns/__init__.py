@@ -1,1 +1,1 @@
-"""From column specs to batches: resolve the specs, fill a window, gather from it."""
+"""From column specs to batches: resolves the specs into a program, which gathers from windows."""

@@ -12,7 +12,7 @@ from rowfeed._sources.catalog import Catalog, SourceColumn
 Columns = Iterable[str | Spec] | Mapping[str, str | Spec] | None
 
 _WILDCARD = re.compile(r"[*?\[]")
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
 def choices(catalog: Catalog, columns: Columns, keep_structs: bool) -> Iterator[tuple[str, SourceColumn | Spec]]:
@@ -64,7 +64,7 @@ def stack_members(catalog: Catalog, stack: Stack) -> list[Column | Category | Ro
         if name in flat or not _WILDCARD.search(name):
             return [column.name for column in catalog.flattened([catalog.find(name)])]
         # An index that pandas saved is no feature.
-        return [other for other in flat if fnmatch.fnmatchcase(other, name) and not _PANDAS_INDEX.fullmatch(other)]
+        return [other for other in flat if fnmatch.fnmatchcase(other, name) and not PANDAS_INDEX.fullmatch(other)]
 
     members: list[Column | Category | RowIndex] = []
     for member in [stack.names] if isinstance(stack.names, str) else stack.names:

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns.fields import Field
-from rowfeed._columns.window import Segment
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
+from rowfeed._windows.fields import Field
+from rowfeed._windows.window import Segment
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns.fields import LIST, SCALAR, Field
 from rowfeed._columns.program import holds
 from rowfeed._parquet.types import Dtype
 from rowfeed._sources.catalog import SourceColumn
+from rowfeed._windows.fields import LIST, SCALAR, Field
 
 
 @dataclass(frozen=True)

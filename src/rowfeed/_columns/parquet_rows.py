@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from rowfeed._columns.choose import Columns
-from rowfeed._columns.fields import OBJECT, SCALAR
-from rowfeed._columns.fill import Filler
 from rowfeed._columns.resolve import Wishes, resolve
-from rowfeed._columns.window import Segment
-from rowfeed._columns.workspaces import Workspaces
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.tally import Tally
 from rowfeed._sources.dataset import ParquetDataset
+from rowfeed._windows.fields import OBJECT, SCALAR
+from rowfeed._windows.fill import Filler
+from rowfeed._windows.window import Segment
+from rowfeed._windows.workspaces import Workspaces
 
 
 class ParquetRows:

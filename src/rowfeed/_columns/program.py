@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowfeed._columns.fields import SCALAR, Field, lay_out
 from rowfeed._columns.keys import BadText, Gathered, Key
-from rowfeed._columns.window import Segment
 from rowfeed._errors import DataError
 from rowfeed._kernels import gather as kernels
 from rowfeed._kernels.casts import list_cast, scalar_cast
@@ -17,6 +15,8 @@ from rowfeed._kernels.tables import SPAN_BYTES, Array, address_of
 from rowfeed._parquet.types import Dtype
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._sources.table import FileTable
+from rowfeed._windows.fields import SCALAR, Field, lay_out
+from rowfeed._windows.window import Segment
 
 _BYTE = np.dtype(np.uint8)
 

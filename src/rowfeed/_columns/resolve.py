@@ -14,7 +14,6 @@ import pyarrow as pa
 from rowfeed._columns import keys, shapes, steps
 from rowfeed._columns.categories import CategoryIds
 from rowfeed._columns.choose import Columns, choices, stack_members
-from rowfeed._columns.fields import OBJECT, TEXT, Field
 from rowfeed._columns.numbers import Numbers, bits_of, checked_value, gathered_dtype, moment, null_rule
 from rowfeed._columns.program import Buffer, Draft, Program, Step
 from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, Spec, Stack, Tokens
@@ -26,6 +25,7 @@ from rowfeed._parquet.types import Dtype
 from rowfeed._sources.catalog import SourceColumn, usable
 from rowfeed._sources.table import FileTable
 from rowfeed._text.tokenizer import open_tokenizer
+from rowfeed._windows.fields import OBJECT, TEXT, Field
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 

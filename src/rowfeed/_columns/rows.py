@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from rowfeed._columns.keys import Key
-from rowfeed._columns.window import Segment, Window
-from rowfeed._columns.workspaces import Workspaces
 from rowfeed._kernels.tables import Array
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import Task
+from rowfeed._windows.window import Segment, Window
+from rowfeed._windows.workspaces import Workspaces
 
 
 class WindowFiller(Protocol):

@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns import arrow_values
 from rowfeed._errors import DataError
 from rowfeed._parquet import types
 from rowfeed._sources.catalog import SourceColumn
 from rowfeed._sources.table import ColumnReader, FileTable
+from rowfeed._windows import arrow_values
 
 # How much of the first row group is read, at open, to see its lists' lengths.
 _SAMPLE_VALUES = 1 << 17

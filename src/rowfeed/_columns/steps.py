@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rowfeed._columns.fields import Field
 from rowfeed._columns.numbers import NullRule, Numbers
 from rowfeed._columns.program import Buffer, Draft, Step
 from rowfeed._kernels import gather
 from rowfeed._parquet.types import Dtype
+from rowfeed._windows.fields import Field
 
 _BOOL = np.dtype(bool)
 

@@ -10,9 +10,6 @@ from rowfeed._columns.keys import Dense, Gathered, Key, Valid
 from rowfeed._columns.program import Draft, segment_table
 from rowfeed._columns.resolve import Wishes
 from rowfeed._columns.specs import Column, RowIndex, Spec
-from rowfeed._columns.token_fill import TokenFiller, window_strides
-from rowfeed._columns.window import Segment
-from rowfeed._columns.workspaces import Workspaces
 from rowfeed._errors import DataError
 from rowfeed._kernels import packing
 from rowfeed._kernels.tables import Array, address_of
@@ -22,6 +19,9 @@ from rowfeed._runtime.arguments import suggestion
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.tally import Tally
 from rowfeed._sources.tokens import TokenDataset
+from rowfeed._windows.token_fill import TokenFiller, window_strides
+from rowfeed._windows.window import Segment
+from rowfeed._windows.workspaces import Workspaces
 
 _COLUMNS = {"input_ids": packing.INPUT_IDS, "labels": packing.LABEL_IDS, "position_ids": packing.POSITION_IDS}
 # For the rows that pad the tail.

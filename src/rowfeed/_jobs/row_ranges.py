@@ -15,15 +15,8 @@ from rowfeed._sources.catalog import SourceColumn, usable
 from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._sources.job_output import Record
 from rowfeed._sources.table import ColumnReader, cast
-from rowfeed._storage.listing import Listing
 
 _SAMPLED_GROUPS, _SAMPLED_ROWS = 16, 128
-
-
-def open_dataset(listings: Sequence[Listing]) -> ParquetDataset:
-    dataset = ParquetDataset.__new__(ParquetDataset)
-    dataset._open(listings)
-    return dataset
 
 
 class RowRanges:

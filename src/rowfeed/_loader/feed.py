@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from rowfeed._columns.rows import WindowFiller
-from rowfeed._columns.window import Segment, Window
 from rowfeed._order.windows import Part
 from rowfeed._runtime.buffers import Arena, Full
 from rowfeed._runtime.threads import ThreadPool
+from rowfeed._windows.window import Segment, Window
 
 # After the gathers, which the consumer may be waiting for.
 _PRIORITY = 1

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from rowfeed._columns.mixed_rows import MixedRows
-from rowfeed._columns.window import Segment
 from rowfeed._kernels.tables import Array
 from rowfeed._loader.feed import Feed
 from rowfeed._loader.supply import NewFeed, Taken, UsedUp, places_of, rows_of, step_bounds
@@ -16,6 +15,7 @@ from rowfeed._order.deals import Deal
 from rowfeed._order.mixing import MixEpoch
 from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._runtime.buffers import BufferPool
+from rowfeed._windows.window import Segment
 
 
 class MixedSupply:

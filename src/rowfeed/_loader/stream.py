@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 from rowfeed._columns.rows import Rows
-from rowfeed._columns.workspaces import Workspaces
 from rowfeed._errors import DataError
 from rowfeed._loader.budget import Budget
 from rowfeed._loader.delivery import Delivery
@@ -24,6 +23,7 @@ from rowfeed._order.plan import EpochPlan
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import ThreadPool
+from rowfeed._windows.workspaces import Workspaces
 
 _RUN_BYTES = 8 << 20
 _RUN_STEPS = 256

@@ -6,11 +6,11 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 from rowfeed._columns.rows import Rows
-from rowfeed._columns.window import Segment, Window
 from rowfeed._loader.feed import Feed
 from rowfeed._order.lanes import Cut
 from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._runtime.buffers import BufferPool
+from rowfeed._windows.window import Segment, Window
 
 # From a source, and its share of a lane's memory.
 NewFeed = Callable[[Rows, float], Feed]

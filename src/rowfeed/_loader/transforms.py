@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rowfeed._order import hashing
+from rowfeed._order.seeds import seed_all, seed_torch
 from rowfeed._runtime.arguments import whole_number
 from rowfeed._runtime.workers import Tasks, Workers
 
@@ -64,11 +63,8 @@ class SeededCalls:
         if output in WRAPPED_IN_WORKERS:
             wrap = getattr(importlib.import_module(output), WRAPPED_IN_WORKERS[output])
             value = {its_key: wrap(item) if isinstance(item, np.ndarray) else item for its_key, item in value.items()}
-        # All three are Mersenne Twisters, so one seed would give them the same numbers.
         self._key = key
-        random.seed(hashing.key(key, 0))
-        np.random.seed(divmod(hashing.key(key, 1), 1 << 32))
-        self._seed_torch()
+        seed_all(key)
         return self._functions[name](value, key)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
@@ -79,15 +75,10 @@ class SeededCalls:
 
             def execute_and_seed(module: Any) -> None:
                 execute(module)
-                self._seed_torch()
+                seed_torch(self._key)
 
             spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
         return spec
-
-    def _seed_torch(self) -> None:
-        # torch.manual_seed is far slower, since it also queues a call for each kind of accelerator.
-        if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-            generator.manual_seed(hashing.key(self._key, 2))
 
 
 def keyed(function: Any) -> Callable[[Any, int], Any]:

@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowfeed._columns.fields import BAND_BYTES
 from rowfeed._columns.rows import Rows
-from rowfeed._columns.window import Segment
-from rowfeed._columns.workspaces import Workspaces
 from rowfeed._loader.feed import Feed
 from rowfeed._order.windows import Part, Piece
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.cores import share_of_cores
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import ThreadPool
+from rowfeed._windows.fields import BAND_BYTES
+from rowfeed._windows.window import Segment
+from rowfeed._windows.workspaces import Workspaces
 
 _LEAST_THREAD_BYTES, _MOST_THREAD_BYTES = 6 << 20, 96 << 20
 # Small row groups share a window up to this size, since each fill has a fixed cost.

@@ -47,9 +47,8 @@ class _Opened(NamedTuple):
 class ArrowReader:
     """PyArrow cannot start in the middle of a chunk, so a read that stops there keeps its cursor."""
 
-    def __init__(self, index: Index) -> None:
-        self.allowance = Allowance(64 << 20)
-        self._index = index
+    def __init__(self, index: Index, allowance: Allowance) -> None:
+        self._index, self.allowance = index, allowance
         self._cursors: dict[tuple[int, ColumnPath], _Cursor] = {}
         self._metadata = functools.lru_cache(maxsize=16)(read_arrow_metadata)
         # Opening a file costs time for each of its columns, so the next column takes over the reader.

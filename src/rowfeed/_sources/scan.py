@@ -25,7 +25,7 @@ _DECODED_BYTES = 1 << 24
 
 def map_reads(table: FileTable, task: Callable[[int], Result], numbers: Sequence[int]) -> Iterator[Result]:
     """The results of a task that reads the table's files, in order. Only a few are held at a time."""
-    if not all(file.store.is_local for file in table.index.files):
+    if not table.index.is_local:
         # Ctrl-C must not wait for a request that has stalled, as a pool's shutdown would.
         for start in range(0, len(numbers), 2 * _MOST_THREADS):
             yield from in_parallel(task, numbers[start : start + 2 * _MOST_THREADS])

@@ -9,7 +9,7 @@ import pyarrow as pa
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
-from rowfeed._parquet.fallback import ArrowReader
+from rowfeed._parquet.fallback import Allowance, ArrowReader
 from rowfeed._parquet.index import Extent, Index
 from rowfeed._sources import bitmaps
 from rowfeed._sources.catalog import Catalog, SourceColumn
@@ -67,9 +67,9 @@ class FileTable:
 class ColumnReader:
     """Reads a table's columns as Arrow arrays of the table's types."""
 
-    def __init__(self, table: FileTable) -> None:
+    def __init__(self, table: FileTable, allowance: Allowance | None = None) -> None:
         self._index = table.index
-        self._arrow = ArrowReader(table.index)
+        self._arrow = ArrowReader(table.index, allowance or Allowance(64 << 20))
 
     def read(self, group: int, column: SourceColumn, start: int, stop: int) -> Iterator[pa.Array]:
         """These rows, in arrays of moderate size. Text may come dictionary-encoded."""

@@ -92,7 +92,7 @@ def _converted(values: Any, valid: Any, dtype: Any, fill: Any) -> Any:
 
 def _check_supported(dataset: ParquetDataset, columns: Sequence[SourceColumn]) -> None:
     table = dataset._table
-    if len(dataset) != table.rows or not all(file.store.is_local for file in table.index.files):
+    if len(dataset) != table.rows or not table.index.is_local:
         raise ValueError("use_cuDF=True reads only whole local files. Leave it out to decode on the CPU.")
     for column in columns:
         kind = column.type

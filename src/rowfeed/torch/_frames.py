@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns.choose import _PANDAS_INDEX
+from rowfeed._columns.choose import PANDAS_INDEX
 from rowfeed._columns.specs import Column, Stack
 from rowfeed._errors import DataError
 from rowfeed._loader.loader import Loader
@@ -33,7 +33,7 @@ class ParquetFrames:
     def __init__(self, dataset: ParquetDataset, batch_size: int, **options: Any) -> None:
         self._dataset, self._batch_size = dataset, batch_size
         table = dataset._table
-        columns = [column for column in table.catalog.top_level if not _PANDAS_INDEX.fullmatch(column.name)]
+        columns = [column for column in table.catalog.top_level if not PANDAS_INDEX.fullmatch(column.name)]
         extents = [table.extent(column) for column in columns]
         batch_bytes = max(1, batch_size * sum(extent.bytes for extent in extents) // table.rows)
         self._names = [column.name for column in columns]

@@ -1,5 +1,1 @@
-"""Text to token files, as a job of the runner."""
-
-from rowfeed._jobs.tokenize.job import tokenize
-
-__all__ = ["tokenize"]
+"""Text to token files, as a job."""

@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from rowfeed._errors import DataError, printable, warn
 from rowfeed._jobs.fingerprints import content_digest
-from rowfeed._jobs.tokenize.streams import COMPRESSED_SUFFIXES, HEAD_BYTES, open_text
 from rowfeed._sources.job_output import Record
 from rowfeed._storage.files import StoredFile, read_bytes
 from rowfeed._storage.listing import Listing
+from rowfeed._storage.text import COMPRESSED_SUFFIXES, HEAD_BYTES, open_text
 
 PARQUET, JSON_LINES, TEXT = "Parquet", "JSON Lines", "text"
 

@@ -14,8 +14,8 @@ import pyarrow.json
 from rowfeed._errors import DataError
 from rowfeed._jobs.tokenize.records import Place, to_batch
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Block, Columns
-from rowfeed._jobs.tokenize.streams import open_text
 from rowfeed._storage.files import StoredFile
+from rowfeed._storage.text import open_text
 from rowfeed._text.texts import Texts
 
 _LARGEST_ARROW_BLOCK = (1 << 31) - 2

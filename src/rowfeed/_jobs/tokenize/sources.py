@@ -18,11 +18,11 @@ from rowfeed._jobs.tokenize.lines import LineSpan, Parser, parse_json_lines, par
 from rowfeed._jobs.tokenize.parquet import plain_spans
 from rowfeed._jobs.tokenize.records import iterable_source, with_types_of
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Columns, Source, Span, part_bytes, runs
-from rowfeed._jobs.tokenize.streams import is_plain
 from rowfeed._jobs.tokenize.text_files import TextFiles
 from rowfeed._sources.job_output import check_finished
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
+from rowfeed._storage.text import is_plain
 
 _STORE_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|file)://\S+")
 _MORE_THAN_A_WORD = re.compile(r"\w[/.]\w")
@@ -121,10 +121,10 @@ def _file_source(found: Sequence[Listing], columns: Columns, lines: bool) -> Sou
     if kind == formats.PARQUET:
         plain = None if any(map(formats.may_be_a_table, found)) else plain_spans(files, columns)
         if plain is None:
-            from rowfeed._jobs.row_ranges import open_dataset
             from rowfeed._jobs.tokenize.datasets import dataset_source
+            from rowfeed._sources.dataset import ParquetDataset
 
-            return dataset_source(open_dataset(found), columns)
+            return dataset_source(ParquetDataset._listed(found), columns)
         spans, columns = plain
     else:
         spans = _text_spans(kind, files, names, lines)

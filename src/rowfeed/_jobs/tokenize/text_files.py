@@ -7,8 +7,8 @@ from functools import partial
 
 from rowfeed._jobs.tokenize.lines import text_batch
 from rowfeed._jobs.tokenize.spans import Block, Columns
-from rowfeed._jobs.tokenize.streams import open_text
 from rowfeed._storage.files import StoredFile
+from rowfeed._storage.text import open_text
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from rowfeed._columns import shapes
 from rowfeed._errors import DataError, JobError
-from rowfeed._jobs.from_arrow import batch_maker
 from rowfeed._jobs.parquet_parts import regrouped
-from rowfeed._jobs.preprocess_work import Failures, Pass, error_text, failure, span
+from rowfeed._jobs.preprocess.from_arrow import batch_maker
+from rowfeed._jobs.preprocess.to_arrow import columns_table
+from rowfeed._jobs.preprocess.work import Failures, Pass, error_text, failure, span
 from rowfeed._jobs.row_ranges import RowRanges
-from rowfeed._jobs.seeds import seeded
-from rowfeed._jobs.to_arrow import columns_table
+from rowfeed._order.seeds import seeded
 from rowfeed._parquet import types
 
 

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from rowfeed._errors import DataError, printable
+from rowfeed._jobs.reshard.text_blocks import Block, read_blocks
+from rowfeed._jobs.reshard.text_options import TextOptions
 from rowfeed._jobs.schemas import common_schema
-from rowfeed._jobs.text_blocks import Block, read_blocks
-from rowfeed._jobs.text_options import TextOptions
 from rowfeed._parquet import types
 from rowfeed._storage.files import StoredFile
 

@@ -9,12 +9,12 @@ from functools import partial
 import pyarrow as pa
 
 from rowfeed._errors import JobError, warn
-from rowfeed._jobs import shuffle
 from rowfeed._jobs.folder import SCRATCH, JobFolder, Place
 from rowfeed._jobs.job import Create, Job, Result, Task, Work
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import ROW_GROUP_BYTES, SUFFIX, regrouped, write_parquet
-from rowfeed._jobs.reshard_inputs import Input, Shape, task_rows
+from rowfeed._jobs.reshard import shuffle
+from rowfeed._jobs.reshard.inputs import Input, Shape, task_rows
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._jobs.runner import Run
 from rowfeed._runtime.arguments import size_text

@@ -14,8 +14,8 @@ from rowfeed._jobs.inputs import column_names, list_inputs
 from rowfeed._jobs.job import Job, Receipt, Summary, Task
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import SUFFIX
-from rowfeed._jobs.preprocess_parts import Widening, schema_of, schema_text
-from rowfeed._jobs.preprocess_work import ItemPass, Pass
+from rowfeed._jobs.preprocess.parts import Widening, schema_of, schema_text
+from rowfeed._jobs.preprocess.work import ItemPass, Pass
 from rowfeed._jobs.runner import run_job
 from rowfeed._runtime.arguments import flag, one_of, whole_number
 from rowfeed._sources.job_output import Record
@@ -206,9 +206,9 @@ def _row_job(
     task_size: int | None,
     **common: Any,
 ) -> _Preprocess:
-    from rowfeed._jobs.from_arrow import BATCH_FORMATS
-    from rowfeed._jobs.preprocess_rows import RowPass
-    from rowfeed._jobs.row_ranges import RowRanges, open_dataset
+    from rowfeed._jobs.preprocess.from_arrow import BATCH_FORMATS
+    from rowfeed._jobs.preprocess.rows import RowPass
+    from rowfeed._jobs.row_ranges import RowRanges
     from rowfeed._sources.dataset import ParquetDataset
 
     if not callable(fn):
@@ -218,7 +218,8 @@ def _row_job(
     if keep and output is None:
         raise ValueError("keep needs an output to write the columns to.")
     batch_format = one_of("batch_format", batch_format, BATCH_FORMATS)
-    dataset = source if isinstance(source, ParquetDataset) else open_dataset(list_inputs(source, output, options))
+    is_open = isinstance(source, ParquetDataset)
+    dataset = source if is_open else ParquetDataset._listed(list_inputs(source, output, options))
     columns = dataset.schema.names if columns is None else column_names("columns", columns)
     keep = dataset.schema.names if keep is True else column_names("keep", keep) if keep else []
     ranges = RowRanges(dataset, list(dict.fromkeys(columns + keep)))

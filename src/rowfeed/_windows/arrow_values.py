@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns.fields import Field
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import NULL_LENGTH, Array
 from rowfeed._parquet import types
 from rowfeed._parquet.direct import UNEXPECTED_NULL
+from rowfeed._windows.fields import Field
 
 
 def present(array: pa.Array) -> Array:

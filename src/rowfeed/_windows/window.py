@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns.fields import Field
 from rowfeed._kernels.rows import shuffle
 from rowfeed._kernels.tables import Array, address_of
 from rowfeed._order.windows import Part, Piece
 from rowfeed._runtime.buffers import Arena
+from rowfeed._windows.fields import Field
 
 
 @dataclass(frozen=True)

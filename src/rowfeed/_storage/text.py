@@ -12,6 +12,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from rowfeed._errors import DataError, printable
 from rowfeed._storage.file_object import FileObject
 from rowfeed._storage.files import StoredFile
@@ -21,7 +23,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
 HEAD_BYTES = 16
 
 # UTF-32's mark comes first, since it starts like UTF-16's.
@@ -39,11 +41,16 @@ def _open_zstd(file: Any) -> Any:
     return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
+def _open_lz4(file: Any) -> Any:
+    return io.BufferedReader(pa.CompressedInputStream(pa.PythonFile(file, "r"), "lz4"), _BUFFER_BYTES)
+
+
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": _open_zstd,
     b"\x50\x2a\x4d\x18": _open_zstd,  # pzstd starts with a frame to skip
     b"\xfd7zXZ\0": lzma.open,
+    b"\x04\x22\x4d\x18": _open_lz4,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
 
@@ -57,6 +64,7 @@ def is_plain(head: bytes) -> bool:
 class Stream:
     text: io.BufferedIOBase
     stored_position: Callable[[], int]
+    was_recoded: bool
 
 
 @contextmanager
@@ -70,10 +78,10 @@ def open_text(file: StoredFile) -> Iterator[Stream]:
                 text = stack.enter_context(decompress(text))
             if encoding := _by_start(_MARKS, text):
                 text = stack.enter_context(io.BufferedReader(_Recoded(text, encoding), _BUFFER_BYTES))
-            yield Stream(text, stored.tell)
+            yield Stream(text, stored.tell, bool(encoding))
     except (EOFError, UnicodeError, OSError, zlib.error, zstd.ZstdError, lzma.LZMAError) as error:
-        # bz2 has no exception of its own, and other OSErrors come from the store.
-        if isinstance(error, OSError) and not isinstance(error, gzip.BadGzipFile) and "data stream" not in str(error):
+        # bz2 and lz4 have no exception of their own, and other OSErrors come from the disk or the store.
+        if isinstance(error, OSError) and (error.errno or isinstance(error, DataError)):
             raise
         raise DataError(
             f"{file} is damaged or cut short: {printable(str(error))}. Restore the file, or leave it out."

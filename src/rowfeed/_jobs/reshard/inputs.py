@@ -10,22 +10,22 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from rowfeed._errors import DataError, printable
-from rowfeed._jobs.csv_tables import CsvTables
 from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._jobs.inputs import list_inputs
 from rowfeed._jobs.job import Task
-from rowfeed._jobs.jsonl_tables import JsonTables
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import regrouped
 from rowfeed._jobs.progress import Progress
-from rowfeed._jobs.row_ranges import RowRanges, open_dataset
-from rowfeed._jobs.text_blocks import COMPRESSED
-from rowfeed._jobs.text_options import TextOptions
+from rowfeed._jobs.reshard.csv_tables import CsvTables
+from rowfeed._jobs.reshard.jsonl_tables import JsonTables
+from rowfeed._jobs.reshard.text_options import TextOptions
+from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._runtime.arguments import suggestion
 from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._sources.job_output import Record
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
+from rowfeed._storage.text import COMPRESSED_SUFFIXES
 
 FORMATS = ("parquet", "csv", "jsonl")
 _BY_ENDING = {
@@ -74,7 +74,7 @@ def open_input(
         raise ValueError(f"{min(misplaced)} does not apply to the input, whose format is {form}.")
     if form == "parquet":
         return _ParquetInput(
-            RowRanges(source if isinstance(source, ParquetDataset) else open_dataset(listings), columns)
+            RowRanges(source if isinstance(source, ParquetDataset) else ParquetDataset._listed(listings), columns)
         )
     return _TextInput(listings, form, columns, text, min(_BLOCK_BYTES, memory // 32 + 1), options.progress)
 
@@ -163,7 +163,7 @@ class _TextInput:
 
 def _ending(file: StoredFile) -> str:
     stem, ending = posixpath.splitext(file.path.lower())
-    return posixpath.splitext(stem)[1] if ending in COMPRESSED else ending
+    return posixpath.splitext(stem)[1] if ending in COMPRESSED_SUFFIXES else ending
 
 
 def _format_of(listings: Sequence[Listing]) -> str:

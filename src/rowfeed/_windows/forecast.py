@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rowfeed._columns.dealing import Bundle, deal
-from rowfeed._columns.fields import Block
-from rowfeed._columns.window import Stretch
-from rowfeed._columns.workspaces import Workspaces
 from rowfeed._kernels.pages import HEADER_GUESS
 from rowfeed._parquet.direct import Bookmarks
 from rowfeed._parquet.footer import FIRST_READ
 from rowfeed._parquet.index import Index
 from rowfeed._storage.files import ByteRange
 from rowfeed._storage.prefetch import FileRange, Ticket
+from rowfeed._windows.dealing import Bundle, deal
+from rowfeed._windows.fields import Block
+from rowfeed._windows.window import Stretch
+from rowfeed._windows.workspaces import Workspaces
 
 # A block's bundles, which are decoded one after the other.
 Chain = tuple[Block, list[tuple[Bundle, Ticket]]]

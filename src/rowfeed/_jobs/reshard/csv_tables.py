@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._errors import DataError, warn
-from rowfeed._jobs.csv_cells import CsvFile
-from rowfeed._jobs.csv_values import CsvColumn
-from rowfeed._jobs.text_blocks import Block
-from rowfeed._jobs.text_options import TextOptions
+from rowfeed._jobs.reshard.csv_cells import CsvFile
+from rowfeed._jobs.reshard.csv_values import CsvColumn
+from rowfeed._jobs.reshard.text_blocks import Block
+from rowfeed._jobs.reshard.text_options import TextOptions
 from rowfeed._storage.files import StoredFile
 
 

@@ -6,17 +6,17 @@ from contextlib import ExitStack, closing, contextmanager
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns import arrow_values
-from rowfeed._columns.dealing import Bundle, heap_size
-from rowfeed._columns.fields import LIST, OBJECT, SCALAR, TEXT, Block, Field
-from rowfeed._columns.window import Stretch, Window
-from rowfeed._columns.workspaces import Workspace, Workspaces
 from rowfeed._errors import DataError
 from rowfeed._kernels import rows as kernels
 from rowfeed._kernels.tables import SPAN_BYTES, Array, NeedsRoom, Unsupported
 from rowfeed._parquet.direct import Bookmarks
 from rowfeed._runtime.tally import Tally
 from rowfeed._sources.table import ColumnReader, FileTable, cast
+from rowfeed._windows import arrow_values
+from rowfeed._windows.dealing import Bundle, heap_size
+from rowfeed._windows.fields import LIST, OBJECT, SCALAR, TEXT, Block, Field
+from rowfeed._windows.window import Stretch, Window
+from rowfeed._windows.workspaces import Workspace, Workspaces
 
 _INTEGERS = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.int64}
 
@@ -26,8 +26,7 @@ class BundleDecoder:
 
     def __init__(self, table: FileTable, workspaces: Workspaces, tally: Tally) -> None:
         self._index, self._scratch_bytes, self._tally = table.index, workspaces.scratch_bytes, tally
-        self._reader = ColumnReader(table)
-        self._reader._arrow.allowance = workspaces.cursors
+        self._reader = ColumnReader(table, workspaces.cursors)
         self.bookmarks: Bookmarks = {}
 
     def keep_only(self, groups: set[int]) -> None:

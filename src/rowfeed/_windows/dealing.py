@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from rowfeed._columns.fields import BAND_BYTES, LIST, SCALAR, Block
-from rowfeed._columns.window import Stretch
 from rowfeed._parquet.index import Index
+from rowfeed._windows.fields import BAND_BYTES, LIST, SCALAR, Block
+from rowfeed._windows.window import Stretch
 
 # Stretches with adjoining slots, for one call of a kernel.
 Bundle = list[Stretch]

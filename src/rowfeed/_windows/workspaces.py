@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from rowfeed._columns.fields import BAND_BYTES
 from rowfeed._kernels import rows as kernels
 from rowfeed._kernels.memory import SLACK
 from rowfeed._kernels.tables import Array
@@ -10,6 +9,7 @@ from rowfeed._parquet.direct import Decoder
 from rowfeed._parquet.fallback import Allowance
 from rowfeed._runtime.buffers import reserve
 from rowfeed._storage.prefetch import Prefetcher
+from rowfeed._windows.fields import BAND_BYTES
 
 
 class Workspace:

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from rowfeed._errors import DataError, printable
-from rowfeed._jobs.text_blocks import Block, end_of_lines, read_blocks
-from rowfeed._jobs.text_options import TextOptions
+from rowfeed._jobs.reshard.text_blocks import Block, end_of_lines, read_blocks
+from rowfeed._jobs.reshard.text_options import TextOptions
 from rowfeed._storage.files import StoredFile
 
 _DELIMITERS = ",;\t|"

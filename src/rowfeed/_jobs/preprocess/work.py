@@ -12,7 +12,7 @@ from typing import Any
 
 from rowfeed._errors import DataError, JobError
 from rowfeed._jobs.job import Create, Result, Task
-from rowfeed._jobs.seeds import seeded
+from rowfeed._order.seeds import seeded
 
 Failures = list[tuple[int, str]]
 
@@ -38,7 +38,7 @@ class Pass(ABC):
         with seeded(self.seed, start):
             tables = self.tables(start, stop, failed)
             if self.writes:
-                from rowfeed._jobs.preprocess_parts import write_part
+                from rowfeed._jobs.preprocess.parts import write_part
 
                 # The first file is always there, so that a dataset with no rows left still has its columns.
                 rows, schema = write_part(create, tables, even_if_empty=start == 0)
@@ -70,7 +70,7 @@ class ItemPass(Pass):
             if not self.writes:
                 yield from items
                 continue
-            from rowfeed._jobs.to_arrow import as_row, rows_table
+            from rowfeed._jobs.preprocess.to_arrow import as_row, rows_table
 
             try:
                 yield rows_table([as_row(item) for item in items])

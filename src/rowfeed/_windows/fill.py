@@ -6,18 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from rowfeed._columns.bundles import BundleDecoder
-from rowfeed._columns.dealing import Bundle, deal
-from rowfeed._columns.fields import Block
-from rowfeed._columns.forecast import Forecast
-from rowfeed._columns.window import Stretch, Window
-from rowfeed._columns.workspaces import Workspaces
 from rowfeed._kernels.tables import Array
 from rowfeed._order.windows import Piece
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import Later, Task
 from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._storage.prefetch import Ticket
+from rowfeed._windows.bundles import BundleDecoder
+from rowfeed._windows.dealing import Bundle, deal
+from rowfeed._windows.fields import Block
+from rowfeed._windows.forecast import Forecast
+from rowfeed._windows.window import Stretch, Window
+from rowfeed._windows.workspaces import Workspaces
 
 
 class Filler:

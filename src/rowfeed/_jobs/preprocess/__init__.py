@@ -1,0 +1,1 @@
+"""Users' code over Parquet or a map-style dataset, as a job."""

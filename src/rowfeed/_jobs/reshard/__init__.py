@@ -1,0 +1,1 @@
+"""Rewrites Parquet, CSV and JSON Lines, as a job."""

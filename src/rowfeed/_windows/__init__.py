@@ -1,0 +1,1 @@
+"""Decodes rows into windows, from which batches are gathered."""
