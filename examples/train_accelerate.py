@@ -5,7 +5,7 @@ torchrun --nproc-per-node 2 examples/train_accelerate.py
 
 import common
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import rowfeed as rf
@@ -38,7 +38,6 @@ def main():
             if step % options.save_every == 0 or train_loader.epoch == options.epochs:
                 save(accelerator, options.output / f"step-{step:08}")
         accelerator.print(f"epoch {epoch}: accuracy {accuracy(accelerator, model, validation_loader):.3f}")
-    accelerator.end_training()
 
 
 def save(accelerator, folder):
@@ -59,3 +58,5 @@ def accuracy(accelerator, model, loader):
 
 if __name__ == "__main__":
     main()
+    # After the model is freed: if that held the last reference to a gloo group, torch could deadlock.
+    PartialState().destroy_process_group()

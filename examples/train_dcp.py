@@ -44,8 +44,9 @@ def main():
             dcp.save(checkpoint(step), checkpoint_id=options.output / f"step-{step:08}")
             if dist.get_rank() == 0:
                 print(f"step {step}: loss {loss.item():.3f}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # After the model is freed: if that held the last reference to a gloo group, torch could deadlock.
+    dist.destroy_process_group()

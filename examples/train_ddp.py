@@ -36,7 +36,6 @@ def main():
         save(parts, path)
         if dist.get_rank() == 0:
             print(f"epoch {epoch}: loss {loss.item():.3f}")
-    dist.destroy_process_group()
 
 
 def save(parts, path):
@@ -48,3 +47,5 @@ def save(parts, path):
 
 if __name__ == "__main__":
     main()
+    # After the model is freed: if that held the last reference to a gloo group, torch could deadlock.
+    dist.destroy_process_group()

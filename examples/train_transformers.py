@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 examples/train_transformers.py
 import common
 import torch
 import transformers
+from accelerate import PartialState
 
 import rowfeed as rf
 from rowfeed.transformers import TrainerMixin
@@ -54,8 +55,9 @@ def main():
     latest = max(finished, key=lambda path: int(path.name.removeprefix("checkpoint-")), default=None)
     trainer.train(resume_from_checkpoint=latest)
     trainer.save_model(options.output / "model")
-    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    # After the model is freed: if that held the last reference to a gloo group, torch could deadlock.
+    PartialState().destroy_process_group()

@@ -19,6 +19,7 @@ RAY_WARNINGS = (
     "ignore::pytest.PytestUnraisableExceptionWarning",
     r"ignore::DeprecationWarning:ray\.",
     r"ignore::FutureWarning:ray\.",
+    "ignore:Use 'expr' instead of 'fn'",
 )
 
 

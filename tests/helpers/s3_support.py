@@ -184,8 +184,10 @@ class Bucket:
         return self.url(name)
 
     def make_public(self, name):
-        headers = {"x-amz-acl": "public-read", "authorization": "any"}
-        _exchange(self.proxy.upstream_port, "PUT", f"/{self.name}/{name}?acl", headers=headers)
+        body = bytes(self.client.get(unquote(name)).bytes())
+        self.client.delete(unquote(name))
+        headers = {"x-amz-acl": "public-read", "content-type": "application/octet-stream"}
+        assert _exchange(self.proxy.upstream_port, "PUT", f"/{self.name}/{name}", body, headers)[0] == 200
 
     def put_empty(self, name):
         """Also under a name that ends with a slash, which clients strip."""

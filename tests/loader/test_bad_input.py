@@ -53,8 +53,9 @@ def test_a_file_that_changes_or_goes_after_opening(tmp_path):
     (tmp_path / "b" / "part-0.parquet").unlink()
     with pytest.raises(rf.DataError, match=r"part-0\.parquet has changed"):
         list(changed)
-    with pytest.raises(FileNotFoundError, match=r"part-0\.parquet"):
+    with pytest.raises(rf.DataError, match=r"part-0\.parquet.*No such file") as caught:
         list(gone)
+    assert caught.value.__context__ is None
 
 
 @pytest.mark.parametrize(

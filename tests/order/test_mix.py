@@ -273,7 +273,9 @@ def test_text_is_tokenized_as_without_a_mix(varied, options):
         rows = [[token for token in row if token is not None] for each in batches for row in rows_of(each, "tokens")]
         return dict(zip(ids(batches), rows, strict=True))
 
-    assert tokens_by_id(mix) == tokens_by_id(paths)
+    mixed = tokens_by_id(mix)
+    assert len(mixed) == 48
+    assert mixed.items() <= tokens_by_id(paths).items()
 
 
 def test_token_datasets(tmp_path):

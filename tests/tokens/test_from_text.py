@@ -57,7 +57,7 @@ def test_an_object_store_gives_the_same_batches_and_state(tokenized, format, s3)
     url = s3.upload(folder := tokenized(), "tokens")
     here = loader(rf.TokenDataset(folder, 16), 25, shuffle=True)
     state, expected = here.state_dict(), rows_in(here)
-    for path in [url, f"{url}/part-00000"] if format == "megatron" else [url]:
+    for path in [url, f"{url}/part-00000000"] if format == "megatron" else [url]:
         there = loader(rf.TokenDataset(path, 16, storage_options=s3.options), 25, shuffle=True)
         there.load_state_dict(state)
         assert rows_in(there) == expected

@@ -71,16 +71,19 @@ def _run(token: str, setup: list[Any], *arguments: Any) -> Any:
 
 
 def _pass_on(done: Future[Any], future: Future[Any]) -> None:
-    """Give the task's own error, as the other engines do, and not Ray's wrapping of it."""
-    error = done.exception()
-    if error is None:
-        future.set_result(done.result())
-    elif isinstance(error, ray.exceptions.RayTaskError) and not isinstance(error.cause, ray.exceptions.RayError):
-        error.cause.__cause__ = RemoteTraceback(f"in a Ray worker:\n\n{error.traceback_str}")
-        future.set_exception(error.cause)
-    elif isinstance(error, _DEATHS):
+    try:
+        future.set_result(_outcome(done))
+    except BaseException as error:
         future.set_exception(error)
-    else:
-        failure = JobError(f"Ray could not run a task: {type(error).__name__}. Every node needs the job's modules.")
-        failure.add_note(str(error))
-        future.set_exception(failure)
+
+
+def _outcome(done: Future[Any]) -> Any:
+    """Raises the task's own error, as the other engines do, and not Ray's wrapping of it."""
+    error = done.exception()
+    if error is None or isinstance(error, _DEATHS):
+        return done.result()
+    if isinstance(error, ray.exceptions.RayTaskError) and not isinstance(error.cause, ray.exceptions.RayError):
+        raise error.cause from RemoteTraceback(f"in a Ray worker:\n\n{error}")
+    failure = JobError(f"Ray could not run a task: {type(error).__name__}. Every node needs the job's modules.")
+    failure.add_note(str(error))
+    raise failure

@@ -164,36 +164,30 @@ class Stream:
         """On a worker."""
         start = time.perf_counter()
         try:
-            try:
-                self._make_steps(run, run.taken)
-            except _GatherFailed:
-                # Go batch by batch, so that the error comes at its place in the order.
-                for step in range(len(run.taken.real_rows)):
-                    self._make_steps(run, run.taken.only(step))
-        except _GatherFailed as failure:
-            run.error = failure.__cause__
+            if self._make_steps(run, run.taken):
+                # Go batch by batch, so that the fault comes at its place in the order.
+                faults = (self._make_steps(run, run.taken.only(step)) for step in range(len(run.taken.real_rows)))
+                run.error = next(filter(None, faults), None)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and not self.pool.size:
                 raise
             run.error = error
         run.seconds = time.perf_counter() - start
 
-    def _make_steps(self, run: Run, taken: Taken) -> None:
+    def _make_steps(self, run: Run, taken: Taken) -> Exception | None:
+        """A fault in the data is returned, to tell it from an error of a transform, which must not run twice."""
         try:
             values, size = self._tally.time("gather", taken.gather, self._buffers)
-        except (DataError, OSError) as error:
-            raise _GatherFailed from error
+        except (DataError, OSError) as fault:
+            return fault
         run.size += size
         batches = self._tally.time("convert", self._delivery.convert, values)
         if not self._delivery.has_more_to_do:
             run.steps += batches
-            return
+            return None
         places = [run.first_spare_place if place is None else place for place in taken.first_places()]
         for step in self._delivery.finish(batches, run.epoch, places, run.first_step + len(run.steps)):
             run.steps.append(step)
             if self._closed:
-                return
-
-
-class _GatherFailed(Exception):
-    """Tells a fault in the data from the same exception out of a transform, which must not run twice."""
+                break
+        return None

@@ -25,20 +25,22 @@ class OptionsFile:
 class _Loader(yaml.SafeLoader):
     """Safe YAML, with the numbers that people mean, and no key that silently replaces another."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        if isinstance(node, yaml.MappingNode):
-            self.refuse_repeats(node)
-        return super().construct_mapping(node, deep)
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._flattened: set[yaml.Node] = set()
 
-    def refuse_repeats(self, node: yaml.MappingNode) -> None:
-        seen = set()
-        for key, _ in node.value:
-            # Once merged, a mapping also lists the keys of its anchors, which lie elsewhere in the file.
-            is_own = node.start_mark.index <= key.start_mark.index < node.end_mark.index
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<" and is_own:
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        # Once merged, a mapping also lists the keys of its anchors, so each is looked at only before.
+        if node not in self._flattened:
+            self._flattened.add(node)
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                    if key.value in seen:
+                        problem = f"{key.value!r} is given twice"
+                        raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                    seen.add(key.value)
+        super().flatten_mapping(node)
 
     def construct_tuple(self, node: yaml.SequenceNode) -> tuple[Any, ...]:
         return tuple(self.construct_sequence(node, deep=True))
@@ -133,6 +135,5 @@ def _read(path: str, loader: _Loader, root: yaml.Node | None) -> OptionsFile:
 def _children(loader: _Loader, node: yaml.Node | None) -> dict[str, tuple[yaml.Node, yaml.Node]]:
     if not isinstance(node, yaml.MappingNode):
         return {}
-    loader.refuse_repeats(node)
     loader.flatten_mapping(node)
     return {str(key.value): (key, value) for key, value in node.value}

@@ -94,7 +94,9 @@ class CsvFile:
             return pyarrow.csv.read_csv(
                 pa.BufferReader(block.data),
                 pyarrow.csv.ReadOptions(column_names=self.names, use_threads=False, block_size=len(block.data) + 1),
-                pyarrow.csv.ParseOptions(self.delimiter, newlines_in_values=True, invalid_row_handler=on_wrong_length),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=on_wrong_length
+                ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.names, pa.string()), check_utf8=False),
             )
         except pa.ArrowInvalid as error:
