@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -28,6 +29,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no error
     parser = _Parser(prog="rowfeed", description=rowfeed.__doc__)
     parser.add_argument("--version", action="version", version=f"rowfeed {rowfeed.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from rowfeed._errors import DataError, printable
@@ -44,7 +45,7 @@ class CsvFile:
         record = rb'(?:[^"\r\n]++|(?<!%b)"[^"]*+(?:""[^"]*+)*+"|(?<=%b)")*+' % (others, others)
         self._record, self._records = re.compile(record), re.compile(rb"(?:%b[\r\n])*+" % record)
         self._body = start  # the offset of the first row
-        self.names = list(options.names or ())
+        self.names, self._is_spaced = list(options.names or ()), False
         if options.names is None and head[start:].strip():
             self._body = _end(self._record, head, start)
             self.names = self._header(Block(file, 1, head[: self._body]).after(start))
@@ -55,13 +56,18 @@ class CsvFile:
         for block in read_blocks(self.file, self._options.encoding, self._block_bytes, self._end_of_records):
             body, to_skip = block.after(to_skip), max(0, to_skip - len(block.data))
             if body.data.strip():
-                yield body, self._parse(body)
+                table = self._parse(body)
+                if self._is_spaced:
+                    table = pa.table([pc.utf8_ltrim(column, " ") for column in table.columns], self.names)
+                yield body, table
 
     def _end_of_records(self, data: bytes) -> int:
         return _end(self._records, data) if b'"' in data else end_of_lines(data)
 
     def _header(self, line: Block) -> list[str]:
         names = [name.strip() for name in _rows(line.data, self.delimiter)[0]]
+        # Where the header has a space after each delimiter, such spaces are no part of the cells.
+        self._is_spaced = 0 < line.data.count(f"{self.delimiter} ".encode()) == len(names) - 1
         named = [name for name in names if name]
         if all(map(_NUMBER.fullmatch, named)) and named != list(map(str, range(len(named)))):
             raise DataError(f"{line.place()} holds numbers, not a header. Give the columns' names (--names).")

@@ -32,6 +32,7 @@ _PATTERNS = {
 }
 # With thousands marks, units or signs that no type takes.
 _NUMBER_LIKE = r"[-+(\x{2212}]?[$€£]? ?[0-9]([0-9.,' \x{a0}\x{202f}]*[0-9])?([eE][-+]?[0-9]+)? ?[%$€£)-]?"
+_DATE_LIKE = r"[0-9]{1,4}([-/][0-9]{1,2}[-/]|[- ][A-Za-z]{3,9}[- ])[0-9]{1,4}( [0-9:]+)?"
 _MAYBE_THOUSANDS = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 
 # From a cell's text to the file and line that hold it.
@@ -120,7 +121,7 @@ class CsvColumn:
         if pc.any(_matches(values, "0[0-9]+")).as_py():
             return
         plain = _matches(values, f"{_FRACTION.format('[.]')}|(?i:true|false)|{_DAY}({_TIME}{_ZONE}?)?")
-        alike = pc.or_(plain, _matches(values, _NUMBER_LIKE))
+        alike = pc.or_(plain, _matches(values, f"{_NUMBER_LIKE}|{_DATE_LIKE}"))
         if self._kind != pa.null() or 2 * pc.sum(alike).as_py() > len(values):
             odd = values.filter(pc.invert(plain))
             cell = odd[0].as_py() if len(odd) else max(values[:1000].to_pylist(), key=len)

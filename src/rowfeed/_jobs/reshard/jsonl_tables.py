@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NoReturn
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +18,7 @@ from rowfeed._parquet import types
 from rowfeed._storage.files import StoredFile
 
 _NOT_AN_OBJECT = re.compile(rb"\n[ \t\r]*[^{\s]")
+_STRING_OR_NAN = re.compile(rb'("(?:[^"\\\n]++|\\.)*+")|\bNaN\b')
 _EXACT_IN_A_FLOAT = 1 << 53
 
 
@@ -69,6 +72,10 @@ def _parse(block: Block, schema: pa.Schema, others: str) -> pa.Table:
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
         )
     except pa.ArrowException as error:
+        # Python and pandas write NaN, which JSON lacks. A null float is NaN again in a batch.
+        without_nan = _STRING_OR_NAN.sub(lambda found: found[1] or b"null", block.data)
+        if without_nan != block.data:
+            return _parse(replace(block, data=without_nan), schema, others)
         raise _fault(block, str(error)) from None
 
 
@@ -84,7 +91,7 @@ def _fault(block: Block, complaint: str) -> DataError:
     for place, line in _lines(block):
         places.append(place)
         try:
-            value, problem = json.loads(line), "is not an object"
+            value, problem = json.loads(line, parse_constant=_refuse_constant), "is not an object"
         except (ValueError, RecursionError) as error:
             value, problem = None, f"is not valid JSON ({getattr(error, 'msg', error)})"
         if not isinstance(value, dict):
@@ -92,6 +99,10 @@ def _fault(block: Block, complaint: str) -> DataError:
     row = re.search(r" in row (\d+)$", complaint)
     place = places[int(row[1])] if row and int(row[1]) < len(places) else f"{block.place()} or below"
     return DataError(f"{place}: {printable(complaint[: row.start()] if row else complaint)}. Repair or remove it.")
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it has no {name}")
 
 
 def _refuse_rounding(block: Block, name: str) -> None:

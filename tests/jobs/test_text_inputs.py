@@ -1,0 +1,107 @@
+"""CSV and JSON Lines through `reshard`, in the ways that people and spreadsheets write them."""
+
+import bz2
+import gzip
+import json
+import lzma
+from datetime import date
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from job_support import reshard
+
+import rowfeed as rf
+
+CSV = 'id,name,price,day\n1,Bø,1234.5,2024-01-02\n2,"A\nB",-0.25,2024-03-14\n'
+ROWS = [
+    {"id": 1, "name": "Bø", "price": 1234.5, "day": date(2024, 1, 2)},
+    {"id": 2, "name": "A\nB", "price": -0.25, "day": date(2024, 3, 14)},
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(name, content, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        reshard(tmp_path / name, tmp_path / "out", **options)
+        parts = sorted((tmp_path / "out").glob("*.parquet"))
+        return [row for part in parts for row in pq.ParquetFile(part).read().to_pylist()]
+
+    return run
+
+
+SPELLINGS = {
+    "plain": (CSV, {}),
+    "mark": ("\ufeff" + CSV, {}),
+    "utf-16": (CSV.encode("utf-16"), {}),
+    "cp1252": (CSV.encode("cp1252"), {"encoding": "cp1252"}),
+    "tabs": (CSV.replace(",", "\t"), {}),
+    "decimal commas": (CSV.replace(",", ";").replace(".", ","), {}),
+    "hint": ("sep=|\n" + CSV.replace(",", "|"), {}),
+    "blank lines": ("\n" + CSV + "\n\n", {}),
+    "no last line end": (CSV.rstrip(), {}),
+    "title": ("Sales\n" + CSV, {"skip_rows": 1}),
+    "no header": (CSV.partition("\n")[2], {"names": list(ROWS[0])}),
+    "thousands": (CSV.replace("1234.5", '"1,234.5"'), {"decimal": "."}),
+    "gzip": (gzip.compress(CSV.encode()), {}),
+    "bzip2": (bz2.compress(CSV.encode()), {}),
+    "xz": (lzma.compress(CSV.encode()), {}),
+    "zstd": (pa.compress(CSV.encode(), "zstd", asbytes=True), {}),
+    "lz4": (pa.compress(CSV.encode(), "lz4", asbytes=True), {}),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings_of_one_table(read, spelling):
+    content, options = SPELLINGS[spelling]
+    assert read("a.csv", content, **options) == ROWS
+
+
+def test_spaces_after_delimiters_go_only_if_the_header_has_them_too(read):
+    assert read("a.csv", "id, name\r\n1, Ann\r\n") == [{"id": 1, "name": "Ann"}]
+    assert read("a.csv", "id,name\r\n1, Ann\r\n", overwrite=True) == [{"id": 1, "name": " Ann"}]
+
+
+def test_a_late_cell_decides_the_type(read):
+    rows = read("a.csv", "n,code\n" + "1,1\n" * 5000 + "0.5,007\nNA,\n", memory=100_000)
+    assert rows[-3:] == [{"n": 1.0, "code": "1"}, {"n": 0.5, "code": "007"}, {"n": None, "code": ""}]
+
+
+@pytest.mark.parametrize("cell", ["01/02/2024", "2 Jan 2024", "$5", "(7.75)", "12345678901234567890123"])
+def test_what_only_looks_like_a_number_or_a_date_stays_text_with_a_warning(read, cell):
+    with pytest.warns(rf.RowfeedWarning, match="'x' is stored as text.*line 2"):
+        assert read("a.csv", f"id,x\n1,{cell}\n") == [{"id": 1, "x": cell}]
+
+
+def test_json_lines(read):
+    records = [{"n": 1, "text": "NaN", "day": "2024-01-02"}, {"n": float("nan"), "tags": [1]}, {"n": 0.5}]
+    rows = read("a.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, records)))
+    assert [row["n"] for row in rows] == [1.0, None, 0.5]
+    assert rows[0] == {"n": 1.0, "text": "NaN", "day": "2024-01-02", "tags": None}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "a,b\n1,2\n3\n", "line 3 has 1 cell"),
+        ("a.csv", 'a,b\n1,"2\n', "line 2: a quote"),
+        ("a.csv", "1,2\n3,4\n", "not a header"),
+        ("a.csv", "Sales,,\na,b,c\n", "skip_rows"),
+        ("a.csv", "a,a\n1,2\n", "2 columns are called 'a'"),
+        ("a.csv", "a;b\n1;1,234\n", "decimal="),
+        ("a.csv", CSV.encode("cp1252"), "line 2: the text is not utf-8"),
+        ("a.csv", gzip.compress(CSV.encode())[:-9], "cut short"),
+        ("a.csv", pa.compress(CSV.encode(), "lz4", asbytes=True)[:-9], "cut short"),
+        ("a.csv", "", "is empty"),
+        ("a.jsonl", '{"a": 1}\n\n{"a": 2,}\n', "line 3 is not valid JSON"),
+        ("a.jsonl", '{"a": 1}\n[1]\n', "line 2 is not an object"),
+        ("a.jsonl", '{"a": 1}\n{"a": Infinity}\n', "line 2 .* no Infinity"),
+        ("a.jsonl", '{"a": 1}\n{"a": "x"}\n', "line 2"),
+        ("a.jsonl", '{"a": 0.5}\n{"a": 9007199254740993}\n', "rounds 9007199254740993"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "bytes",
+)
+def test_faults_are_named(read, name, content, message):
+    with pytest.raises(rf.DataError, match=message):
+        read(name, content)
