@@ -15,6 +15,7 @@ from rowfeed._order.lanes import TAILS
 from rowfeed._order.mixing import MixEpoch
 from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._order.state import Position
+from rowfeed._runtime.turns import own_flag
 
 
 def random_groups(rng):
@@ -37,7 +38,7 @@ def rows_in(parts, group_rows):
         rows = [firsts[group] + row for group, start, stop in part.pieces for row in range(start, stop)]
         order = np.arange(len(rows), dtype=np.int32)
         if part.key is not None:
-            shuffle(order, 0, np.uint64(part.key))
+            shuffle(order, 0, np.uint64(part.key), own_flag())
         assert 0 <= part.start < part.stop <= len(rows)
         result += [rows[place] for place in order[part.start : part.stop]]
     return result

@@ -14,6 +14,7 @@ from rowfeed._kernels.casts import list_cast, scalar_cast
 from rowfeed._kernels.tables import SPAN_BYTES, Array, address_of
 from rowfeed._parquet.types import Dtype
 from rowfeed._runtime.buffers import BufferPool
+from rowfeed._runtime.turns import end_turn, own_flag
 from rowfeed._sources.table import FileTable
 from rowfeed._windows.fields import SCALAR, Field, lay_out
 from rowfeed._windows.window import Segment
@@ -143,13 +144,14 @@ class Program:
             values, start = pool.lend(size, buffer.dtype)
             gathered.buffers.append(values)
             places += start, values.itemsize, row_bytes, 0 if starts is None else address_of(starts), stage
-        scratch = np.empty(self._scratch_bytes, np.uint8)
-        fault, step, row = kernels.gather(self._steps, table, _table(places, kernels.BUFFER), address_of(scratch))
+        scratch, buffers = np.empty(self._scratch_bytes, np.uint8), _table(places, kernels.BUFFER)
+        fault, step, row = kernels.gather(self._steps, table, buffers, address_of(scratch), own_flag())
         if fault:
             raise self._explain(fault, step, segments, row)
         if any(segment.window is None for segment in segments):
             self._blank_padding(gathered)
         for finish in self._draft.afterwards:
+            end_turn()
             finish(gathered)
         try:
             values_by_key = [key.batches(gathered) for key in self.keys.values()]

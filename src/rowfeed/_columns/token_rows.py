@@ -18,6 +18,7 @@ from rowfeed._parquet.types import Dtype
 from rowfeed._runtime.arguments import suggestion
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.tally import Tally
+from rowfeed._runtime.turns import own_flag
 from rowfeed._sources.tokens import TokenDataset
 from rowfeed._windows.token_fill import TokenFiller, window_strides
 from rowfeed._windows.window import Segment
@@ -85,7 +86,9 @@ class TokenRows:
             packed[output] = values.reshape(rows, width)
         scratch = np.empty(2 * (seq_len + LANES), np.int64)
         shift = int(self.dataset._shift)
-        packing.pack(table, self._strides, addresses, seq_len, shift, address_of(self._ramp), address_of(scratch))
+        packing.pack(
+            table, self._strides, addresses, seq_len, shift, address_of(self._ramp), address_of(scratch), own_flag()
+        )
         row = 0
         for window, start, stop in segments:
             if window is None:

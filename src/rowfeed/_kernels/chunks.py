@@ -9,9 +9,10 @@ lists are decoded alike, and the footer's number of values is exactly the room t
 
 import numpy as np
 
+from rowfeed._kernels.bands import MOVE_BYTES
 from rowfeed._kernels.compiler import helper, kernel
 from rowfeed._kernels.hybrid import find_rows, is_constant, look_up
-from rowfeed._kernels.memory import load, move, set_bytes, store
+from rowfeed._kernels.memory import address, call, load, move, set_bytes, store
 from rowfeed._kernels.pages import (
     DATA_V1,
     DATA_V2,
@@ -68,6 +69,9 @@ JOB = record(
     "presence",  # a byte for each slot; -1 for none
     "heap",
     "heap_size",
+    # The address of the moves to bands that follow this job, and their number.
+    "moves",
+    "move_count",
     # Results.
     "heap_used",
     "next_at",
@@ -95,9 +99,11 @@ def decode_chunks(
     levels: Array,
     found: Array,
     identity: Array,
+    flag: int,
 ) -> None:
     """Run the jobs from number `work["job"]` on."""
     work = works[0]
+    store(flag, 0, np.uint8, 0)
     while work["job"] < len(jobs):
         job = jobs[work["job"]]
         first_row, rows = job["first_row"], job["stop_row"] - job["first_row"]
@@ -134,7 +140,10 @@ def decode_chunks(
             raise Damaged("its pages hold another number of rows than its footer says")
         if is_list or job["kind"] == TEXT:
             _finish_spans(job, target, rows, slots)
+        for band in range(job["moves"], job["moves"] + job["move_count"] * MOVE_BYTES, MOVE_BYTES):
+            call(load(band, 0, np.int64), band, address(target, 0, 0), 0, 0)
         work["job"] += 1
+    store(flag, 0, np.uint8, 1)
 
 
 @helper

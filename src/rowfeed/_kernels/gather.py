@@ -159,8 +159,9 @@ def _place(buffer: Any, first: int, rows: int) -> tuple[int, int, bool]:
 
 
 @kernel
-def gather(steps: Array, segments: Array, buffers: Array, scratch: int) -> tuple[int, int, int]:
+def gather(steps: Array, segments: Array, buffers: Array, scratch: int, flag: int) -> tuple[int, int, int]:
     """Returns a fault, with its step and row."""
+    store(flag, 0, np.uint8, 0)
     first = 0
     for index in range(len(segments)):
         segment = segments[index]
@@ -202,6 +203,7 @@ def gather(steps: Array, segments: Array, buffers: Array, scratch: int) -> tuple
                     stream(buffer["address"] + start, scratch + buffer["stage"], size)
             first, order = first + rows, order + rows * 4
         first = stop
+    store(flag, 0, np.uint8, 1)
     return NO_FAULT, 0, 0
 
 

@@ -50,7 +50,9 @@ def _mark_documents(labels: int, positions: int, ramp: int, starts: int, seq_len
 
 
 @kernel
-def pack(segments: Array, strides: Array, outputs: Array, seq_len: int, shift: int, ramp: int, scratch: int) -> None:
+def pack(
+    segments: Array, strides: Array, outputs: Array, seq_len: int, shift: int, ramp: int, scratch: int, flag: int
+) -> None:
     """Write the segments' rows to the addresses in `outputs` that are not 0. Rows of padding are passed over.
 
     `strides` has each block's bytes per row, and `ramp` is the address of 0, 1, 2, ... as int64.
@@ -58,6 +60,7 @@ def pack(segments: Array, strides: Array, outputs: Array, seq_len: int, shift: i
     """
     width, row_bytes = strides[TOKENS] // (seq_len + 1), seq_len * 8
     staged, positions = scratch, scratch + row_bytes + LANES * 8
+    store(flag, 0, np.uint8, 0)
     first = 0
     for segment in segments:
         window, blocks, order, rows = segment["window"], segment["blocks"], segment["order"], segment["rows"]
@@ -80,6 +83,7 @@ def pack(segments: Array, strides: Array, outputs: Array, seq_len: int, shift: i
             if outputs[ROW_INDEX]:
                 move(outputs[ROW_INDEX], (first + row) * 8, _place(window, blocks, strides, ROW_NUMBERS, slot), 0, 8)
         first += rows
+    store(flag, 0, np.uint8, 1)
 
 
 @helper

@@ -9,6 +9,7 @@ from rowfeed._loader.outputs import converter, framework
 from rowfeed._loader.transforms import WRAPPED_IN_WORKERS, Transform
 from rowfeed._order import hashing
 from rowfeed._runtime.tally import Tally
+from rowfeed._runtime.turns import end_turn
 from rowfeed._runtime.workers import Tasks
 
 
@@ -43,6 +44,7 @@ class Delivery:
 
     def finish(self, batches: Sequence[Any], epoch: int, places: Sequence[int], first_step: int) -> Iterator[Any]:
         """On a worker: the steps of a run. `places` are those of the batches' first rows in their epoch."""
+        end_turn()
         steps = iter(batches)
         if self.transforms:
             keys = [hashing.key(hashing.TRANSFORM, self._seed, epoch, place) for place in places]

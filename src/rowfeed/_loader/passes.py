@@ -125,9 +125,12 @@ class Passes:
         self, stream: Stream, count: int, reader: object, is_last: bool, read_past_epoch: bool
     ) -> Iterator[Any]:
         statistics, claim, stop = self._statistics, stream.hand_over, stream.step + count
+        turns = stream.pool.turns
         for run in stream.runs(count, read_past_epoch):
             ready = run.steps
             for rows in run.taken.real_rows[: len(ready)]:
+                if 1 in turns.flags:
+                    turns.give()
                 if claim:
                     claim(ready[0])
                 self._steps += 1

@@ -118,7 +118,7 @@ class Stream:
         budget = replace(self._budget, memory=int(self._budget.memory * share_of_memory))
         # A workspace remembers pages by their file's number, so sources cannot share one.
         if rows not in self._workspaces:
-            self._workspaces[rows] = Workspaces(budget.scratch, budget.fetch)
+            self._workspaces[rows] = Workspaces(budget.scratch, budget.fetch, budget.threads)
         filler = rows.filler(self._workspaces[rows], self._tally)
         return Feed(filler, self.pool, budget.window, rows.window_row_bytes, self.plan.share.cut.batch)
 

@@ -17,6 +17,7 @@ from rowfeed._kernels.tables import Array, Damaged, NeedsRoom, Unsupported
 from rowfeed._parquet import codecs, types
 from rowfeed._parquet.index import Index
 from rowfeed._parquet.schema import ColumnPath, FileSchema, stores_as_is
+from rowfeed._runtime.turns import own_flag
 from rowfeed._storage.files import Handle
 
 _ENCODINGS = (pages.PLAIN, pages.PLAIN_DICTIONARY, pages.RLE, pages.BIT_PACKED, pages.RLE_DICTIONARY)
@@ -89,8 +90,7 @@ class DirectColumns:
 
     def jobs(self, groups: Array, starts: Array, stops: Array, bookmarks: Bookmarks) -> Array:
         """[ranges, columns]: jobs for these rows, which still need their places in the target."""
-        jobs: Array = self._templates[self._index.schema[groups]]
-        chunks = self.chunks[groups]
+        jobs, chunks = _rows_of(self._templates, self._index.schema[groups]), _rows_of(self.chunks, groups)
         jobs["file"], jobs["rows"] = self._index.file[groups, None], self._index.rows[groups, None]
         jobs["first_row"], jobs["stop_row"] = starts[:, None], stops[:, None]
         jobs["start"] = jobs["page_at"] = chunks["start"]
@@ -100,11 +100,12 @@ class DirectColumns:
             jobs["decompress"][chosen], jobs["decompress_prefix"][chosen] = codecs.decompressors(codec)
         if self._has_rare_encodings:
             self._add_rare_decoders(jobs, chunks["encodings"] & self._known)
-        for row in np.flatnonzero(starts).tolist() if bookmarks else ():
-            for job in jobs[row]:
-                mark = bookmarks.get((job["file"], job["start"]))
-                if mark and mark[1] <= job["first_row"]:
-                    job["page_at"], job["page_row"], job["page_value"] = mark
+        if bookmarks and starts.any():
+            chunk_keys = zip(jobs["file"].ravel().tolist(), chunks["start"].ravel().tolist(), strict=True)
+            marks = np.array([bookmarks.get(key) or (key[1], 0, 0) for key in chunk_keys]).reshape(*jobs.shape, 3)
+            usable = marks[..., 1] <= starts[:, None]
+            for place, name in enumerate(("page_at", "page_row", "page_value")):
+                jobs[name][usable] = marks[..., place][usable]
         return jobs
 
     def _add_rare_decoders(self, jobs: Array, used: Array) -> None:
@@ -114,6 +115,35 @@ class DirectColumns:
         ):
             for width in set(jobs["width"][used & bit > 0].tolist()) - {0}:
                 jobs[name][(used & bit > 0) & (jobs["width"] == width)] = decoder(width).address
+
+
+def _rows_of(table: Array, rows: Array) -> Array:
+    # NumPy copies records a field at a time.
+    return table.view(np.int64).take(rows, axis=0).view(table.dtype)
+
+
+def joined(tables: Sequence[Array]) -> Array:
+    """All their jobs, in a flat copy."""
+    return np.concatenate([jobs.view(np.int64) for jobs in tables], axis=None).view(JOB)
+
+
+def is_native(handle: Handle) -> bool:
+    """Whether kernels can read the file without Python."""
+    return handle.descriptor is not None and _pread() is not None
+
+
+def connect(jobs: Array, handles: Mapping[int, Handle]) -> None:
+    """Have the jobs read from these native handles, which are by file."""
+    jobs["read"] = _pread() or 0
+    for file, handle in handles.items():
+        jobs["handle"][jobs["file"] == file] = handle.descriptor
+
+
+def note_bookmarks(jobs: Array, bookmarks: Bookmarks) -> None:
+    """Of the finished jobs that stopped inside their chunks."""
+    partway = jobs[jobs["stop_row"] < jobs["rows"]]
+    for file, start, *mark in partway[["file", "start", "next_at", "next_row", "next_value"]].tolist():
+        bookmarks[file, start] = tuple(mark)
 
 
 def _refusal(schema: FileSchema, request: Request) -> str | None:
@@ -176,14 +206,12 @@ class Decoder:
         problems: dict[int, Exception] = {}
         registered = []
         try:
+            connect(jobs, {file: handle for file, handle in handles.items() if is_native(handle)})
             for file, handle in handles.items():
-                reader = _pread() if handle.descriptor is not None else None
-                if not reader:
+                if not is_native(handle):
                     registered.append(key := next(_handle_keys))
-                    _open_handles[key] = handle
-                chosen = jobs["file"] == file
-                jobs["read"][chosen] = reader or _read_through_python()
-                jobs["handle"][chosen] = handle.descriptor if reader else key
+                    _open_handles[key], chosen = handle, jobs["file"] == file
+                    jobs["read"][chosen], jobs["handle"][chosen] = _read_through_python(), key
             self._work["job"] = 0
             while self._work["job"] < len(jobs):
                 if problem := self._go_on(jobs, target):
@@ -192,16 +220,21 @@ class Decoder:
         finally:
             for key in registered:
                 del _open_handles[key]
-        for number in np.flatnonzero(jobs["stop_row"] < jobs["rows"]).tolist():
-            if number not in problems:
-                job = jobs[number]
-                bookmarks[job["file"], job["start"]] = job["next_at"], job["next_row"], job["next_value"]
+        note_bookmarks(np.delete(jobs, list(problems)) if problems else jobs, bookmarks)
         return problems
+
+    def run_all(self, jobs: Array, target: Array) -> bool:
+        """Decode jobs that are connected already. Returns False at the first that goes wrong."""
+        self._work["job"] = 0
+        while self._work["job"] < len(jobs):
+            if self._go_on(jobs, target):
+                return False
+        return True
 
     def _go_on(self, jobs: Array, target: Array) -> Exception | None:
         problem: Exception | None = None
         try:
-            decode_chunks(jobs, self._works, target, *self._buffers, self._found, self._identity)  # type: ignore[call-arg]
+            decode_chunks(jobs, self._works, target, *self._buffers, self._found, self._identity, own_flag())  # type: ignore[call-arg, arg-type]
         except NeedsRoom as error:
             which, size = self._work["short_buffer"], int(self._work["short_size"])
             if which == pages.TARGET:

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
+from rowfeed._runtime.turns import Turns
+
 Result = TypeVar("Result")
 Task = Callable[[], "Later | None"]
 
@@ -41,7 +43,8 @@ class ThreadPool:
         self._tickets = itertools.count()
         self._changed = threading.Condition(threading.Lock())
         self._workers: list[threading.Thread] = []
-        self._closed = False
+        self._closed, self._idle = False, 0
+        self.turns = Turns(threads)
         _pools.add(self)
 
     @property
@@ -55,6 +58,8 @@ class ThreadPool:
             if not self._closed:
                 heapq.heappush(self._queue, (priority, next(self._tickets), task, future))
                 self._changed.notify()
+                if self._idle:
+                    self.turns.flags[-1] = 1
         return future
 
     def submit_stages(self, stages: Iterator[Sequence[Task]], priority: int = 0) -> Future[None]:
@@ -69,10 +74,12 @@ class ThreadPool:
             _, _, task, its_future = heapq.heappop(self._queue)
             _run(task, its_future, catch=Exception)
         future.exception()
+        self.turns.note_pause()
 
     def resume(self) -> None:
         while len(self._workers) < self.size and not self._closed:
-            worker = threading.Thread(target=self._work, name=f"rowfeed-{len(self._workers)}", daemon=True)
+            number = len(self._workers)
+            worker = threading.Thread(target=self._work, args=(number,), name=f"rowfeed-{number}", daemon=True)
             self._workers.append(worker)
             worker.start()
 
@@ -99,13 +106,17 @@ class ThreadPool:
             future.set_exception(RuntimeError("The loader was closed while it was being read."))
         self.pause()
 
-    def _work(self) -> None:
-        me = threading.current_thread()
+    def _work(self, number: int) -> None:
+        me, flags = threading.current_thread(), self.turns.flags
+        self.turns.join(number)
         while True:
             with self._changed:
                 while me in self._workers and not self._queue:
+                    self._idle, flags[number] = self._idle + 1, 0
                     self._changed.wait()
+                    self._idle, flags[number], flags[-1] = self._idle - 1, 1, 0
                 if me not in self._workers:
+                    flags[number] = 0
                     return
                 _, _, task, future = heapq.heappop(self._queue)
             _run(task, future, catch=BaseException)

@@ -8,17 +8,18 @@ import pyarrow as pa
 
 from rowfeed._errors import DataError
 from rowfeed._kernels import rows as kernels
-from rowfeed._kernels.tables import SPAN_BYTES, Array, NeedsRoom, Unsupported
+from rowfeed._kernels.bands import INTEGERS, MOVE_BYTES, transposer
+from rowfeed._kernels.tables import SPAN_BYTES, Array, NeedsRoom, Unsupported, address_of
 from rowfeed._parquet.direct import Bookmarks
 from rowfeed._runtime.tally import Tally
+from rowfeed._runtime.turns import end_turn
 from rowfeed._sources.table import ColumnReader, FileTable, cast
 from rowfeed._windows import arrow_values
+from rowfeed._windows.bands import lay_out_bands
 from rowfeed._windows.dealing import Bundle, heap_size
 from rowfeed._windows.fields import LIST, OBJECT, SCALAR, TEXT, Block, Field
 from rowfeed._windows.window import Stretch, Window
 from rowfeed._windows.workspaces import Workspace, Workspaces
-
-_INTEGERS = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.int64}
 
 
 class BundleDecoder:
@@ -47,15 +48,9 @@ class BundleDecoder:
 
     def _fill_band(self, window: Window, block: Block, bundle: Bundle, workspace: Workspace) -> None:
         """Decode each column by itself into scratch, then transpose them into the band."""
-        width, count = block.width, len(block.fields)
-        edges = np.cumsum([0, *(stretch.stop - stretch.start for stretch in bundle)])
-        # An odd number of cache lines between columns keeps them out of each other's cache sets.
-        stride, marks_stride = (((int(edges[-1]) * size + 63) // 64 | 1) * 64 for size in (width, 1))
-        marks_start = count * stride
-        scratch = workspace.scratch(marks_start + block.presence_stride * marks_stride)
-        jobs = self._jobs(block, bundle)
-        jobs["out"] = edges[:-1, None] * width + np.arange(count) * stride
-        jobs["presence"] = marks_start + edges[:-1, None] + np.arange(count) * marks_stride if block.presence else -1
+        width, jobs = block.width, self.jobs(block, bundle)
+        (moves,), size = lay_out_bands(window, block, [bundle], jobs)
+        scratch = workspace.scratch(size)
         for row, column in self._decode(window, block, bundle, jobs, scratch, workspace):
             stretch, field, job = bundle[row], block.fields[column], jobs[row, column]
             values = scratch[job["out"] :][: (stretch.stop - stretch.start) * width].view(field.dtype or np.uint8)
@@ -64,16 +59,14 @@ class BundleDecoder:
                     values[places], marks = arrow_values.numbers(array, field)
                     if block.presence:
                         scratch[job["presence"] :][places] = marks
-        slot, rows = bundle[0].slot, sum(stretch.rows for stretch in bundle)
         picks = None
-        if rows < edges[-1]:
+        if any(stretch.picks is not None for stretch in bundle):
+            edges = np.cumsum([0, *(stretch.stop - stretch.start for stretch in bundle)])
             picks = np.concatenate([_offsets(stretch) + edge for stretch, edge in zip(bundle, edges, strict=False)])
-        matrices = [(block.number, scratch, stride, width), (block.number + 1, scratch[marks_start:], marks_stride, 1)]
-        for number, columns, apart, size in matrices[: 1 + block.presence]:
+        for number, (move, its_width) in enumerate(zip(moves, (width, 1), strict=False)):
             if picks is not None:
-                kernels.compact(columns, apart, count, picks, _INTEGERS[size])
-            band = window.arena.bytes[window.blocks[number] + slot * count * size :]
-            kernels.transpose(band, columns, apart, count, rows, workspace.stage, _INTEGERS[size])
+                kernels.compact(scratch[move["source"] :], move["stride"], move["count"], picks, INTEGERS[its_width])
+            transposer(its_width).ctypes(address_of(moves) + number * MOVE_BYTES, address_of(scratch), 0, 0)
 
     def _fill_spans(self, window: Window, block: Block, bundle: Bundle, workspace: Workspace) -> None:
         """Lists and text go straight to the window where their size is known well enough."""
@@ -83,12 +76,8 @@ class BundleDecoder:
             fits = stretch.picks is None and known and block.direct.possible[stretch.group, 0]
             (straight if fits else staged).append(stretch)
         if straight:
-            jobs = self._jobs(block, straight)
-            for job, stretch in zip(jobs[:, 0], straight, strict=True):
-                size = heap_size(self._index, block, stretch)
-                job["out"] = window.blocks[block.number] + stretch.slot * SPAN_BYTES
-                job["heap"], job["heap_size"] = window.arena.claim(size), size
-                job["presence"] = window.arena.claim(size // block.width) if block.presence else -1
+            jobs = self.jobs(block, straight)
+            place_lists(window, block, straight, [heap_size(self._index, block, each) for each in straight], jobs)
             staged += [
                 straight[row] for row, _ in self._decode(window, block, straight, jobs, window.arena.bytes, workspace)
             ]
@@ -102,7 +91,7 @@ class BundleDecoder:
         field, size = block.fields[0], heap_size(self._index, block, stretch)
         spans_size, failures = (stretch.stop - stretch.start) * SPAN_BYTES, len(window.failures)
         while True:
-            jobs = self._jobs(block, [stretch])
+            jobs = self.jobs(block, [stretch])
             job = jobs[0, 0]
             marks_size = size // block.width if block.presence else 0
             job["heap"], job["heap_size"] = marks_size, size
@@ -138,7 +127,7 @@ class BundleDecoder:
                     window.objects.setdefault(field, {})[slot] = array
                     slot += len(array)
 
-    def _jobs(self, block: Block, bundle: Sequence[Stretch]) -> Array:
+    def jobs(self, block: Block, bundle: Sequence[Stretch]) -> Array:
         groups, starts, stops = np.array([(stretch.group, stretch.start, stretch.stop) for stretch in bundle]).T
         return block.direct.jobs(groups, starts, stops, self.bookmarks)
 
@@ -188,6 +177,7 @@ class BundleDecoder:
 
     def _read(self, stretch: Stretch, field: Field) -> Iterator[tuple[Array | slice, pa.Array]]:
         """The picked rows through PyArrow, in arrays, each with its rows' offsets in the stretch."""
+        end_turn()
         if field.column is None:
             first = self._index.first_row[stretch.group]
             arrays = iter([pa.array(np.arange(first + stretch.start, first + stretch.stop))])
@@ -211,6 +201,14 @@ class BundleDecoder:
             failure = self._index.error(stretch.group, field.name, str(error))
             failure.__cause__ = error.__cause__
             window.failures.append((stretch, failure))
+
+
+def place_lists(window: Window, block: Block, stretches: Sequence[Stretch], sizes: list[int], jobs: Array) -> None:
+    """Give the [stretches, 1] jobs their spans in the window, and heaps of these sizes."""
+    jobs, arena = jobs[:, 0], window.arena
+    jobs["out"] = [int(window.blocks[block.number]) + stretch.slot * SPAN_BYTES for stretch in stretches]
+    jobs["heap"], jobs["heap_size"] = [arena.claim(size) for size in sizes], sizes
+    jobs["presence"] = [arena.claim(size // block.width) for size in sizes] if block.presence else -1
 
 
 def _unreadable(error: Exception) -> str:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from rowfeed._kernels.rows import shuffle
 from rowfeed._kernels.tables import Array, address_of
 from rowfeed._order.windows import Part, Piece
 from rowfeed._runtime.buffers import Arena
+from rowfeed._runtime.turns import own_flag
 from rowfeed._windows.fields import Field
 
 
@@ -79,7 +81,7 @@ class Window:
                 order[:] = np.arange(slot, slot + part.rows, dtype=np.int32)
                 pieces += [(piece, None) for piece in _trimmed(part)]
             elif part.rows == part.window_rows:
-                tasks.append(lambda order=order, slot=slot, key=part.key: shuffle(order, slot, np.uint64(key)))  # type: ignore[misc]
+                tasks.append(partial(_shuffle, order, slot, part.key))
                 pieces += [(piece, None) for piece in part.pieces]
             else:
                 pieces += _picked(part, order, slot)
@@ -109,6 +111,10 @@ class Segment(NamedTuple):
     stop: int
 
 
+def _shuffle(order: Array, first: int, key: int) -> None:
+    shuffle(order, first, np.uint64(key), own_flag())
+
+
 def _trimmed(part: Part) -> Iterator[Piece]:
     passed = 0
     for piece in part.pieces:
@@ -121,7 +127,7 @@ def _trimmed(part: Part) -> Iterator[Piece]:
 def _picked(part: Part, order: Array, slot: int) -> Iterator[tuple[Piece, Array]]:
     """Hold only the rows that the whole window's shuffle puts in this part, and keep their order."""
     whole = np.empty(part.window_rows, np.int32)
-    shuffle(whole, 0, np.uint64(part.key or 0))
+    _shuffle(whole, 0, part.key or 0)
     order[:] = whole[part.start : part.stop]
     needed = np.zeros(len(whole), bool)
     needed[order] = True

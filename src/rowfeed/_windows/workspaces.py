@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 
-from rowfeed._kernels import rows as kernels
 from rowfeed._kernels.memory import SLACK
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet.direct import Decoder
 from rowfeed._parquet.fallback import Allowance
 from rowfeed._runtime.buffers import reserve
 from rowfeed._storage.prefetch import Prefetcher
-from rowfeed._windows.fields import BAND_BYTES
 
 
 class Workspace:
@@ -17,7 +15,6 @@ class Workspace:
 
     def __init__(self) -> None:
         self.decoder = Decoder(reserve)
-        self.stage = reserve(kernels.STAGE_ROWS * BAND_BYTES)
         self._scratch = reserve(0)
 
     @property
@@ -33,8 +30,8 @@ class Workspace:
 class Workspaces:
     """A workspace for each task that runs at one time."""
 
-    def __init__(self, scratch_bytes: int, fetch_bytes: int = 64 << 20) -> None:
-        self.scratch_bytes = scratch_bytes
+    def __init__(self, scratch_bytes: int, fetch_bytes: int = 64 << 20, threads: int = 1) -> None:
+        self.scratch_bytes, self.threads = scratch_bytes, threads
         self.prefetcher = Prefetcher(fetch_bytes)
         self.cursors = Allowance(fetch_bytes // 4)
         self._idle: list[Workspace] = []
