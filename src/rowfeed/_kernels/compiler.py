@@ -11,13 +11,16 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.sigutils import normalize_signature
 from numba.core.types.misc import unliteral
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -51,27 +54,44 @@ def routine(function: Callable[[int, int, int, int], int], name: str | None = No
     Each variant of a closure needs a `name`, after which Numba calls its code and cache files.
     """
     function.__qualname__ = name or function.__qualname__
-    with _cache_settings() as cache:
-        return numba.cfunc("i8(i8, i8, i8, i8)", cache=cache, **_OPTIONS)(function)
+    compiled: Any = CFunc(function, normalize_signature("i8(i8, i8, i8, i8)"), locals={}, options=dict(_OPTIONS))
+    _cached(compiled, function).compile()
+    return compiled
 
 
 def _entry(function: Function, nogil: bool) -> Function:
-    with _cache_settings() as cache:
-        jit = numba.njit(nogil=nogil, cache=cache, no_cfunc_wrapper=True, **_OPTIONS)
-        return cast(Function, jit(function))
+    return cast(Function, _cached(numba.njit(nogil=nogil, no_cfunc_wrapper=True, **_OPTIONS)(function), function))
 
 
-@contextmanager
-def _cache_settings() -> Iterator[bool]:
-    """Point Numba at our cache folder, which it reads once, as a function is decorated."""
+def _cached(compiled: Any, function: Callable[..., Any]) -> Any:
     config: Any = numba.config
-    folder = _cache_folder()
-    with global_compiler_lock:
-        before, config.CACHE_DIR = config.CACHE_DIR, folder or ""
-        try:
-            yield folder is not None
-        finally:
-            config.CACHE_DIR = before
+    if folder := _cache_folder():
+        # Numba reads its setting once, as a function's cache is made.
+        with global_compiler_lock:
+            before, config.CACHE_DIR = config.CACHE_DIR, folder
+            try:
+                compiled._cache = _QuickCache(function)
+            finally:
+                config.CACHE_DIR = before
+    return compiled
+
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Loads without first setting up Numba's whole compiler, which takes half a second and only compiling needs."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        return super().load_overload(signature, _NoRefresh(context))
+
+    def _load_overload(self, signature: Any, context: Any) -> Any:
+        return super()._load_overload(signature, context.actual)
+
+
+class _NoRefresh:
+    def __init__(self, context: Any) -> None:
+        self.actual = context
+
+    def refresh(self) -> None:
+        pass
 
 
 @functools.cache

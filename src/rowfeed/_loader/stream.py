@@ -25,7 +25,7 @@ from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import ThreadPool
 from rowfeed._windows.workspaces import Workspaces
 
-_RUN_BYTES = 8 << 20
+_RUN_BYTES = 16 << 20
 _RUN_STEPS = 256
 # With a transform, a run is as many batches as take about this long.
 _RUN_SECONDS = 0.004
@@ -135,7 +135,7 @@ class Stream:
             for feed in self._feeds:
                 feed.advance()
         threads, step_bytes = self.pool.size, self._step_bytes or self._budget.batches + 1
-        depth = self._delivery.waiting_threads or (threads + 3 if threads else 1)
+        depth = self._delivery.waiting_threads or threads + (3 if threads and self._delivery.has_more_to_do else 1)
         steps = min(_RUN_BYTES, self._budget.batches / depth) / step_bytes
         if self._delivery.transforms:
             steps = min(steps, self._run_seconds / max(self._step_seconds, 1e-9) if threads else 1)
