@@ -1,6 +1,9 @@
 # Each target sets up the environment that it needs, at the versions in constraints.txt.
 PYTHON ?= python3
 VENV ?= .venv
+BENCH_VENV ?= .venv-bench
+BENCHMARKS := layouts engine snappy_speed memory remote scale processes torch_loaders jobs ray_from_torch \
+	token_dataset tokenize_books tokenize_dataset
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
@@ -9,7 +12,7 @@ override DATA := $(value DATA)
 override TARGET := $(value TARGET)
 export DATA TARGET
 
-.PHONY: demo setup test check lint pytest bounds bench
+.PHONY: demo setup test check lint pytest bounds fuzz bench bench-all bench-setup
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $${DATA:+"--data=$$DATA"} $${TARGET:+"--target=$$TARGET"}
@@ -33,6 +36,18 @@ pytest:
 bounds:
 	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest --quiet tests/decoder
 
+fuzz: setup
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python tests/helpers/fuzzing.py 1000000
+
+bench:
+	@$(MAKE) --no-print-directory bench-setup VENV=$(BENCH_VENV)
+	$(BENCH_VENV)/bin/python benchmarks/compare.py --chart docs/comparison.svg
+
+bench-all: bench
+	@for name in $(BENCHMARKS); do echo "== $$name"; $(BENCH_VENV)/bin/python benchmarks/$$name.py || failed=1; done; exit $${failed:-0}
+
+bench-setup: $(VENV)/.bench
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rowfeed needs Python 3.11 or newer: set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
@@ -45,5 +60,11 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.test: $(VENV)/.demo tests/requirements.txt
 	$(INSTALL) --requirement tests/requirements.txt
 	$(INSTALL) --no-deps megatron-core
+	$(BIN)/python tests/helpers/fetch_tokenizers.py
+	@touch $@
+
+$(VENV)/.bench: $(VENV)/.demo benchmarks/requirements.txt
+	$(INSTALL) --requirement benchmarks/requirements.txt
+	$(INSTALL) --no-deps daft litdata
 	$(BIN)/python tests/helpers/fetch_tokenizers.py
 	@touch $@

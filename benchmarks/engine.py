@@ -79,11 +79,16 @@ def threads() -> None:
 
 
 def gil() -> None:
-    """py-spy samples whether any thread holds the GIL, and the process counts its CPU time."""
+    """py-spy samples whether any thread holds the GIL, and the process counts its CPU time.
+
+    With one worker on two cores, a thread that holds the GIL is also running.
+    """
     rate, spy = 500, Path(sys.executable).with_name("py-spy")
     for name in workloads.WORKLOADS:
         program = f"import engine, time; engine.epochs({name!r}); print(flush=True); input()\n"
-        program += f"start = time.process_time(); engine.epochs({name!r}, 12); print(time.process_time() - start)\n"
+        program += (
+            f"start = time.process_time(); engine.epochs({name!r}, 8, threads=1); print(time.process_time() - start)\n"
+        )
         program += "import os, sys; sys.stdout.flush(); os._exit(0)"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with (
@@ -118,10 +123,10 @@ def busy() -> None:
 
 
 def stalls() -> None:
-    """A consumer at half the loader's speed, over the edges of windows and of epochs."""
+    """A consumer at no more than half the loader's speed, over the edges of windows and of epochs."""
     for name in workloads.WORKLOADS:
         with open_loader(name) as loader:
-            pause, waits = 2 * seconds(lambda name=name: epochs(name)) / len(loader), []
+            pause, waits = max(2, 2 * seconds(lambda name=name: epochs(name))) / len(loader), []
             for _ in range(3):
                 asked = time.perf_counter()
                 for _ in loader:

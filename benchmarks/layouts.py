@@ -97,6 +97,8 @@ def race(case: Case, rounds: int) -> None:
     batch = next(ours(case, files[:1]))
     for key, values in picker(pl.read_parquet(files[0]))(batch["id"].numpy()).items():
         np.testing.assert_array_equal(batch[key].numpy(), values, strict=True)
+    for file in files:
+        file.read_bytes()  # into the page cache
     theirs = partial(polars_loop, files, workload.batch_size, shuffle=True)
     pairs = [(seconds(ours(case, files), workload.rows), seconds(theirs(), workload.rows)) for _ in range(rounds)]
     rates = " | ".join(f"{workload.rows / statistics.median(side) / 1000:,.0f}" for side in zip(*pairs, strict=True))

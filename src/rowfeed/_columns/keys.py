@@ -43,6 +43,9 @@ class Dense:
     def batches(self, gathered: Gathered) -> Sequence[Any]:
         bounds = gathered.bounds
         rows = gathered.buffers[self.buffer].astype(self.dtype, copy=False).reshape(bounds[-1], *self.shape)
+        count, size = len(bounds) - 1, bounds[1]
+        if count > 16 and bounds == list(range(0, count * size + 1, size)):
+            return list(rows.reshape(count, size, *self.shape))  # quicker than slicing
         return [rows[start:stop] for start, stop in pairwise(bounds)]
 
     def __str__(self) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,10 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._errors import DataError
+from rowfeed._kernels.memory import SLACK
+from rowfeed._kernels.tables import NULL_LENGTH, SPAN_BYTES, Array
 from rowfeed._parquet import types
+from rowfeed._parquet.direct import Decoder
+from rowfeed._runtime.buffers import reserve
 from rowfeed._sources.catalog import SourceColumn
 from rowfeed._sources.table import ColumnReader, FileTable
 from rowfeed._windows import arrow_values
+from rowfeed._windows.fields import LIST, Block, Field
 
 # How much of the first row group is read, at open, to see its lists' lengths.
 _SAMPLE_VALUES = 1 << 17
@@ -59,8 +65,10 @@ def has_one_length(table: FileTable, column: SourceColumn) -> bool:
     values, rows = table.index.chunks(column.path)["values"][filled], table.index.rows[filled]
     if not len(rows) or np.any(values != rows * (values[0] // rows[0])):
         return False
-    sample = _sample(table, column)
-    return not sample.null_count and bool(np.all(sample.value_lengths().to_numpy() == values[0] // rows[0]))
+    lengths = _direct_lengths(table, column)
+    if lengths is None:
+        lengths = _sample(table, column).value_lengths().fill_null(NULL_LENGTH).to_numpy()
+    return bool(np.all(lengths == values[0] // rows[0]))
 
 
 def dense_shape(table: FileTable, column: SourceColumn, asked: tuple[int, ...] | None) -> tuple[int, ...]:
@@ -81,6 +89,8 @@ def dense_shape(table: FileTable, column: SourceColumn, asked: tuple[int, ...] |
 def _first_shape(table: FileTable, column: SourceColumn, form: Structure) -> tuple[int, ...]:
     if not table.rows:
         return (0,) * form.depth
+    if form.depth == 1 and (lengths := _direct_lengths(table, column)) is not None and lengths[0] != NULL_LENGTH:
+        return (int(lengths[0]),)
     for skipped in range(min(int(np.count_nonzero(table.index.rows)), 64)):
         lists = _sample(table, column, skipped).drop_null()[:1]
         if len(lists):
@@ -92,16 +102,35 @@ def _first_shape(table: FileTable, column: SourceColumn, form: Structure) -> tup
     raise ValueError(f"Column {column.name!r} starts with null lists only, so their length is unknown. Give shape=.")
 
 
-def _sample(table: FileTable, column: SourceColumn, skipped: int = 0) -> pa.Array:
+def _sampled_rows(table: FileTable, column: SourceColumn, skipped: int) -> tuple[int, int]:
+    """A row group that has rows, and how many of them to look at."""
     index = table.index
     group = int(np.flatnonzero(index.rows)[skipped])
     rows, values = int(index.rows[group]), int(index.chunks_in(group, column.path)["values"].sum())
-    reader = ColumnReader(table)
+    return group, min(rows, rows * _SAMPLE_VALUES // max(values, 1) + 1)
+
+
+def _direct_lengths(table: FileTable, column: SourceColumn) -> Array | None:
+    """The sampled lists' lengths, if the direct decoder gives them. PyArrow would decompress a giant page whole."""
+    dtype = types.stored_dtype(column.type.value_type) if types.is_list(column.type) else None
+    if dtype is None:
+        return None
+    direct, (group, rows) = Block(0, [Field(column, LIST, dtype)], table).direct, _sampled_rows(table, column, 0)
+    if not direct.possible[group, 0]:
+        return None
+    jobs, file = direct.jobs(np.array([group]), np.array([0]), np.array([rows]), {})[0], table.index.file_of(group)
+    jobs["heap"], jobs["heap_size"] = rows * SPAN_BYTES, 4 * _SAMPLE_VALUES * dtype.itemsize
+    target = reserve(int(jobs["heap"][0] + jobs["heap_size"][0]) + SLACK)
+    with closing(file.store.open(file)) as handle:
+        problems = Decoder(reserve).run(jobs, target, {int(table.index.file[group]): handle}, {})
+    return None if problems else target[: rows * SPAN_BYTES].view(np.int64)[1::3]
+
+
+def _sample(table: FileTable, column: SourceColumn, skipped: int = 0) -> pa.Array:
+    (group, rows), reader = _sampled_rows(table, column, skipped), ColumnReader(table)
     try:
-        return pa.concat_arrays(
-            list(reader.read(group, column, 0, min(rows, rows * _SAMPLE_VALUES // max(values, 1) + 1)))
-        )
+        return pa.concat_arrays(list(reader.read(group, column, 0, rows)))
     except DataError as error:
-        raise index.error(group, column.name, str(error)) from error.__cause__
+        raise table.index.error(group, column.name, str(error)) from error.__cause__
     finally:
         reader.keep_only(())

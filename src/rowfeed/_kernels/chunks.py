@@ -11,6 +11,7 @@ import numpy as np
 
 from rowfeed._kernels.bands import MOVE_BYTES
 from rowfeed._kernels.compiler import helper, kernel
+from rowfeed._kernels.giant_pages import copy_part, is_giant
 from rowfeed._kernels.hybrid import find_rows, is_constant, look_up
 from rowfeed._kernels.memory import address, call, load, move, set_bytes, store
 from rowfeed._kernels.pages import (
@@ -44,6 +45,7 @@ JOB = record(
     "rows",
     "decompress",  # 0 for none
     "decompress_prefix",
+    "has_blocks",  # its plain pages are snappy, and hold the values as the window does
     "delta",  # C functions for these two encodings, or 0
     "split",
     # The column.
@@ -64,6 +66,9 @@ JOB = record(
     "page_at",
     "page_row",
     "page_value",
+    # In a giant page, where a block starts in the file and in the page. It is also a result.
+    "block_at",
+    "block_out",
     # Byte offsets in the target. Scalars go to `out`. For lists and text, `out` takes spans.
     "out",
     "presence",  # a byte for each slot; -1 for none
@@ -125,7 +130,10 @@ def decode_chunks(
                 raise Damaged("its pages hold more values than its footer says")
             first, stop, next_row = max(-row, 0), min(count, rows - row), row + count
             if is_list:
-                first, stop, next_row = _find_lists(job, work, raw, page, target, row, rows)
+                # Of a page that may be of no use, only the front is read.
+                start, end, _, _, _, _ = _read_levels(job, work, raw, page, 0 <= row < rows and not is_giant(job, work))
+                coded = page if work["compressed"] * (work["kind"] == DATA_V1) else raw
+                first, stop, next_row = find_rows(coded, start, end, count, row, rows, target, job["out"])
             if first < stop:
                 if entries < 0 and work["encoding"] in (RLE_DICTIONARY, PLAIN_DICTIONARY):
                     entries = _read_dictionary(job, work, raw, page, table, found, target)
@@ -147,24 +155,33 @@ def decode_chunks(
 
 
 @helper
-def _find_lists(
-    job: Record, work: Record, raw: Array, page: Array, target: Array, row: int, rows: int
-) -> tuple[int, int, int]:
-    """`find_rows` for this page. Of a page that may be of no use, only the front is read."""
-    limit = work["size"] if 0 <= row < rows else min(work["size"], max(4096, work["repetition_size"]))
+def _read_levels(
+    job: Record, work: Record, raw: Array, page: Array, whole: bool
+) -> tuple[int, int, int, int, int, int]:
+    """Read the page, or only as much of its front as holds its levels.
+
+    Returns the ranges of the repetition levels, the definition levels and the values. A v2 page's levels
+    are in `raw`. All else is in `page` if that is compressed.
+    """
+    limit = work["size"] if whole else min(work["size"], 4096 + work["repetition_size"] + work["definition_size"])
     while True:
         body, at, end = read_body(job, work, raw, page, limit)
-        data, start, stop = raw, body, body + work["repetition_size"]
-        if work["kind"] == DATA_V2:
-            break
         data = page if work["compressed"] else raw
-        start, stop = sized_range(data, at, end)
-        if stop <= end:
-            break
+        repetitions, definitions = body, body + work["repetition_size"]
+        repetitions_end, definitions_end = definitions, definitions + work["definition_size"]
+        if work["kind"] == DATA_V1 and job["max_level"] > 0:
+            if job["element_level"] > 0:
+                repetitions, at = sized_range(data, at, end)
+                repetitions_end = at
+            definitions, at = sized_range(data, at, end)
+            definitions_end = at
+        if at <= end:
+            return repetitions, repetitions_end, definitions, definitions_end, at, end
         if limit == work["size"]:
             raise Damaged("a page's levels are larger than the page")
-        limit = min(work["size"], limit * 6)
-    return find_rows(data, start, stop, work["count"], row, rows, target, job["out"])
+        # By how far the levels reach beyond what there is, if they compress as their beginning does.
+        shortfall = max(at, repetitions_end) * 9 // max(8 * end, 1) if end > 4 else 4
+        limit = min(work["size"], limit * min(max(shortfall + 1, 2), 32))
 
 
 @helper
@@ -206,18 +223,10 @@ def _decode_page(
 ) -> bool:
     """Write the page's slots `first` to `stop`. Returns True if it has no nulls or empty lists;
     otherwise those slots' definition levels are left in `levels`."""
-    body, at, end = read_body(job, work, raw, page, work["size"])
-    data, count, full = page if work["compressed"] else raw, stop - first, job["max_level"]
-    coded, coded_at = raw, body + work["repetition_size"]
-    coded_end = coded_at + work["definition_size"]
-    if work["kind"] == DATA_V1 and full > 0:
-        if job["element_level"] > 0:
-            _, at = sized_range(data, at, end)
-        coded = data
-        coded_at, coded_end = sized_range(data, at, end)
-        at = coded_end
-        if at > end:
-            raise Damaged("a page's levels are larger than the page")
+    giant, count, full = is_giant(job, work), stop - first, job["max_level"]
+    _, _, coded_at, coded_end, at, end = _read_levels(job, work, raw, page, not giant)
+    data = page if work["compressed"] else raw
+    coded = data if work["kind"] == DATA_V1 else raw
 
     out = job["out"] + slot * job["width"]
     if job["element_level"] > 0:
@@ -245,7 +254,10 @@ def _decode_page(
             done += size
         if nulls > present and not job["nulls_allowed"]:
             raise UnexpectedNull
-    if present > 0:
+    low, high = at + skip * job["width"], at + (skip + present) * job["width"]
+    if present > 0 and not (giant and copy_part(job, work, raw, page, low, high, target, out)):
+        if giant:
+            _, _, end = read_body(job, work, raw, page, work["size"])
         decode_values(job, work, data, at, end, skip, present, table, entries, target, out)
     if present < count:
         spread(job, levels, count, present, target, out)

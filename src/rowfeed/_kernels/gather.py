@@ -125,7 +125,8 @@ def _list_rows(
                 if step["dense"] and length != room and length != NULL_LENGTH:
                     return row
                 source = window + load(span, SPAN_START, np.int64) + skipped * step["source_width"]
-                prefetch(source)
+                for line in range(0, min(count * step["source_width"], 4 * LINE), LINE):
+                    prefetch(source + line)
                 prefetch(values)
                 prefetch(values + count * width)
                 store(moves, row * MOVE_BYTES + TARGET, np.int64, values)
@@ -186,6 +187,8 @@ def gather(steps: Array, segments: Array, buffers: Array, scratch: int, flag: in
                     store(scratch, COUNT, np.int64, count)
                     row = call(step["cast"], scratch, rows, order, ahead)
                 elif LIST <= kind <= ROW_MASK:
+                    for coming in range(rows, rows + ahead):
+                        prefetch(source + load(order, coming * 4, np.int32) * SPAN_BYTES + SPAN_LENGTH)
                     starts = buffer["starts"] + first * 8
                     row = _list_rows(step, target, row_bytes, starts, window, source, order, rows, scratch, not staged)
                     if row >= 0:

@@ -8,7 +8,7 @@ from rowfeed._kernels.compiler import helper
 from rowfeed._kernels.memory import address, byte_width, load, move, store
 from rowfeed._kernels.tables import SPAN_BYTES, Array, Damaged
 from rowfeed._kernels.thrift import varint
-from rowfeed._kernels.unpacking import MAX_VECTOR_BITS, look_up_eight
+from rowfeed._kernels.unpacking import MAX_VECTOR_BITS, look_up_eight, trailing_zeros
 from rowfeed._kernels.vectors import LANES
 
 PACKED = -1
@@ -123,24 +123,29 @@ def find_rows(
     """Walk a page's `count` repetition levels, in which 0 begins a row, without expanding them.
 
     `row` numbers the first row to begin here; rows 0 to `rows - 1` are wanted. Each wanted row's
-    first value number is written to its span. Returns the wanted values' range and the next row.
+    first value number is written to its span. Returns the wanted values' range and the next row,
+    or any row beyond `rows`.
     """
     first, stop, seen = (0 if row > 0 else count), count, 0
-    while seen < count:
+    while seen < count and row <= rows:
         length, repeated, start, at = next_run(data, at, end, 1)
         length = min(length, count - seen)
         if repeated > 1:
             raise Damaged("a repetition level is out of range")
         place = length if repeated == 1 else 0
         while place < length:
-            if repeated == 0 or not (load(data, start + (place >> 3), np.uint8) >> (place & 7)) & 1:
-                if row == 0:
-                    first = seen + place
-                if row == rows:
-                    stop = seen + place
-                if 0 <= row < rows:
-                    store(target, spans + row * SPAN_BYTES, np.int64, seen + place)
-                row += 1
-            place += 1
+            if repeated == PACKED:
+                # A load holds at least 56 levels.
+                ones = min(trailing_zeros(~(load(data, start + (place >> 3), np.int64) >> (place & 7))), 56)
+                place += ones
+                if ones == 56 or place >= length:
+                    continue
+            if row == 0:
+                first = seen + place
+            if row == rows:
+                stop = seen + place
+            if 0 <= row < rows:
+                store(target, spans + row * SPAN_BYTES, np.int64, seen + place)
+            row, place = row + 1, place + 1
         seen += length
     return first, stop, row

@@ -25,6 +25,8 @@ HEADER_GUESS = 256
 MAX_HEADER = 16 << 20
 MAX_PAGE = 1 << 30
 HEADER_FIELDS = 9
+# Of snappy. Other codecs stop when their room is full.
+_MOST_EXPANSION = 22
 
 WORK = record(
     "job",  # the one being decoded, where a call that raised goes on
@@ -140,11 +142,13 @@ def read_body(job: Record, work: Record, raw: Array, page: Array, limit: int) ->
         return start, start + levels, start + limit
     if limit <= levels and not whole:
         return start, 0, 0
+    if not whole:
+        size = min(size, limit * _MOST_EXPANSION)
     require(work, PAGE, page, size)
     work["page_file"] = -1
     source = address(raw, start + levels, limit - levels + SLACK)
     function = job["decompress"] if whole else job["decompress_prefix"]
-    produced = call(function, address(page, 0, size + SLACK), size, source, limit - levels)
+    produced = call(function, address(page, 0, size + SLACK), size, source, (limit - levels) * (1 if whole else -1))
     if whole:
         if produced != size:
             raise Damaged("a page does not decompress to the size in its header")

@@ -13,6 +13,9 @@ from rowfeed._kernels.tables import Array
 from rowfeed._kernels.thrift import varint
 from rowfeed._kernels.unpacking import TAG_BLOCK, TAG_LANES, element_sizes, tag_block
 
+# Compressors work on blocks of this size, which do not refer to each other. The format does not promise that.
+BLOCK = 1 << 16
+
 
 def _describe(tag: int) -> tuple[int, int, int, int]:
     """An element's length, the mask and high bits of its distance, and the least distance at which
@@ -51,15 +54,20 @@ def _short_elements(target: Array, out: int, size: int, source: Array, at: int, 
 
 
 def decompress(target_address: int, size: int, source_address: int, end: int) -> int:
-    """Returns the bytes produced, or -1. Input that is cut short gives the output's beginning."""
+    """Returns the bytes produced, or -1.
+
+    A negative `end` says that the input is cut short, and `size` is then only the room for its output.
+    A negative `size` asks for one block of that many bytes, with no header, and returns the bytes consumed.
+    """
+    is_block, is_front, size, end, at, out = size < 0, end < 0, abs(size), abs(end), 0, 0
     target, source = view(target_address, size + SLACK), view(source_address, end + SLACK)
-    declared, at = varint(source, 0, end)
-    if declared != size:
-        return -1
-    out = 0
-    while at < end:
+    if not is_block:
+        declared, at = varint(source, 0, end)
+        if declared != size and not is_front:
+            return -1
+    while at < end and not (is_block and out == size):
         at, out = _short_elements(target, out, size, source, at, end)
-        if at >= end:
+        if at >= end or (is_block and out == size):
             break
         word = load(source, at, np.int64)
         tag, kind = word & 0xFF, word & 3
@@ -71,8 +79,10 @@ def decompress(target_address: int, size: int, source_address: int, end: int) ->
                 length = ((word >> 8) & ((1 << 8 * extra) - 1)) + 1
                 at += extra
             length = min(length, end - at)
-            if not 0 <= length <= size - out:
-                return out if length < 0 else -1
+            if length < 0:
+                break
+            if length > size - out:
+                return -1
             move(target, out, source, at, length)
             at += length
         else:
@@ -80,7 +90,7 @@ def decompress(target_address: int, size: int, source_address: int, end: int) ->
             distance = ((word >> 8) & ((1 << 8 * extra) - 1)) | _HIGH[tag]
             at += 1 + extra
             if at > end:
-                return out
+                break
             if not 0 < distance <= out or length > size - out:
                 return -1
             if distance >= 16:
@@ -97,4 +107,6 @@ def decompress(target_address: int, size: int, source_address: int, end: int) ->
                     done += min(distance, 8)
                     distance *= 2 if distance < 8 else 1
         out += length
+    if is_block:
+        return at if out == size else -1
     return out

@@ -60,6 +60,39 @@ def look_up_eight(
 
 
 @instruction
+def spread_eight(typing: Any, target: Any, source_end: Any, levels: Any, full: Any, filler: Any, kind: Any) -> Any:
+    """Write eight slots: where the level is `full`, the values that end at `source_end`, and elsewhere `filler`.
+
+    Returns where those values start. Eight values are read from there.
+    """
+    element = ir.IntType(kind.instance_type.bitwidth)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        to, end, levels_at, wanted, blank, _ = args
+        small = ir.VectorType(BYTE, LANES)
+        loaded = builder.load(typed(builder, levels_at, small), align=1)
+        present = builder.icmp_unsigned("==", loaded, _vector_of(builder, [builder.trunc(wanted, BYTE)] * LANES))
+        ones = builder.bitcast(builder.zext(present, small), INT64)
+        # Each byte of the product is the sum of the bytes up to it.
+        sums = builder.mul(ones, INT64(0x0101_0101_0101_0101))
+        start = builder.sub(end, builder.mul(builder.lshr(sums, INT64(56)), INT64(element.width // 8)))
+        values = builder.load(typed(builder, start, ir.VectorType(element, LANES)), align=1)
+        picks = builder.zext(builder.bitcast(builder.sub(sums, ones), small), values.type)
+        picked = [builder.extract_element(values, builder.extract_element(picks, INT32(at))) for at in range(LANES)]
+        blanks = _vector_of(builder, [builder.trunc(blank, element)] * LANES)
+        result = builder.select(present, _vector_of(builder, picked), blanks)
+        builder.store(result, typed(builder, to, values.type), align=1)
+        return start
+
+    return types.int64(*[types.int64] * 5, kind), emit
+
+
+@instruction
+def trailing_zeros(typing: Any, word: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, signature, args: builder.cttz(args[0], ir.IntType(1)(0))
+
+
+@instruction
 def tag_block(typing: Any) -> Any:
     """The address of TAG_BLOCK bytes on the caller's stack."""
 

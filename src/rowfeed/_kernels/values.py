@@ -17,7 +17,8 @@ from rowfeed._kernels.pages import (
     sized_range,
 )
 from rowfeed._kernels.tables import Array, Damaged, NeedsRoom, Unsupported
-from rowfeed._kernels.vectors import stream
+from rowfeed._kernels.unpacking import spread_eight
+from rowfeed._kernels.vectors import LANES, stream
 
 # What a chunk's values are. A text value is the int64 offset of its size, which its bytes follow.
 NUMBER, BOOL, TEXT = range(3)
@@ -128,7 +129,15 @@ def decode_values(
 def spread(job: Record, levels: Array, count: int, present: int, target: Array, out: int) -> None:
     """Move `present` packed values to the places whose level says so, and fill the rest."""
     width, full, filler = job["width"], job["max_level"], job["null_bits"]
-    source = out + present * width
+    start = address(target, out, count * width)
+    end = start + present * width
+    while count >= LANES and width >= 4:
+        count -= LANES
+        if width == 4:
+            end = spread_eight(start + count * 4, end, address(levels, count, LANES), full, filler, np.int32)
+        else:
+            end = spread_eight(start + count * 8, end, address(levels, count, LANES), full, filler, np.int64)
+    source = out + end - start
     for index in range(count - 1, -1, -1):
         here = load(levels, index, np.uint8) == full
         source -= width * here

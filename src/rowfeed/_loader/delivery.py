@@ -5,7 +5,7 @@ from typing import Any
 
 from rowfeed._columns.keys import Key
 from rowfeed._loader.devices import open_device
-from rowfeed._loader.outputs import converter, framework
+from rowfeed._loader.outputs import converter, framework, late_converter
 from rowfeed._loader.transforms import WRAPPED_IN_WORKERS, Transform
 from rowfeed._order import hashing
 from rowfeed._runtime.tally import Tally
@@ -28,6 +28,8 @@ class Delivery:
         self._output, self.convert = output, converter("numpy" if unwrapped else output, keys)
         self.allocate, self.hand_over = self._device.allocate, self._device.hand_over
         self.has_more_to_do = self.transforms or self._moves
+        if not self.has_more_to_do and (late := late_converter(output, keys)):
+            self.convert, self.hand_over = lambda values: list(zip(*values, strict=True)), late
         self.processes = transform.processes
         # Beyond the loader's `threads`, since these only wait. Each process has one run and the next.
         self.waiting_threads = 2 * self.processes + 2 if self.processes else 0

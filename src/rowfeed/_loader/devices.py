@@ -21,8 +21,8 @@ class Device:
     """Leaves batches where they are."""
 
     allocate: Callable[[int], Bytes] = staticmethod(reserve)
-    # Called on the consumer's thread as a step is handed over, if set.
-    hand_over: Callable[[Any], None] | None = None
+    # If set, it is called on the consumer's thread with each step, and its result is handed over.
+    hand_over: Callable[[Any], Any] | None = None
 
     def move(self, step: Any) -> Any:
         """On a worker."""
@@ -139,7 +139,7 @@ class CudaDevice(TorchDevice):
             block: Bytes = self._torch.empty(size, dtype=self._torch.uint8, device="cpu", pin_memory=True).numpy()
         return block
 
-    def _claim(self, step: Any) -> None:
+    def _claim(self, step: Any) -> Any:
         # Without this, torch would give a dropped batch's memory to the next copy while the step's kernels read it.
         stream = self._cuda.current_stream(self._device)
 
@@ -148,7 +148,7 @@ class CudaDevice(TorchDevice):
                 leaf.record_stream(stream)
             return leaf
 
-        map_leaves(step, record)
+        return map_leaves(step, record)
 
 
 class JaxDevice(Device):

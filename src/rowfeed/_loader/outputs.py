@@ -46,6 +46,20 @@ def converter(output: str, keys: Mapping[str, Key]) -> Converter:
     return convert
 
 
+def late_converter(output: str, keys: Mapping[str, Key]) -> Callable[[Sequence[Any]], Any] | None:
+    """From one batch's arrays to that batch, where this is so little work that the consumer's thread does it best.
+
+    It takes the GIL on any thread, and there it finds the caches warm and nobody to contend with.
+    """
+    if output not in ("torch", "numpy") or any(isinstance(key, ArrowKey) for key in keys.values()):
+        return None
+    names = list(keys)
+    if output == "numpy":
+        return lambda arrays: dict(zip(names, arrays))  # noqa: B905
+    from_numpy = framework(output, f"output={output!r}").from_numpy
+    return lambda arrays: dict(zip(names, map(from_numpy, arrays)))  # noqa: B905
+
+
 def _python_list(array: pa.Array) -> list[Any]:
     is_text = array.type in (pa.large_string(), pa.large_binary())
     result: list[Any] = array.to_numpy(zero_copy_only=False).tolist() if is_text else array.to_pylist()

@@ -100,7 +100,7 @@ class Passes:
         self._reader = reader = object()
         self._ended_epoch_may_be_set = self._next_pass_is_empty = False
         self._statistics.start()
-        # The next epoch is read ahead only for those who have shown that they will want it.
+        # The next epoch is read ahead for those who have shown that they will want it, or who leave time for it.
         read_past_epoch = not one_epoch or self._has_ended_an_epoch
         try:
             while self._reader is reader:
@@ -124,15 +124,15 @@ class Passes:
     def _hand_over(
         self, stream: Stream, count: int, reader: object, is_last: bool, read_past_epoch: bool
     ) -> Iterator[Any]:
-        statistics, claim, stop = self._statistics, stream.hand_over, stream.step + count
+        statistics, finish, stop = self._statistics, stream.hand_over, stream.step + count
         turns = stream.pool.turns
         for run in stream.runs(count, read_past_epoch):
             ready = run.steps
             for rows in run.taken.real_rows[: len(ready)]:
                 if 1 in turns.flags:
                     turns.give()
-                if claim:
-                    claim(ready[0])
+                if finish:
+                    ready[0] = finish(ready[0])
                 self._steps += 1
                 statistics.rows += rows
                 statistics.batches += 1

@@ -31,6 +31,7 @@ _RUN_STEPS = 256
 _RUN_SECONDS = 0.004
 # Or, in processes, this long. That includes their wait behind other runs.
 _PROCESS_RUN_SECONDS = 0.15
+_TRAINER_SECONDS = 1.0
 
 
 @dataclass
@@ -73,6 +74,7 @@ class Stream:
         self._run_seconds = _PROCESS_RUN_SECONDS if delivery.processes else _RUN_SECONDS
         # Runs start as single steps, until one shows how large and slow they are.
         self._step_bytes, self._step_seconds = 0.0, self._run_seconds
+        self._started, self._waited = time.perf_counter(), 0.0
         self._closed = False
 
     def runs(self, steps: int, read_past_epoch: bool) -> Iterator[Run]:
@@ -88,7 +90,7 @@ class Stream:
                 continue
             run, made = self._pending[0]
             if not made.done():
-                self._tally.time("waiting for batches", self.pool.wait, made)
+                self._wait("batches", made)
             made.result()
             self._on_held(self._held())
             self._pending.popleft()
@@ -130,7 +132,8 @@ class Stream:
     def _schedule(self, stop: int, read_past_epoch: bool) -> None:
         for feed in self._feeds:
             feed.advance()
-        if read_past_epoch and not self._following and all(feed.drained for feed in self._feeds):
+        is_drained = not self._following and all(feed.drained for feed in self._feeds)
+        if is_drained and (read_past_epoch or self._has_time_to_spare()):
             self._following = self._add_next_epoch()
             for feed in self._feeds:
                 feed.advance()
@@ -150,11 +153,21 @@ class Stream:
             self.step += len(taken.real_rows)
             self._pending.append((run, self.pool.submit(partial(self._make, run))))
 
+    def _has_time_to_spare(self) -> bool:
+        """Whether a consumer has long been slower than the workers, as a trainer is."""
+        elapsed = time.perf_counter() - self._started
+        return bool(self.pool.size) and elapsed > _TRAINER_SECONDS and self._waited < elapsed / 4
+
+    def _wait(self, what: str, future: Future[None]) -> None:
+        start = time.perf_counter()
+        self._tally.time(f"waiting for {what}", self.pool.wait, future)
+        self._waited += time.perf_counter() - start
+
     def _wait_for_rows(self) -> None:
         if feed := self._supply.lacking(self.plan, self.step):
             feed.advance(starving=not feed.filled)
             if feed.filled:
-                self._tally.time("waiting for windows", self.pool.wait, feed.filled)
+                self._wait("windows", feed.filled)
 
     def _held(self) -> int:
         batches = sum(run.size for run, _ in self._pending) + self._buffers.idle_bytes

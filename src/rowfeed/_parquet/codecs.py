@@ -73,7 +73,7 @@ def crc32() -> int:
 def decompressors(codec: int) -> tuple[int, int]:
     """Functions of (target, its size, source, its size) that return the bytes produced.
 
-    The first takes a whole page. The second takes the front of one, and gives what it can.
+    The first takes a whole page. The second takes the front of one, whose size is negated, and gives what it can.
     """
     if codec == SNAPPY:
         _alive.append(compiled := routine(snappy.decompress))
@@ -100,7 +100,7 @@ def _into(decompress: Callable[[Any, Any], int]) -> int:
 
 def _streamed(new_decompressor: Callable[[], Any]) -> int:
     def front(target: int, size: int, source: int, end: int) -> int:
-        produced = new_decompressor().decompress(bytes_at(source, end), max(size, 1))[:size]
+        produced = new_decompressor().decompress(bytes_at(source, -end), max(size, 1))[:size]
         bytes_at(target, len(produced))[:] = produced
         return len(produced)
 

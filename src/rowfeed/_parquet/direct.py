@@ -31,8 +31,9 @@ _ENCODING_NAMES = {
 }
 UNEXPECTED_NULL = "it holds a null, although the footer says that it has none. Give the column fill= or mask=."
 
-# By a chunk's file and start: a page, with the rows begun and the values before it.
-Bookmarks = dict[tuple[int, int], tuple[int, int, int]]
+# By a chunk's file and start: a page, the rows begun and the values before it, and the place of a block in it.
+Bookmarks = dict[tuple[int, int], tuple[int, ...]]
+_MARK = ("page_at", "page_row", "page_value", "block_at", "block_out")
 _open_handles: dict[int, Handle] = {}
 _handle_keys = itertools.count()
 
@@ -98,13 +99,15 @@ class DirectColumns:
         for codec in set(chunks["codec"].ravel().tolist()):
             chosen = chunks["codec"] == codec
             jobs["decompress"][chosen], jobs["decompress_prefix"][chosen] = codecs.decompressors(codec)
+        jobs["has_blocks"] &= chunks["codec"] == codecs.SNAPPY
         if self._has_rare_encodings:
             self._add_rare_decoders(jobs, chunks["encodings"] & self._known)
         if bookmarks and starts.any():
             chunk_keys = zip(jobs["file"].ravel().tolist(), chunks["start"].ravel().tolist(), strict=True)
-            marks = np.array([bookmarks.get(key) or (key[1], 0, 0) for key in chunk_keys]).reshape(*jobs.shape, 3)
+            found = [bookmarks.get(key) or (key[1], 0, 0, 0, 0) for key in chunk_keys]
+            marks = np.array(found).reshape(*jobs.shape, len(_MARK))
             usable = marks[..., 1] <= starts[:, None]
-            for place, name in enumerate(("page_at", "page_row", "page_value")):
+            for place, name in enumerate(_MARK):
                 jobs[name][usable] = marks[..., place][usable]
         return jobs
 
@@ -142,7 +145,7 @@ def connect(jobs: Array, handles: Mapping[int, Handle]) -> None:
 def note_bookmarks(jobs: Array, bookmarks: Bookmarks) -> None:
     """Of the finished jobs that stopped inside their chunks."""
     partway = jobs[jobs["stop_row"] < jobs["rows"]]
-    for file, start, *mark in partway[["file", "start", "next_at", "next_row", "next_value"]].tolist():
+    for file, start, *mark in partway[["file", "start", "next_at", "next_row", "next_value", *_MARK[3:]]].tolist():
         bookmarks[file, start] = tuple(mark)
 
 
@@ -174,6 +177,7 @@ def _describe(job: Array, schema: FileSchema, request: Request) -> None:
     if request.id_table:
         stored = "text" if request.stored is None else request.stored.str[1:]
         job["find_ids"], job["id_table"] = hashes.id_finder(stored, int(job["width"])).address, request.id_table
+    job["has_blocks"] = job["kind"] == values.NUMBER and not request.id_table
     job["max_level"], job["element_level"] = leaf.max_level, leaf.element_level
     job["null_bits"], job["nulls_allowed"], job["presence"] = request.null_bits, request.nulls_allowed, -1
 

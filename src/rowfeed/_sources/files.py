@@ -14,6 +14,7 @@ from rowfeed._storage.listing import Listing
 
 Result = TypeVar("Result")
 
+_SMALL_FILE = 32 << 20
 _PARQUET = (".parquet", ".parq", ".pq")
 _OTHER_TABLES = (".csv", ".tsv", ".csv.gz", ".orc", ".avro", ".arrow", ".feather")
 _NEVER_PARQUET = (
@@ -72,8 +73,8 @@ def _probe(reader: FooterReader, file: StoredFile) -> Footer | NotParquet:
 
 
 def _read_all(read: Callable[[StoredFile], Result], files: Sequence[StoredFile]) -> list[Result]:
-    # Local footers are mostly Python's work, which threads only slow down.
-    if all(file.store.is_local for file in files):
+    # The footers of small local files are mostly Python's work, which threads only slow down.
+    if all(file.store.is_local for file in files) and sum(file.size for file in files) <= _SMALL_FILE * len(files):
         return [read(file) for file in files]
     return in_parallel(read, files)
 

@@ -119,7 +119,7 @@ class Forecast:
         """A chunk's dictionary, and its pages from where reading stopped to the end of the stretch."""
         group, end = stretch.group, start + size
         data, rows = min(max(data, start), end), int(self._index.rows[group])
-        known_at, known_row, _ = self._bookmarks.get((int(self._index.file[group]), start), (data, 0, 0))
+        known_at, known_row, *_ = self._bookmarks.get((int(self._index.file[group]), start), (data, 0, 0))
         if known_row > stretch.start:
             known_at, known_row = data, 0
         page = self._page_sizes.get((int(self._index.schema[group]), leaf), _USUAL_PAGE)
