@@ -31,7 +31,7 @@ lint:
 	$(BIN)/mypy
 
 pytest:
-	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(BIN)/python -m pytest --quiet --numprocesses=3 --dist=loadfile
 
 bounds:
 	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest --quiet tests/decoder
