@@ -1,6 +1,7 @@
 """What the benchmarks share: timing, peak memory, new processes, and lines of a report."""
 
 import json
+import multiprocessing
 import statistics
 import subprocess
 import sys
@@ -19,6 +20,19 @@ def seconds(work: Callable[[], Any]) -> float:
 def paired(first: Callable[[], Any], second: Callable[[], Any], rounds: int = 5) -> float:
     """The median of how many times as long the first takes, when the two are run in turn."""
     return statistics.median(seconds(first) / seconds(second) for _ in range(rounds))
+
+
+def second_core_gain(work: Callable[[], Any], rounds: int = 3) -> float:
+    """How much more two forked processes do than one, with nothing to share. No pool can scale better."""
+
+    def at_once(count: int) -> None:
+        processes = [multiprocessing.get_context("fork").Process(target=work) for _ in range(count)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+
+    return 2 * paired(lambda: at_once(1), lambda: at_once(2), rounds)
 
 
 def resident(field: str = "VmRSS") -> int:

@@ -1,8 +1,6 @@
 """A pure-Python transform in one process, in two, and in two workers of torch's DataLoader."""
 
-import argparse
 import statistics
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -11,6 +9,7 @@ from typing import Any
 import pyarrow.parquet as pq
 import torch
 import workloads
+from measuring import report, second_core_gain
 
 import rowfeed as rf
 
@@ -50,13 +49,13 @@ def epoch(loader: Iterable[dict[str, Any]], steps: int) -> tuple[float, dict[int
     return time.perf_counter() - start, sums
 
 
-def main() -> bool:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a smoke run, whose figures mean nothing")
-    quick = parser.parse_args().quick
+def main() -> None:
     torch.set_num_threads(1)
     path, groups = workloads.folder("clicks") / "part-0.parquet", 4
-    steps = 10 if quick else groups * GROUP_ROWS // BATCH_SIZE
+    steps = groups * GROUP_ROWS // BATCH_SIZE
+    with rf.Loader(path, BATCH_SIZE, columns=COLUMNS) as plain:
+        top, batch = plain.state_dict(), next(iter(plain))
+    ceiling = second_core_gain(lambda: [cross_features(batch) for _ in range(steps)])
 
     def ours(processes: int) -> rf.Loader:
         return rf.Loader(path, BATCH_SIZE, columns=COLUMNS, transform=cross_features, processes=processes)
@@ -64,26 +63,21 @@ def main() -> bool:
     theirs = torch.utils.data.DataLoader(RowGroups(path, groups), None, num_workers=2, persistent_workers=True)
     with ours(1) as one, ours(2) as two:
         # All three keep their workers across epochs, so the start is timed apart.
-        starts = [epoch(loader, 2)[0] for loader in (theirs, one, two)]
-        top, rounds = rf.Loader(path, BATCH_SIZE, columns=COLUMNS).state_dict(), []
-        for _ in range(1 if quick else 3):
+        starts, rounds = [epoch(loader, 2)[0] for loader in (theirs, one, two)], []
+        for _ in range(7):
             one.load_state_dict(top)
             two.load_state_dict(top)
             seconds, sums = zip(*(epoch(loader, steps) for loader in (one, two, theirs)), strict=True)
-            assert sums[0] == sums[1], "two processes give other results than one"
-            shared = sums[0].keys() & sums[2].keys()
-            assert len(shared) == steps // (1 + quick), "the DataLoader gives other batches"
-            assert all(sums[0][row] == sums[2][row] for row in shared), "the DataLoader gives other results"
+            assert sums[0] == sums[1] == sums[2], "the results differ"
             rounds.append(seconds)
 
-    scaling = statistics.median(one / two for one, two, _ in rounds)
+    report("Two processes over one", statistics.median(one / two for one, two, _ in rounds), "times", least=1.7)
+    report("  The transform alone, in two forked processes over one", ceiling, "times")
     lead = statistics.median(theirs / two for _, two, theirs in rounds)
-    rate = steps * BATCH_SIZE / statistics.median(two for _, two, _ in rounds)
-    print(f"two processes: {rate:,.0f} rows/s, {scaling:.2f} times one (target 1.7)")
-    print(f"two processes: {lead:.2f} times a DataLoader with two workers (target 1.0)")
-    print(f"first batches, with the start of the workers: {starts[2]:.2f} s; DataLoader {starts[0]:.2f} s (no target)")
-    return quick or (scaling >= 1.7 and lead >= 1)
+    report("Two processes over a DataLoader with two workers", lead, "times", least=1)
+    report("First batches, with the start of the workers", starts[2], "s")
+    report("  The DataLoader's", starts[0], "s")
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    main()

@@ -1,20 +1,21 @@
 """rowfeed.ray.from_torch beside Ray's own, on a local Ray with two CPUs and items that cost CPU time."""
 
-import argparse
 import io
+import statistics
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
+from measuring import report, second_core_gain
 from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "helpers"))
 
 from ray_support import local_ray
 
-TARGET = 1.6
+ITEMS = 4000
 
 
 class Photos(torch.utils.data.Dataset):
@@ -44,28 +45,23 @@ def read(from_torch, dataset):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a smoke run, whose figures mean nothing")
-    items, rounds = (64, 1) if parser.parse_args().quick else (4000, 2)
+    photos = Photos(ITEMS)
+    ceiling = second_core_gain(lambda: [photos[index] for index in range(ITEMS // 2)])
     with local_ray(cpus=2):
         import ray.data
 
         import rowfeed.ray
 
-        readers = {"ray.data.from_torch": ray.data.from_torch, "rowfeed.ray.from_torch": rowfeed.ray.from_torch}
+        readers, ratios = (rowfeed.ray.from_torch, ray.data.from_torch), []
         # Both workers import torch and rowfeed before the clock starts.
-        for from_torch in reversed(readers.values()):
-            read(from_torch, Photos(items // 8))
-        best, images = dict.fromkeys(readers, float("inf")), {}
-        for _ in range(rounds):
-            for name, from_torch in readers.items():
-                seconds, images[name] = read(from_torch, Photos(items))
-                best[name] = min(best[name], seconds)
-            np.testing.assert_array_equal(*images.values(), strict=True)
-    for name, seconds in best.items():
-        print(f"{name:24}{items / seconds:8,.0f} items/s")
-    theirs, ours = best.values()
-    print(f"{'ratio':24}{theirs / ours:8.2f} (target: at least {TARGET})")
+        for from_torch in readers:
+            read(from_torch, Photos(ITEMS // 8))
+        for _ in range(5):
+            (ours, theirs), images = zip(*(read(from_torch, photos) for from_torch in readers), strict=True)
+            np.testing.assert_array_equal(*images, strict=True)
+            ratios.append(theirs / ours)
+    report("rowfeed.ray.from_torch over Ray's own", statistics.median(ratios), "times", least=1.6)
+    report("  The items alone, in two forked processes over one", ceiling, "times")
 
 
 if __name__ == "__main__":

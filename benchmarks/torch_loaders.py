@@ -1,18 +1,16 @@
 """FileDataLoader, parquet_to_tensor and BatchDataLoader, each beside what users write without them."""
 
-import argparse
 import multiprocessing
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow.parquet as pq
 import torch
 import workloads
+from measuring import report, resident
 
 from rowfeed.torch import BatchDataLoader, FileDataLoader, TensorBatchDataset, parquet_to_tensor
 
@@ -78,14 +76,10 @@ def tensors_by_hand(paths: list[Path]) -> tuple[torch.Tensor, torch.Tensor]:
 
 def peak_over_result(paths: list[Path]) -> float:
     """The growth of this process's peak memory, on Linux."""
-
-    def memory(field: str) -> int:
-        return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
-
     Path("/proc/self/clear_refs").write_text("5")
-    before = memory("VmRSS")
+    before = resident()
     tensors = parquet_to_tensor(paths, "label")
-    return (memory("VmHWM") - before) / sum(tensor.nbytes for tensor in tensors)
+    return (resident("VmHWM") - before) / sum(tensor.nbytes for tensor in tensors)
 
 
 def batch_loader_ratio(tensors: tuple[torch.Tensor, ...], batch_size: int, rounds: int) -> float:
@@ -98,38 +92,24 @@ def batch_loader_ratio(tensors: tuple[torch.Tensor, ...], batch_size: int, round
     return race(lambda: sum(len(y) for _, y in ours), lambda: sum(len(y) for _, y in theirs), int.__eq__, rounds)
 
 
-def main() -> bool:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a smoke run, whose figures mean nothing")
-    quick = parser.parse_args().quick
-    paths, rounds = sorted(workloads.folder("clicks").glob("*.parquet")), 1 if quick else 3
-    if quick:
-        small = workloads.Workload(workloads.click_log, 10_000, 5000, 4096)
-        paths = sorted(workloads.written("clicks-small", small, pq.write_table).glob("*.parquet"))
-    met = []
-
-    def report(what: str, ratio: float, target: float, at_most: bool = False) -> None:
-        met.append(ratio < target if at_most else ratio >= target)
-        print(f"{what}: {ratio:.2f} (target {'under ' * at_most}{target})", flush=True)
-
+def main() -> None:
+    paths = sorted(workloads.folder("clicks").glob("*.parquet"))
     tensors = tuple(tensor[:200_000].clone() for tensor in parquet_to_tensor(paths, "label", num_files=1))
-    if sys.platform == "linux":
-        report("parquet_to_tensor, peak memory over its result", peak_over_result(paths), 1.2, at_most=True)
-    for batch_size, files, its_rounds in ((64, 2, 1), (4096, 8, rounds)):
-        ratio = file_loader_ratio(paths[:files], batch_size, its_rounds)
-        report(f"FileDataLoader over a queue of slices, batches of {batch_size}", ratio, 5)
+    report("parquet_to_tensor, peak memory over its result", peak_over_result(paths), "times", most=1.2)
+    for batch_size, files, rounds in ((64, 2, 1), (4096, 8, 3)):
+        ratio = file_loader_ratio(paths[:files], batch_size, rounds)
+        report(f"FileDataLoader over a queue of slices, batches of {batch_size}", ratio, "times", least=5)
     ratio = race(
         lambda: parquet_to_tensor(paths, "label"),
         lambda: tensors_by_hand(paths),
         lambda ours, theirs: all(map(torch.equal, ours, theirs)),
-        rounds,
+        rounds=3,
     )
-    report("parquet_to_tensor over pandas with torch.cat", ratio, 4)
+    report("parquet_to_tensor over pandas with torch.cat", ratio, "times", least=4)
     for batch_size in (64, 4096):
-        ratio = batch_loader_ratio(tensors, batch_size, rounds)
-        report(f"BatchDataLoader over a shuffled DataLoader, batches of {batch_size}", ratio, 20)
-    return quick or all(met)
+        ratio = batch_loader_ratio(tensors, batch_size, rounds=3)
+        report(f"BatchDataLoader over a shuffled DataLoader, batches of {batch_size}", ratio, "times", least=20)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    main()
