@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import torch
 
 Batch = dict[str, torch.Tensor]
@@ -17,7 +18,7 @@ def picker(frame: pl.DataFrame) -> Picker:
     """Turn a frame into row-major arrays once, so that a batch is one `take` for each key."""
     arrays = {"id": frame["id"].to_numpy()}
     if "input_ids" in frame:
-        return _padding_picker(frame["input_ids"], arrays["id"])
+        return padding_picker(frame["input_ids"].rechunk().to_arrow(), arrays["id"])
     if "emb" in frame:
         flat = frame["emb"].rechunk().to_arrow().flatten().to_numpy()
         arrays |= {"emb": flat.reshape(len(frame), -1), "label": frame["label"].to_numpy()}
@@ -38,8 +39,7 @@ def picker(frame: pl.DataFrame) -> Picker:
     return pick
 
 
-def _padding_picker(column: pl.Series, ids: np.ndarray) -> Picker:
-    lists = column.rechunk().to_arrow()
+def padding_picker(lists: pa.Array, ids: np.ndarray) -> Picker:
     tokens, edges = lists.values.to_numpy(), lists.offsets.to_numpy()
     sizes = np.diff(edges).astype(np.int16)
 

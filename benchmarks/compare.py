@@ -24,7 +24,7 @@ from chart import draw
 from peers import LIMITS, LOADERS, Epoch
 
 # A loader that would need longer for an epoch gets the first row group of each file instead.
-PATIENCE_SECONDS = 15
+PATIENCE_SECONDS = 45
 OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "DO_NOT_TRACK": "1",

@@ -4,6 +4,7 @@ An entry takes the files and does what is needed once, such as starting Ray or w
 a function of (batch size, shuffle) that opens the files and runs one epoch, and only that is timed.
 """
 
+import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import workloads
-from by_hand import Batch, batches_of, picker, polars_loop
+from by_hand import Batch, batches_of, padding_picker, picker, polars_loop
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import rowfeed as rf
@@ -28,7 +29,26 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def tensors(table: pa.Table | pa.RecordBatch) -> Batch:
-    return next(batches_of(picker(pl.from_arrow(table)), len(table), len(table), shuffle=False))
+    """One batch, with no detour through Polars, whose cost for each call would count against the loader."""
+    columns = {name: whole(column) for name, column in zip(table.column_names, table.columns, strict=True)}
+    arrays = {"id": columns["id"].to_numpy().copy()}
+    if "input_ids" in columns:
+        arrays = padding_picker(columns["input_ids"], arrays["id"])(slice(None))
+    elif "emb" in columns:
+        arrays["emb"] = columns["emb"].flatten().to_numpy().reshape(len(table), -1)
+        arrays["label"] = columns["label"].to_numpy()
+    else:
+        for key, letter, dtype in (("dense", "d", np.float32), ("cat", "c", np.int64)):
+            members = [column.to_numpy() for name, column in columns.items() if name.startswith(letter)]
+            arrays[key] = np.array(members).T.astype(dtype, order="C")
+        arrays["label"] = columns["label"].to_numpy().astype(np.float32)
+    return {key: torch.from_numpy(values) for key, values in arrays.items()}
+
+
+def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 class PerWorker(IterableDataset):
@@ -70,19 +90,16 @@ def pyarrow_dataloader(name: str, files: list[Path]) -> Epoch:
 
 
 def hugging_face(name: str, files: list[Path]) -> Epoch:
-    """Streaming, in the Arrow format, with a shard for each worker and a buffer of 10,000 rows."""
+    """Streaming Arrow batches, which is its fastest way, with a shard for each worker and a buffer of 10,000 rows."""
     import datasets
+
+    def batches(stream: Any, batch_size: int, shuffle: bool, worker: int) -> Iterator[Batch]:
+        shard = stream.shard(CORES, worker).with_format("arrow")
+        return map(tensors, (shard.shuffle(seed=0, buffer_size=10_000) if shuffle else shard).iter(batch_size))
 
     def epoch(batch_size: int, shuffle: bool) -> DataLoader:
         stream = datasets.load_dataset("parquet", data_files=list(map(str, files)), split="train", streaming=True)
-        stream = stream.with_format("arrow")
-        stream = stream.shuffle(seed=0, buffer_size=10_000) if shuffle else stream
-        # The stream finds its worker's shards by itself.
-        batched = stream.batch(batch_size)
-        return DataLoader(batched, batch_size=None, num_workers=min(CORES, batched.num_shards), collate_fn=unnest)
-
-    def unnest(row: pa.Table) -> Batch:
-        return tensors(pa.table({key: row[key].chunk(0).flatten() for key in row.column_names}))
+        return in_workers(partial(batches, stream, batch_size, shuffle), CORES)
 
     return epoch
 
@@ -113,15 +130,19 @@ def lit_data(name: str, files: list[Path]) -> Epoch:
         Path(folder, file.name).symlink_to(file)
     litdata.index_parquet_dataset(folder, cache_dir=folder)
 
-    def collate(rows: list[dict[str, Any]]) -> Batch:
-        return tensors(pa.Table.from_pylist(rows, schema))
+    # It refuses forked workers. A fork server starts them almost as quickly.
+    multiprocessing.set_forkserver_preload(["peers", "litdata"])
+    options = {"multiprocessing_context": "forkserver", "collate_fn": partial(collate, pq.read_schema(files[0]))}
 
     def epoch(batch_size: int, shuffle: bool) -> DataLoader:
         dataset = litdata.StreamingDataset(folder, item_loader=ParquetLoader(low_memory=not shuffle), shuffle=shuffle)
-        return litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=CORES, collate_fn=collate)
+        return litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=CORES, **options)
 
-    schema = pq.read_schema(files[0])
     return epoch
+
+
+def collate(schema: pa.Schema, rows: list[dict[str, Any]]) -> Batch:
+    return tensors(pa.Table.from_pylist(rows, schema))
 
 
 def daft_frame(name: str, files: list[Path]) -> Epoch:
