@@ -90,16 +90,13 @@ def pyarrow_dataloader(name: str, files: list[Path]) -> Epoch:
 
 
 def hugging_face(name: str, files: list[Path]) -> Epoch:
-    """Streaming Arrow batches, which is its fastest way, with a shard for each worker and a buffer of 10,000 rows."""
+    """Streaming Arrow batches with a buffer of 10,000 rows. In a DataLoader's workers it is no faster."""
     import datasets
 
-    def batches(stream: Any, batch_size: int, shuffle: bool, worker: int) -> Iterator[Batch]:
-        shard = stream.shard(CORES, worker).with_format("arrow")
-        return map(tensors, (shard.shuffle(seed=0, buffer_size=10_000) if shuffle else shard).iter(batch_size))
-
-    def epoch(batch_size: int, shuffle: bool) -> DataLoader:
+    def epoch(batch_size: int, shuffle: bool) -> Iterator[Batch]:
         stream = datasets.load_dataset("parquet", data_files=list(map(str, files)), split="train", streaming=True)
-        return in_workers(partial(batches, stream, batch_size, shuffle), CORES)
+        stream = stream.with_format("arrow")
+        return map(tensors, (stream.shuffle(seed=0, buffer_size=10_000) if shuffle else stream).iter(batch_size))
 
     return epoch
 
