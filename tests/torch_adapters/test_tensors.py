@@ -99,6 +99,18 @@ def test_rounding_is_reported_unless_asked_for(tmp_path, values):
     assert parquet_to_tensor(path, None, dtype=torch.float64)[0][1, 2].item() == float(values[1])
 
 
+@pytest.mark.parametrize("statistics", [True, False])
+@pytest.mark.parametrize("odd", [2**24 + 1, -(2**24) - 1, np.uint32(2**32 - 1)])
+def test_rounding_is_reported_from_the_last_of_large_row_groups(tmp_path, odd, statistics):
+    values = np.ones(60_000, type(odd))
+    write(tmp_path / "a.parquet", {"x": values / np.float32(2), "n": values}, row_group_size=30_000)
+    assert parquet_to_tensor(tmp_path, None)[0].sum() == 90_000
+    floats, values[-1] = values / np.float32(2), odd
+    write(tmp_path / "b.parquet", {"x": floats, "n": values}, row_group_size=30_000, write_statistics=statistics)
+    with pytest.warns(rf.RowfeedWarning, match=f"{odd} in 'n'"):
+        parquet_to_tensor(tmp_path, None)
+
+
 def test_rounded_targets_are_reported(tmp_path):
     with pytest.warns(rf.RowfeedWarning, match="16777217 in 'y'"):
         parquet_to_tensor(write(tmp_path / "a.parquet", {"a": [1], "y": [2**24 + 1]}), "y")

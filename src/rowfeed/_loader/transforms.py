@@ -43,6 +43,7 @@ class Transform:
             yield from (self._keyed(batch, key) for batch, key in pairs)
             return
         futures = [tasks.submit("transform", batch, key, output) for batch, key in pairs]
+        tasks.doze(futures[-1])
         for step, future in enumerate(futures, first_step):
             yield tasks.result(future, f"the transform of batch {step} of epoch {epoch}")
 

@@ -12,6 +12,7 @@ from rowfeed._runtime.processes import ProcessPool, WorkerDied
 STUCK_SECONDS = 20.0
 # Starting workers anew is likely quicker than waiting out an unwanted task that has run this long.
 _WORTH_WAITING_SECONDS = 5.0
+_DOZE_SECONDS = 0.3
 _ABANDONED = "The loader was closed while it was being read."
 
 
@@ -63,6 +64,10 @@ class Tasks:
             raise CancelledError(_ABANDONED)
         self._wanted.add(future := self._pool.submit(*args))
         return future
+
+    def doze(self, future: Future[Any]) -> None:
+        """Wait a short while for the last of several tasks. Waking for each of them would take the workers' cores."""
+        wait([future, self._abandoned], _DOZE_SECONDS, FIRST_COMPLETED)
 
     def result(self, future: Future[Any], subject: str) -> Any:
         """Wait for a task. `subject` is what messages call it."""

@@ -1,6 +1,5 @@
 """Reads a whole dataset into a matrix of features and a vector of targets."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,8 +13,6 @@ from rowfeed._columns.parquet_rows import ParquetRows
 from rowfeed._columns.resolve import Wishes
 from rowfeed._columns.rows import Rows
 from rowfeed._columns.specs import Column, Spec, Stack
-from rowfeed._errors import RowfeedWarning, warn
-from rowfeed._loader.loader import Loader
 from rowfeed._loader.whole import read_whole
 from rowfeed._parquet import types
 from rowfeed._parquet.types import Dtype
@@ -24,11 +21,9 @@ from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._storage.listing import Paths
 from rowfeed.torch import _cudf
 from rowfeed.torch._batches import TensorBatchDataset
+from rowfeed.torch._rounding import large_columns, may_have_large_integers, report_rounding
 
-# float32 holds every integer below this, and only some from here on.
-_EXACT_INTEGERS = 1 << 24
 _LEAST_MEMORY = 12 << 20
-_CHECKED_ROWS = 2048
 
 
 def parquet_to_tensor(
@@ -73,6 +68,7 @@ def parquet_to_tensor(
     features = {name: _number_type(dataset, name) for name in names}
     all_whole = all(kind.kind != "f" for kind in features.values())
     chosen = dtype if dtype is not None else "int64" if all_whole else "float32"
+    may_round = dtype is None and not all_whole
     specs: dict[str, Spec] = {"features": Stack(list(map(Column, names)), dtype=chosen, fill=fill)}
     if target_name is not None:
         specs["targets"] = Column(target_name, dtype="float32", fill=fill)
@@ -83,14 +79,14 @@ def parquet_to_tensor(
     tensors = [_allocate((len(dataset), *key.shape), key.dtype, device) for key in keys.values()]
     if use_cuDF:
         _cudf.fill_tensors(dataset, [*features, *target], [*tensors[0].unbind(1), *tensors[1:]], fill)
-        large = [np.any([_large(part.cpu().numpy()) for part in each.split(1 << 18)], axis=0) for each in tensors]
+        large = [np.any([large_columns(part.cpu().numpy()) for part in t.split(1 << 18)], axis=0) for t in tensors]
     else:
-        large = _fill(rows, tensors)
+        large = _fill(rows, tensors, check_features=may_round and may_have_large_integers(dataset, features))
 
-    if dtype is None and not all_whole:
-        _report_rounding(dataset, features, large[0], "To keep it, give dtype=torch.float64.")
+    if may_round:
+        report_rounding(dataset, features, large[0], "To keep it, give dtype=torch.float64.")
     if target and large[1].any():
-        _report_rounding(dataset, target, large[1], "For targets of another type, use rowfeed.Loader.")
+        report_rounding(dataset, target, large[1], "For targets of another type, use rowfeed.Loader.")
     return tensors[0], tensors[1] if target else None
 
 
@@ -128,8 +124,8 @@ def _allocate(shape: tuple[int, ...], dtype: Dtype, device: Any) -> Any:
     return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
 
 
-def _fill(rows: Rows, tensors: Sequence[Any]) -> list[Any]:
-    """Returns `_large` of each tensor."""
+def _fill(rows: Rows, tensors: Sequence[Any], check_features: bool) -> list[Any]:
+    """Returns `large_columns` of each tensor."""
     large = [np.zeros(tensor.shape[1:], bool) for tensor in tensors]
     on_gpu = tensors[0].is_cuda
 
@@ -137,56 +133,9 @@ def _fill(rows: Rows, tensors: Sequence[Any]) -> list[Any]:
         for tensor, array, its_large in zip(tensors, arrays, large, strict=True):
             if on_gpu:
                 tensor[start : start + len(array)].copy_(torch.from_numpy(array))
-            its_large[_large(array)] = True
+            if check_features or tensor is not tensors[0]:
+                its_large[large_columns(array)] = True
 
     memory = max(sum(tensor.nbytes for tensor in tensors) // 9, _LEAST_MEMORY)
     read_whole(rows, memory, visit, into=[] if on_gpu else [tensor.numpy() for tensor in tensors])
     return large
-
-
-def _large(array: Any) -> Any:
-    """For each column, whether it has a value so large that float32 may have rounded an integer."""
-    large = np.zeros(array.shape[1:], bool)
-    if array.dtype == np.float32 and array.size:
-        # Pieces that stay in the cache, and the slow look at columns only where it is needed.
-        for piece in np.array_split(array, min(len(array), 1 + (array.nbytes >> 20))):
-            if (
-                np.fmax.reduce(piece, axis=None) >= _EXACT_INTEGERS
-                or np.fmin.reduce(piece, axis=None) <= -_EXACT_INTEGERS
-            ):
-                large |= (np.abs(piece) >= _EXACT_INTEGERS).any(axis=0)
-    return large
-
-
-def _report_rounding(dataset: ParquetDataset, columns: Mapping[str, Dtype], large: Any, advice: str) -> None:
-    # Where lists widen the matrix, any column may be the large one.
-    suspects = large.reshape(-1) if large.size == len(columns) else [large.any()] * len(columns)
-    integers = [name for name, suspect in zip(columns, suspects, strict=True) if suspect and columns[name].kind != "f"]
-    doubles = [name for name, kind in columns.items() if kind == np.float64]
-    if rounded := _first_rounded(dataset, integers) | _first_rounded(dataset, doubles):
-        name, value = next(iter(rounded.items()))
-        others = "".join(f", {other!r}" for other in list(rounded)[1:8]) + ", ..." * (len(rounded) > 8)
-        with np.errstate(over="ignore"):
-            example = f"{value} in {name!r} became {np.float32(value).item()}"
-        warn(f"float32 loses precision in column(s) {name!r}{others}: for example, {example}. {advice}")
-
-
-def _first_rounded(dataset: ParquetDataset, names: Sequence[str]) -> dict[str, Any]:
-    """Read these columns again, up to a batch that float32 changes. Returns a changed value of each there."""
-    if not names:
-        return {}
-    specs = {name: Column(name, fill=0) for name in names}
-    loader = Loader(
-        dataset, _CHECKED_ROWS, columns=specs, output="numpy", memory=_LEAST_MEMORY, world_size=1, threads=0
-    )
-    with warnings.catch_warnings(), loader, np.errstate(all="ignore"):
-        # The Loader's advice is about arguments that the caller did not choose.
-        warnings.simplefilter("ignore", RowfeedWarning)
-        for batch in loader:
-            changed = {
-                name: values[(values.astype(np.float32).astype(values.dtype) != values) & ~np.isnan(values)]
-                for name, values in batch.items()
-            }
-            if examples := {name: values[0].item() for name, values in changed.items() if len(values)}:
-                return examples
-    return {}
