@@ -78,7 +78,8 @@ def from_torch(
         ray.init()
     if read_options.get("override_num_blocks") is None:
         # Ray would make 200 tasks of data whose size it does not know, and each unpickles the dataset.
-        tasks = max(8, 4 * int(ray.cluster_resources().get("CPU", 1)))
+        # With too few, the last one would run alone for long.
+        tasks = max(32, 8 * int(ray.cluster_resources().get("CPU", 1)))
         read_options["override_num_blocks"] = min(tasks, source._length or 1)
     if local_read:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
