@@ -106,20 +106,23 @@ def gil() -> None:
         report(f"Share of the CPU time that holds the GIL, on {name}", 100 * samples / rate / cpu_seconds, "%", most=5)
 
 
-def train(batches: Iterable[object]) -> None:
-    """About 2 ms of pure Python for each step."""
-    for _ in batches:
-        sum(number for number in range(60_000))
+def train(batches: Iterable[object]) -> tuple[float, float]:
+    """About 2 ms of pure Python for each step. Returns the whole time, and that in the steps."""
+    start = time.perf_counter()
+    in_steps = sum(seconds(lambda: sum(number for number in range(60_000))) for _ in batches)
+    return time.perf_counter() - start, in_steps
 
 
 def busy() -> None:
-    slowdowns = []
+    slowdowns, pauses = [], []
     for _ in range(5):
         with open_loader("clicks", threads=1, memory="512MiB") as loader:
             next(batches := iter(loader))
-            steps = range(len(loader) - 1)
-            slowdowns.append(seconds(lambda batches=batches: train(batches)) / seconds(lambda s=steps: train(s)) - 1)
+            whole, in_steps = train(batches)
+        slowdowns.append(whole / train(range(len(loader) - 1))[0] - 1)
+        pauses.append(whole / in_steps - 1)
     report("A trainer that runs only Python is slowed by", 100 * statistics.median(slowdowns), "%", most=5)
+    report("  Its time between steps, over that in them", 100 * statistics.median(pauses), "%")
 
 
 def stalls() -> None:

@@ -73,6 +73,16 @@ def test_folders_globs_lists_and_odd_names(s3, tmp_path):
             rows(missing)
 
 
+def test_opening_takes_no_request_for_each_page_of_a_list_column(s3, tmp_path):
+    lists = list(np.random.default_rng(0).random((1000, 100), np.float32))
+    path = write(tmp_path / "a.parquet", {"emb": lists}, use_dictionary=False, data_page_size=4000)
+    dataset = rf.ParquetDataset(s3.upload(path, "a.parquet"), storage_options=s3.options)
+    s3.proxy.requests.clear()
+    opened = loader(dataset, 10)
+    assert len(s3.proxy.requests) <= 2
+    assert next(iter(opened))["emb"].shape == (10, 100)
+
+
 def test_only_the_chosen_columns_are_fetched_and_neighbours_together(s3, tmp_path):
     rng = np.random.default_rng(0)
     columns = {f"x{n}": rng.random(40_000) for n in range(10)} | {"id": np.arange(40_000)}

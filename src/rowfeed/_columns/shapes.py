@@ -121,7 +121,8 @@ def _direct_lengths(table: FileTable, column: SourceColumn) -> Array | None:
     jobs, file = direct.jobs(np.array([group]), np.array([0]), np.array([rows]), {})[0], table.index.file_of(group)
     jobs["heap"], jobs["heap_size"] = rows * SPAN_BYTES, 4 * _SAMPLE_VALUES * dtype.itemsize
     target = reserve(int(jobs["heap"][0] + jobs["heap_size"][0]) + SLACK)
-    with closing(file.store.open(file)) as handle:
+    chunks = table.index.chunks_in(group, column.path)[["start", "size"]].tolist()
+    with closing(file.store.open(file, [(start, start + size) for start, size in chunks])) as handle:
         problems = Decoder(reserve).run(jobs, target, {int(table.index.file[group]): handle}, {})
     return None if problems else target[: rows * SPAN_BYTES].view(np.int64)[1::3]
 
