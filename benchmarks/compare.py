@@ -17,14 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 import torch
 import workloads
 from chart import draw
 from peers import LIMITS, LOADERS, Epoch
 
-# A loader that would need longer for an epoch gets the first row group of each file instead.
-PATIENCE_SECONDS = 45
 OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "DO_NOT_TRACK": "1",
@@ -53,17 +50,6 @@ class MemoryWatch:
         return sum(int(line[1]) << 10 for line in lines if line[0] in ("AnonPages:", "Shmem:"))
 
 
-def files_of(name: str) -> tuple[list[Path], list[Path]]:
-    """The workload's files, and copies that hold only their first row groups."""
-    files, folder = sorted(workloads.folder(name).glob("*.parquet")), workloads.ROOT / f"{name}-first-groups"
-    folder.mkdir(exist_ok=True)
-    for file in files:
-        if not (folder / file.name).exists():
-            pq.write_table(pq.ParquetFile(file).read_row_group(0), folder / "partial")
-            (folder / "partial").replace(folder / file.name)
-    return files, [folder / file.name for file in files]
-
-
 def run_epoch(epoch: Epoch, batch_size: int, shuffle: bool, seconds: float = np.inf) -> tuple[np.ndarray, float, float]:
     """The ids, the time to the first batch, and the whole time. Stops `seconds` after the first batch."""
     ids, start, first = [], time.perf_counter(), 0.0
@@ -79,20 +65,19 @@ def run_epoch(epoch: Epoch, batch_size: int, shuffle: bool, seconds: float = np.
 def measure(loader: str, name: str, shuffle: bool) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    workload, prepare, (files, few) = workloads.WORKLOADS[name], (LOADERS | LIMITS)[loader], files_of(name)
+    workload, files = workloads.WORKLOADS[name], sorted(workloads.folder(name).glob("*.parquet"))
+    for file in files:
+        file.read_bytes()  # into the page cache
     memory = MemoryWatch()
-    ids, first, seconds = run_epoch(prepare(name, few), workload.batch_size, shuffle, seconds=2)
-    if (seconds - first) * workload.rows / len(ids) > PATIENCE_SECONDS:
-        files = few
-    epoch, runs = prepare(name, files), []
+    epoch, runs = (LOADERS | LIMITS)[loader](name, files), []
+    run_epoch(epoch, workload.batch_size, shuffle, seconds=2)
     while len(runs) < 5 and sum(run[2] for run in runs) < 4:
         ids, first, seconds = run_epoch(epoch, workload.batch_size, shuffle)
         runs.append((len(ids), first, seconds))
     peak = memory.peak - memory.start
-    expected = np.concatenate([pq.ParquetFile(file).read(["id"])["id"].to_numpy() for file in files])
-    assert np.array_equal(np.sort(ids), expected), f"{loader} lost or repeated rows"
+    assert np.array_equal(np.sort(ids), np.arange(workload.rows)), f"{loader} lost or repeated rows"
     rows, first, seconds = map(statistics.median, zip(*runs, strict=True))
-    return {"rows_per_second": rows / seconds, "first_batch": first, "peak_bytes": peak, "whole": files is not few}
+    return {"rows_per_second": rows / seconds, "first_batch": first, "peak_bytes": peak}
 
 
 def measure_apart(loader: str, name: str, shuffle: bool) -> dict[str, Any]:
@@ -108,12 +93,12 @@ def measure_apart(loader: str, name: str, shuffle: bool) -> dict[str, Any]:
 
 
 def rate(result: dict[str, Any]) -> str:
-    return f"{result['rows_per_second'] / 1000:,.0f}" + ("" if result["whole"] else " *")
+    return f"{result['rows_per_second'] / 1000:,.0f}"
 
 
 def compare(name: str, loaders: list[str]) -> dict[str, float]:
     """Prints a Markdown table, and returns the shuffled rates."""
-    files_of(name)
+    workloads.folder(name)
     print(f"\n| `{name}` | Shuffled, k rows/s | In order, k rows/s | First batch, s | Peak memory, MB |")
     print("|---|--:|--:|--:|--:|")
     rates = {}
@@ -123,10 +108,8 @@ def compare(name: str, loaders: list[str]) -> dict[str, float]:
             print(f"| *{loader}* | | {rate(in_order)} | | |", flush=True)
             continue
         shuffled = measure_apart(loader, name, shuffle=True)
-        rates[loader], rest = (
-            shuffled["rows_per_second"],
-            f"{shuffled['first_batch']:.2f} | {shuffled['peak_bytes'] / 1e6:,.0f}",
-        )
+        rates[loader] = shuffled["rows_per_second"]
+        rest = f"{shuffled['first_batch']:.2f} | {shuffled['peak_bytes'] / 1e6:,.0f}"
         print(f"| {loader} | {rate(shuffled)} | {rate(in_order)} | {rest} |", flush=True)
     return rates
 
@@ -145,7 +128,6 @@ def main() -> None:
     rates = {
         name: compare(name, options.loader or [*LOADERS, *LIMITS]) for name in options.workload or workloads.WORKLOADS
     }
-    print("\n* On the first row group of each file, since a whole epoch would take too long.")
     if options.chart:
         draw(rates, options.chart)
 
