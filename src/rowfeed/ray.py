@@ -46,6 +46,7 @@ class TorchDatasource(Datasource):  # type: ignore[misc]
         super().__init__()
         self._dataset, self._columns = dataset, _checked_columns(columns)
         self._length = len(dataset) if _is_map_style(dataset) else None
+        self._tapers = False
 
     def estimate_inmemory_data_size(self) -> None:
         """Unknown: loading an item here could be slow, or need files that only the workers have."""
@@ -58,7 +59,7 @@ class TorchDatasource(Datasource):  # type: ignore[misc]
             return [_task(partial(_read_iterable, dataset, per_task_row_limit, self._columns), None)]
         return [
             _task(partial(_read_items, dataset, rows, self._columns), len(rows))
-            for rows in _split(self._length, parallelism, per_task_row_limit)
+            for rows in _split(self._length, parallelism, per_task_row_limit, self._tapers)
         ]
 
 
@@ -78,8 +79,9 @@ def from_torch(
         ray.init()
     if read_options.get("override_num_blocks") is None:
         # Ray would make 200 tasks of data whose size it does not know, and each unpickles the dataset.
-        # With too few, the last one would run alone for long.
-        tasks = max(32, 8 * int(ray.cluster_resources().get("CPU", 1)))
+        # Each also idles a core for a moment, so there are few, and they shrink so that all cores end together.
+        tasks = max(6, 3 * int(ray.cluster_resources().get("CPU", 1)))
+        source._tapers = (source._length or 0) >= 4 * tasks**2
         read_options["override_num_blocks"] = min(tasks, source._length or 1)
     if local_read:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -116,11 +118,12 @@ def _unchanged(block: Any) -> Any:
     return block
 
 
-def _split(rows: int, parallelism: int, limit: int | None) -> list[range]:
-    """The rows of each task. They are a loader's lanes, and a limit leaves only the first rows of all."""
+def _split(rows: int, parallelism: int, limit: int | None, tapers: bool = False) -> list[range]:
+    """The rows of each task. Unless they taper, they are a loader's lanes. A limit leaves the first rows of all."""
     cut = Cut(min(max(parallelism, 1), rows), 1, "short")
     last = rows if limit is None else min(rows, limit)
-    edges = [min(cut.lane_start(rows, lane), last) for lane in range(cut.lanes)]
+    starts = [cut.lane_start(rows, lane) for lane in range(cut.lanes)]
+    edges = [min(rows - (rows - start) ** 2 // rows if tapers else start, last) for start in starts]
     return [range(start, stop) for start, stop in itertools.pairwise([*edges, last]) if start < stop]
 
 

@@ -17,7 +17,7 @@ import rowfeed as rf
 ray = pytest.importorskip("ray")
 torch = pytest.importorskip("torch")
 
-from rowfeed.ray import TorchDatasource, from_torch, read_parquet  # noqa: E402
+from rowfeed.ray import TorchDatasource, _split, from_torch, read_parquet  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(*RAY_WARNINGS)
 
@@ -204,3 +204,14 @@ class TestOnRay:
             one_of_two.load_state_dict(state)
             left.append((one_of_two.epoch, len(list(one_of_two))))
         assert left == [(0, 6), (1, 16), (1, 6), (2, 16)]
+
+
+@pytest.mark.parametrize("rows", [144, 149, 1000])
+@pytest.mark.parametrize("limit", [None, 20])
+def test_tapering_tasks_hold_each_row_once(rows, limit):
+    tasks = _split(rows, 6, limit, tapers=True)
+    assert [row for task in tasks for row in task] == list(range(limit or rows))
+    if not limit:
+        sizes = list(map(len, tasks))
+        assert len(sizes) == 6
+        assert sizes == sorted(set(sizes), reverse=True)
