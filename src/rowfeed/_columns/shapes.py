@@ -14,7 +14,7 @@ from rowfeed._kernels.memory import SLACK
 from rowfeed._kernels.tables import NULL_LENGTH, SPAN_BYTES, Array
 from rowfeed._parquet import types
 from rowfeed._parquet.direct import Decoder
-from rowfeed._runtime.buffers import reserve
+from rowfeed._runtime.pages import reserve
 from rowfeed._sources.catalog import SourceColumn
 from rowfeed._sources.table import ColumnReader, FileTable
 from rowfeed._windows import arrow_values

@@ -12,7 +12,7 @@ import numpy as np
 
 from rowfeed._errors import DataError
 from rowfeed._loader.outputs import framework
-from rowfeed._runtime.buffers import Bytes, reserve
+from rowfeed._runtime.pages import Bytes, reserve
 
 _PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from rowfeed._columns.rows import WindowFiller
 from rowfeed._order.windows import Part
 from rowfeed._runtime.buffers import Arena, Full
+from rowfeed._runtime.pages import spare
 from rowfeed._runtime.threads import ThreadPool
 from rowfeed._windows.window import Segment, Window
 
@@ -93,6 +94,8 @@ class Feed:
 
     def close(self) -> None:
         self._filler.close()
+        while self._arenas:
+            spare(self._arenas.pop().bytes)
 
     def _next_part(self) -> Part | None:
         seen, rest = self._epochs[0]

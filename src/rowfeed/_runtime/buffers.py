@@ -1,6 +1,5 @@
 """Memory that is used again. Faulting in fresh pages is many times slower than copying to them."""
 
-import mmap
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,25 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
-
-_HUGE_PAGE = 2 << 20
-_ALIGNMENT = 64
-
-
-def reserve(size: int) -> Bytes:
-    """Aligned bytes that cost nothing until they are written, and go back to the system when freed."""
-    if size < 1 << 18 or not hasattr(mmap, "MAP_PRIVATE"):
-        block, alignment = np.empty(size + _ALIGNMENT, np.uint8), _ALIGNMENT
-    else:
-        alignment = _HUGE_PAGE if size >= _HUGE_PAGE else _ALIGNMENT
-        mapping = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        if size >= _HUGE_PAGE:
-            with suppress(AttributeError, OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
-        block = np.frombuffer(mapping, np.uint8)
-    start = -block.ctypes.data % alignment
-    return block[start : start + size]
+from rowfeed._runtime.pages import ALIGNMENT, Bytes, reserve, reuse
 
 
 class Full(Exception):
@@ -41,7 +22,7 @@ class Arena:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         # Kernels read whole words at the end.
-        self.bytes = reserve(capacity + _ALIGNMENT)
+        self.bytes = reuse(capacity + ALIGNMENT)
         self.used = self.touched = self._elsewhere = 0
         self._lock = threading.Lock()
 
@@ -52,7 +33,7 @@ class Arena:
     def claim(self, size: int) -> int:
         """The offset of `size` bytes, on a cache line of their own."""
         with self._lock:
-            start, stop = self.used, self.used + size + -size % _ALIGNMENT
+            start, stop = self.used, self.used + size + -size % ALIGNMENT
             if stop + self._elsewhere > self.capacity:
                 raise Full
             self.used, self.touched = stop, max(self.touched, stop)

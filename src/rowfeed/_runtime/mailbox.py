@@ -16,7 +16,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from rowfeed._runtime.buffers import BufferPool, Bytes
+from rowfeed._runtime.buffers import BufferPool
+from rowfeed._runtime.pages import Bytes
 
 # What goes through a pipe to announce a message: its size in bytes, and its number of parts.
 NOTICE = struct.Struct("qq")

@@ -6,7 +6,7 @@ from rowfeed._kernels.memory import SLACK
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet.direct import Decoder
 from rowfeed._parquet.fallback import Allowance
-from rowfeed._runtime.buffers import reserve
+from rowfeed._runtime.pages import reserve
 from rowfeed._storage.prefetch import Prefetcher
 
 
