@@ -123,16 +123,19 @@ def test_stats(data):
     assert stats["decoders"] == {"id": {"direct": 20, "pyarrow": 0, "reasons": []}}
 
 
-def test_ctrl_c_and_exit_do_not_wait_for_a_stuck_transform(data):
+@pytest.mark.parametrize("library", ["math", "polars"])
+def test_ctrl_c_and_exit_do_not_wait_for_a_stuck_transform(data, library):
     script = """
-        import os, signal, sys, threading, rowfeed
+        import importlib, os, signal, sys, threading, time, rowfeed
         def stuck(batch):
+            time.sleep(0.2)  # until the consumer waits
             os.kill(os.getpid(), signal.SIGINT)
             threading.Event().wait()
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        importlib.import_module(sys.argv[2])
         list(rowfeed.Loader(sys.argv[1], 10, output="numpy", threads=1, transform=stuck))
     """
-    result = run_python(script, data)
+    result = run_python(script, data, library)
     assert result.returncode == -signal.SIGINT
     assert result.stderr.strip().endswith("KeyboardInterrupt")
 

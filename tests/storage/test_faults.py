@@ -1,6 +1,7 @@
 """A store that stalls, cuts bodies, refuses or changes."""
 
 import collections
+import importlib
 import itertools
 import os
 import signal
@@ -149,6 +150,7 @@ def test_ready_batches_come_and_break_returns_while_a_request_stalls(s3, tmp_pat
 
 @pytest.mark.parametrize("stage", ["open", "threads", "no threads"])
 def test_ctrl_c_ends_a_stalled_request(s3, tmp_path, stage):
+    importlib.import_module("polars")  # its signal handler restarts untimed waits
     url = s3.upload(write_ids(tmp_path, [10], [10]), "data")
     dataset = rf.ParquetDataset(url, storage_options=s3.options | PATIENT)
     s3.proxy.fault = lambda request: request.range and "stall"

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._runtime.threads import FOREVER
 from rowfeed._storage.files import StoredFile, read_bytes
 
 _MOST_VALUES = 20_000
@@ -40,7 +41,7 @@ def content_digest(files: Sequence[StoredFile]) -> str:
             return hashlib.sha256(read_bytes(handle, offset, min(_BLOCK_BYTES, file.size - offset))).digest()
 
     with ThreadPoolExecutor(16, thread_name_prefix="rowfeed-digest") as pool:
-        blocks = pool.map(read, _spread(int(counts.sum()), _MOST_BLOCKS))
+        blocks = pool.map(read, _spread(int(counts.sum()), _MOST_BLOCKS), timeout=FOREVER)
         return hashlib.sha256(b"".join(blocks)).hexdigest()[:32]
 
 

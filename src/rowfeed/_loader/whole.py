@@ -20,7 +20,7 @@ from rowfeed._order.windows import Part, Piece
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.cores import share_of_cores
 from rowfeed._runtime.tally import Tally
-from rowfeed._runtime.threads import ThreadPool
+from rowfeed._runtime.threads import FOREVER, ThreadPool
 from rowfeed._windows.fields import BAND_BYTES
 from rowfeed._windows.window import Segment
 from rowfeed._windows.workspaces import Workspaces
@@ -60,7 +60,8 @@ def read_whole(rows: Rows, memory: int, visit: Visit, into: Sequence[NDArray[Any
 
     with ThreadPoolExecutor(threads, "rowfeed-whole") as executor:
         try:
-            list(executor.map(read_lane, [parts[low:high] for low, high in pairwise(edges) if low < high]))
+            lanes = [parts[low:high] for low, high in pairwise(edges) if low < high]
+            list(executor.map(read_lane, lanes, timeout=FOREVER))
         finally:
             stopped.set()
 

@@ -20,6 +20,8 @@ from rowfeed._runtime.turns import Turns
 Result = TypeVar("Result")
 Task = Callable[[], "Later | None"]
 
+# The timeout for a wait that needs none. Polars makes the system restart untimed waits, so Ctrl-C would not end them.
+FOREVER = threading.TIMEOUT_MAX / 2
 # How long to wait for a task that is still running. Ours take milliseconds; a user's may be stuck.
 _PATIENCE_SECONDS = 3.0
 
@@ -73,7 +75,7 @@ class ThreadPool:
         while not self.size and not future.done():
             _, _, task, its_future = heapq.heappop(self._queue)
             _run(task, its_future, catch=Exception)
-        future.exception()
+        future.exception(FOREVER)
         self.turns.note_pause()
 
     def resume(self) -> None:
@@ -160,7 +162,7 @@ class _Stages:
         if not task.exception() and (later := task.result()):
             if not self._pool.size:
                 # With no threads, only the caller may touch the queue.
-                later.ready.exception()
+                later.ready.exception(FOREVER)
             later.ready.add_done_callback(lambda _: self._start(later.task))
             return
         with self._lock:

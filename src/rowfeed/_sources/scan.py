@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from rowfeed._errors import DataError
 from rowfeed._parquet import types
 from rowfeed._runtime.cores import share_of_cores
+from rowfeed._runtime.threads import FOREVER
 from rowfeed._sources.catalog import SourceColumn
 from rowfeed._sources.table import ColumnReader, FileTable
 from rowfeed._storage.background import in_parallel
@@ -36,9 +37,9 @@ def map_reads(table: FileTable, task: Callable[[int], Result], numbers: Sequence
         for number in numbers:
             running.append(pool.submit(task, number))
             if len(running) > 2 * threads:
-                yield running.popleft().result()
+                yield running.popleft().result(FOREVER)
         while running:
-            yield running.popleft().result()
+            yield running.popleft().result(FOREVER)
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -9,6 +9,7 @@ from contextlib import closing
 import numpy as np
 
 from rowfeed._errors import DataError, printable
+from rowfeed._runtime.threads import FOREVER
 from rowfeed._sources.token_stream import Excerpt, holding
 from rowfeed._storage.files import StoredFile, read_bytes
 from rowfeed._storage.listing import Listing, relative_names
@@ -32,7 +33,7 @@ class MegatronStream:
     def __init__(self, listings: Sequence[Listing]) -> None:
         found = [pair for listing in listings for pair in _find_pairs(listing)]
         with ThreadPoolExecutor(_OPENING_THREADS, thread_name_prefix="rowfeed-indexes") as pool:
-            self._pairs = list(pool.map(lambda files: _Pair(*files), found))
+            self._pairs = list(pool.map(lambda files: _Pair(*files), found, timeout=FOREVER))
         self.unit_tokens = np.array([pair.index.tokens for pair in self._pairs], np.int64)
         self.documents = sum(pair.index.documents for pair in self._pairs)
         self.dtype = holding(*{pair.index.dtype for pair in self._pairs})

@@ -12,6 +12,7 @@ from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._runtime.cores import share_of_cores
+from rowfeed._runtime.threads import FOREVER
 from rowfeed._sources.catalog import Catalog, SourceColumn, usable
 from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._sources.table import ColumnReader
@@ -88,7 +89,7 @@ class ListStream:
             return sum(int(_lengths(tokens).sum()) for _, (tokens,) in self._lists(group, [self._tokens]))
 
         with ThreadPoolExecutor(share_of_cores(), thread_name_prefix="rowfeed-counting") as pool:
-            counts[groups] = list(pool.map(count, groups))
+            counts[groups] = list(pool.map(count, groups, timeout=FOREVER))
         return counts
 
     def _lists(self, group: int, columns: list[SourceColumn]) -> Iterator[tuple[Array, list[pa.Array]]]:

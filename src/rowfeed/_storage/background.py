@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from rowfeed._errors import Error
+from rowfeed._runtime.threads import FOREVER
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -52,9 +53,7 @@ def pause(seconds: float) -> None:
         raise Abandoned("The read was given up, since its loader was closed.")
 
 
-def in_parallel(
-    function: Callable[[Item], Result], items: Iterable[Item], timeout: float | None = None
-) -> list[Result]:
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], timeout: float = FOREVER) -> list[Result]:
     """The results in order. The first error in that order abandons the other calls."""
     calls = [(item, Future[Result]()) for item in items]
     waiting, finished = deque(calls), Future[None]()
@@ -80,11 +79,11 @@ def in_parallel(
         finished.set_result(None)
 
 
-def in_background(function: Callable[[], Result], timeout: float | None = None) -> Result:
+def in_background(function: Callable[[], Result], timeout: float = FOREVER) -> Result:
     return in_parallel(lambda call: call(), [function], timeout)[0]
 
 
-def _wait_for(result: Future[Result], timeout: float | None) -> Result:
+def _wait_for(result: Future[Result], timeout: float) -> Result:
     wait([result, *_context.ends], timeout, FIRST_COMPLETED)
     pause(0)
     if not result.done():

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any, BinaryIO, TypeVar
 
+from rowfeed._runtime.threads import FOREVER
 from rowfeed._storage.background import Abandoned, in_background
 from rowfeed._storage.client import Cause, Entry, Failure, secrets_in, without_secrets
 from rowfeed._storage.local import NO_ROOM, unfinished_name
@@ -49,12 +50,13 @@ class _FilesystemClient(ABC):
         return Entry(path, *found) if found else None
 
     def has_files(self, folder: str) -> bool:
-        return self._attempt(lambda: self._is_folder(self._inner(folder)), None)
+        return self._attempt(lambda: self._is_folder(self._inner(folder)), FOREVER)
 
     def walk(self, folder: str) -> list[Entry]:
         """Without sizes or versions: a listing may word them otherwise than `stat` does."""
         return [
-            Entry(self._prefix + path, -1, "") for path in self._attempt(lambda: self._walk(self._inner(folder)), None)
+            Entry(self._prefix + path, -1, "")
+            for path in self._attempt(lambda: self._walk(self._inner(folder)), FOREVER)
         ]
 
     def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
@@ -86,7 +88,7 @@ class _FilesystemClient(ABC):
                 raise
 
         content.seek(0)
-        self._attempt(write_and_rename, None)
+        self._attempt(write_and_rename, FOREVER)
 
     def delete(self, path: str) -> None:
         self._attempt(lambda: self._delete(self._inner(path)), 2 * self._timeout)
@@ -94,10 +96,10 @@ class _FilesystemClient(ABC):
     def _inner(self, path: str) -> str:
         return path.removeprefix(self._prefix)
 
-    def _attempt(self, call: Callable[[], Result], timeout: float | None) -> Result:
+    def _attempt(self, call: Callable[[], Result], timeout: float) -> Result:
         try:
             with _turn if self._takes_turns else nullcontext():
-                return in_background(call, None if self._takes_turns else timeout)
+                return in_background(call, FOREVER if self._takes_turns else timeout)
         except (Failure, Abandoned):
             raise
         except Exception as error:

@@ -10,7 +10,8 @@ chunk's file is its pieces, as Arrow streams, and then the int64 offsets of thei
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
+from functools import partial
 from itertools import pairwise
 from typing import BinaryIO
 
@@ -19,6 +20,7 @@ import pyarrow as pa
 
 from rowfeed._jobs.parquet_parts import serialized
 from rowfeed._order import hashing
+from rowfeed._runtime.threads import FOREVER
 from rowfeed._storage.files import StoredFile, read_bytes
 
 # The first part of the key, apart from those that the loader uses.
@@ -54,9 +56,8 @@ def gather(
         edges: list[int] = np.frombuffer(read(chunk, start, start + 8 * (len(wanted) + 1)), "<i8").tolist()
         return edges
 
-    with ExitStack() as stack:
-        is_local = all(chunk.store.is_local for chunk in chunks)
-        each = map if is_local else stack.enter_context(ThreadPoolExecutor(16, "rowfeed-shuffle")).map
+    with ThreadPoolExecutor(16, "rowfeed-shuffle") as pool:
+        each = map if all(chunk.store.is_local for chunk in chunks) else partial(pool.map, timeout=FOREVER)
         edges = np.array(list(each(edges_in, chunks)), np.int64).reshape(len(chunks), len(wanted) + 1)
         for starts, stops in pairwise(edges.T):
             yield from _sorted(filter(None, each(read, chunks, starts, stops)), schema, step)

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from rowfeed._errors import DataError, printable, warn
 from rowfeed._jobs.fingerprints import content_digest
+from rowfeed._runtime.threads import FOREVER
 from rowfeed._sources.job_output import Record
 from rowfeed._storage.files import StoredFile, read_bytes
 from rowfeed._storage.listing import Listing
@@ -69,7 +70,7 @@ def for_each(files: Sequence[StoredFile], read: Callable[[StoredFile], Found]) -
     if all(file.store.is_local for file in files):
         return [read(file) for file in files]
     with ThreadPoolExecutor(32, thread_name_prefix="rowfeed-files") as pool:
-        return list(pool.map(read, files))
+        return list(pool.map(read, files, timeout=FOREVER))
 
 
 def head(file: StoredFile) -> bytes:
