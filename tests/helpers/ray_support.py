@@ -70,6 +70,8 @@ def _private_home():
             "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
             # A loaded machine is no reason to kill a worker.
             "RAY_memory_monitor_refresh_ms": "0",
+            # At their default low priority, workers would starve beside other tests.
+            "RAY_worker_niceness": "0",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
