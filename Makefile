@@ -23,7 +23,10 @@ test: setup
 setup: $(VENV)/.test
 
 # All of `make test` that needs no network.
-check: lint pytest bounds
+# The first two use one core each.
+check:
+	@$(MAKE) --no-print-directory --jobs=2 lint bounds
+	@$(MAKE) --no-print-directory pytest
 
 lint:
 	$(BIN)/ruff check .
