@@ -22,8 +22,7 @@ test: setup
 
 setup: $(VENV)/.test
 
-# All of `make test` that needs no network.
-# The first two use one core each.
+# All of `make test` that needs no network. lint and bounds each use one core, so they run together.
 check:
 	@$(MAKE) --no-print-directory --jobs=2 lint bounds
 	@$(MAKE) --no-print-directory pytest

@@ -190,6 +190,7 @@ class TestOnRay:
             read_parquet(folder, columns=["di"])
 
     @pytest.mark.skipif(not importlib.util.find_spec("pydantic"), reason="Ray Train is not installed")
+    @pytest.mark.timeout(300)
     def test_ray_train_example(self, tmp_path):
         # The script's ray.init() joins this cluster.
         command = [sys.executable, rank_support.EXAMPLES / "train_ray.py", "--output", tmp_path, "--epochs", "2"]

@@ -14,14 +14,13 @@ import os
 import sys
 import types
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._runtime.threads import FOREVER
+from rowfeed._storage.background import in_parallel
 from rowfeed._storage.files import StoredFile, read_bytes
 
 _MOST_VALUES = 20_000
@@ -40,9 +39,8 @@ def content_digest(files: Sequence[StoredFile]) -> str:
         with closing(file.store.open(file)) as handle:
             return hashlib.sha256(read_bytes(handle, offset, min(_BLOCK_BYTES, file.size - offset))).digest()
 
-    with ThreadPoolExecutor(16, thread_name_prefix="rowfeed-digest") as pool:
-        blocks = pool.map(read, _spread(int(counts.sum()), _MOST_BLOCKS), timeout=FOREVER)
-        return hashlib.sha256(b"".join(blocks)).hexdigest()[:32]
+    blocks = in_parallel(read, _spread(int(counts.sum()), _MOST_BLOCKS), threads=16)
+    return hashlib.sha256(b"".join(blocks)).hexdigest()[:32]
 
 
 def fingerprint(value: Any) -> str:

@@ -16,15 +16,14 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any, BinaryIO
 
 from rowfeed._errors import JobError, printable
 from rowfeed._jobs.job import Job, Receipt, Task, Work
-from rowfeed._runtime.threads import FOREVER
 from rowfeed._sources.job_output import JOB, MANIFEST, Record, encode_record, read_manifest, read_record
+from rowfeed._storage.background import in_parallel
 from rowfeed._storage.files import Store
 from rowfeed._storage.local import LocalStore, is_unfinished
 
@@ -210,8 +209,7 @@ class JobFolder:
 
         if self._receipt_store.is_local:
             return list(filter(None, map(read, self._receipt_names())))
-        with ThreadPoolExecutor(32, thread_name_prefix="rowfeed-receipts") as pool:
-            return list(filter(None, pool.map(read, self._receipt_names(), timeout=FOREVER)))
+        return list(filter(None, in_parallel(read, self._receipt_names())))
 
     def _join(self, name: str) -> str:
         return posixpath.join(self.path, name)

@@ -53,7 +53,9 @@ def pause(seconds: float) -> None:
         raise Abandoned("The read was given up, since its loader was closed.")
 
 
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], timeout: float = FOREVER) -> list[Result]:
+def in_parallel(
+    function: Callable[[Item], Result], items: Iterable[Item], timeout: float = FOREVER, threads: int = _THREADS
+) -> list[Result]:
     """The results in order. The first error in that order abandons the other calls."""
     calls = [(item, Future[Result]()) for item in items]
     waiting, finished = deque(calls), Future[None]()
@@ -72,7 +74,7 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], timeo
                     result.set_exception(error)
 
     try:
-        for _ in calls[:_THREADS]:
+        for _ in calls[:threads]:
             threading.Thread(target=work, name="rowfeed-request", daemon=True).start()
         return [_wait_for(result, timeout) for _, result in calls]
     finally:
