@@ -35,9 +35,9 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["Category", "Column", "Padded", "Ragged", "RowIndex", "Stack", "Tokens"], "_columns.specs"),
     "Loader": "_loader.loader",
-    "Mix": "_sources.mix",
-    "ParquetDataset": "_sources.dataset",
-    "TokenDataset": "_sources.tokens",
+    "Mix": "_datasets.mix",
+    "ParquetDataset": "_datasets.dataset",
+    "TokenDataset": "_datasets.tokens",
     "get_worker_assignment": "_jobs.assignment",
     "preprocess": "_jobs.preprocess.job",
     "register_dataset": "_jobs.preprocess.registry",
@@ -48,15 +48,15 @@ _ADAPTERS = ("ray", "tensorflow", "torch", "transformers")
 
 if _typing.TYPE_CHECKING:
     from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, Stack, Tokens
+    from rowfeed._datasets.dataset import ParquetDataset
+    from rowfeed._datasets.mix import Mix
+    from rowfeed._datasets.tokens import TokenDataset
     from rowfeed._jobs.assignment import get_worker_assignment
     from rowfeed._jobs.preprocess.job import preprocess
     from rowfeed._jobs.preprocess.registry import register_dataset
     from rowfeed._jobs.reshard.arguments import reshard
     from rowfeed._jobs.tokenize.job import tokenize
     from rowfeed._loader.loader import Loader
-    from rowfeed._sources.dataset import ParquetDataset
-    from rowfeed._sources.mix import Mix
-    from rowfeed._sources.tokens import TokenDataset
 else:
 
     def __getattr__(name: str) -> object:

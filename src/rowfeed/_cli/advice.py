@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._cli.source_flags import Report, counted
+from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.scan import computable, map_reads
+from rowfeed._datasets.table import ColumnReader, FileTable
 from rowfeed._errors import DataError
 from rowfeed._order.windows import GROUPS_PER_WINDOW
 from rowfeed._parquet import types
 from rowfeed._runtime.arguments import size_text
-from rowfeed._sources.catalog import SourceColumn
-from rowfeed._sources.scan import computable, map_reads
-from rowfeed._sources.table import ColumnReader, FileTable
 
 _LARGE_GROUP_BYTES = 512 << 20
 _SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS, _MANY_GROUPS = 256 << 10, 2000, 32

@@ -8,12 +8,12 @@ import numpy as np
 from rowfeed._cli import advice
 from rowfeed._cli.source_flags import Report, add_source_flags, aligned, counted, open_source, show
 from rowfeed._columns.resolve import Wishes, resolve
+from rowfeed._datasets.catalog import SourceColumn, usable
+from rowfeed._datasets.table import FileTable
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import codecs
 from rowfeed._parquet.index import Index
 from rowfeed._runtime.arguments import size_text
-from rowfeed._sources.catalog import SourceColumn, usable
-from rowfeed._sources.table import FileTable
 from rowfeed._windows.fields import Block
 
 _LONGEST_TYPE = 32

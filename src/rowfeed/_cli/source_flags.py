@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rowfeed._cli.job_flags import json_object
+from rowfeed._datasets.dataset import ParquetDataset
 from rowfeed._errors import printable
-from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._storage.listing import list_paths
 
 Report = dict[str, Any]

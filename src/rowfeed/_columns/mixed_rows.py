@@ -15,11 +15,11 @@ from rowfeed._columns.open_rows import open_rows
 from rowfeed._columns.resolve import Wishes
 from rowfeed._columns.rows import Rows
 from rowfeed._columns.specs import Stack
+from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.mix import Mix
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
 from rowfeed._runtime.buffers import BufferPool
-from rowfeed._sources.dataset import ParquetDataset
-from rowfeed._sources.mix import Mix
 from rowfeed._windows.window import Segment
 
 # One source's values by key, and the rows of the result that they go to.

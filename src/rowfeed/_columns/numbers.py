@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._columns.program import holds
+from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._parquet.types import Dtype
-from rowfeed._sources.catalog import SourceColumn
 from rowfeed._windows.fields import LIST, SCALAR, Field
 
 

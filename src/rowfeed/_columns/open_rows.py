@@ -5,8 +5,8 @@ from rowfeed._columns.parquet_rows import ParquetRows
 from rowfeed._columns.resolve import Wishes
 from rowfeed._columns.rows import Rows
 from rowfeed._columns.token_rows import TokenRows
-from rowfeed._sources.dataset import ParquetDataset
-from rowfeed._sources.tokens import TokenDataset
+from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.tokens import TokenDataset
 from rowfeed._storage.listing import Paths
 
 Source = ParquetDataset | TokenDataset | Paths

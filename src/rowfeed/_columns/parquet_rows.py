@@ -5,9 +5,9 @@ from typing import Any
 
 from rowfeed._columns.choose import Columns
 from rowfeed._columns.resolve import Wishes, resolve
+from rowfeed._datasets.dataset import ParquetDataset
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.tally import Tally
-from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._windows.fields import OBJECT, SCALAR
 from rowfeed._windows.fill import Filler
 from rowfeed._windows.window import Segment

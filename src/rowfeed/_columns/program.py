@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowfeed._columns.keys import BadText, Gathered, Key
+from rowfeed._datasets.table import FileTable
 from rowfeed._errors import DataError
 from rowfeed._kernels import gather as kernels
 from rowfeed._kernels.casts import list_cast, scalar_cast
@@ -15,7 +16,6 @@ from rowfeed._kernels.tables import SPAN_BYTES, Array, address_of
 from rowfeed._parquet.types import Dtype
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.turns import end_turn, own_flag
-from rowfeed._sources.table import FileTable
 from rowfeed._windows.fields import SCALAR, Field, lay_out
 from rowfeed._windows.window import Segment
 

@@ -18,12 +18,12 @@ from rowfeed._columns.numbers import Numbers, bits_of, checked_value, gathered_d
 from rowfeed._columns.program import Buffer, Draft, Program, Step
 from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, Spec, Stack, Tokens
 from rowfeed._columns.tokens import Tokenizing
+from rowfeed._datasets.catalog import SourceColumn, usable
+from rowfeed._datasets.table import FileTable
 from rowfeed._kernels import gather
 from rowfeed._kernels.tables import address_of
 from rowfeed._parquet import types
 from rowfeed._parquet.types import Dtype
-from rowfeed._sources.catalog import SourceColumn, usable
-from rowfeed._sources.table import FileTable
 from rowfeed._text.tokenizer import open_tokenizer
 from rowfeed._windows.fields import OBJECT, TEXT, Field
 

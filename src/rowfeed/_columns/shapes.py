@@ -9,14 +9,14 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.table import ColumnReader, FileTable
 from rowfeed._errors import DataError
 from rowfeed._kernels.memory import SLACK
 from rowfeed._kernels.tables import NULL_LENGTH, SPAN_BYTES, Array
 from rowfeed._parquet import types
 from rowfeed._parquet.direct import Decoder
 from rowfeed._runtime.pages import reserve
-from rowfeed._sources.catalog import SourceColumn
-from rowfeed._sources.table import ColumnReader, FileTable
 from rowfeed._windows import arrow_values
 from rowfeed._windows.fields import LIST, Block, Field
 

@@ -10,6 +10,7 @@ from rowfeed._columns.keys import Dense, Gathered, Key, Valid
 from rowfeed._columns.program import Draft, segment_table
 from rowfeed._columns.resolve import Wishes
 from rowfeed._columns.specs import Column, RowIndex, Spec
+from rowfeed._datasets.tokens import TokenDataset
 from rowfeed._errors import DataError
 from rowfeed._kernels import packing
 from rowfeed._kernels.tables import Array, address_of
@@ -19,7 +20,6 @@ from rowfeed._runtime.arguments import suggestion
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.turns import own_flag
-from rowfeed._sources.tokens import TokenDataset
 from rowfeed._windows.token_fill import TokenFiller, window_strides
 from rowfeed._windows.window import Segment
 from rowfeed._windows.workspaces import Workspaces

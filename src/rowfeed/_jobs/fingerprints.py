@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._storage.background import in_parallel
+from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import StoredFile, read_bytes
 
 _MOST_VALUES = 20_000
@@ -39,7 +39,7 @@ def content_digest(files: Sequence[StoredFile]) -> str:
         with closing(file.store.open(file)) as handle:
             return hashlib.sha256(read_bytes(handle, offset, min(_BLOCK_BYTES, file.size - offset))).digest()
 
-    blocks = in_parallel(read, _spread(int(counts.sum()), _MOST_BLOCKS), threads=16)
+    blocks = list(ordered_map(read, _spread(int(counts.sum()), _MOST_BLOCKS), threads=16))
     return hashlib.sha256(b"".join(blocks)).hexdigest()[:32]
 
 

@@ -20,10 +20,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any, BinaryIO
 
+from rowfeed._datasets.job_output import JOB, MANIFEST, Record, encode_record, read_manifest, read_record
 from rowfeed._errors import JobError, printable
 from rowfeed._jobs.job import Job, Receipt, Task, Work
-from rowfeed._sources.job_output import JOB, MANIFEST, Record, encode_record, read_manifest, read_record
-from rowfeed._storage.background import in_parallel
+from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import Store
 from rowfeed._storage.local import LocalStore, is_unfinished
 
@@ -209,7 +209,7 @@ class JobFolder:
 
         if self._receipt_store.is_local:
             return list(filter(None, map(read, self._receipt_names())))
-        return list(filter(None, in_parallel(read, self._receipt_names())))
+        return list(filter(None, ordered_map(read, self._receipt_names())))
 
     def _join(self, name: str) -> str:
         return posixpath.join(self.path, name)

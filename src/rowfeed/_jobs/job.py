@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from rowfeed._sources.job_output import Record
+from rowfeed._datasets.job_output import Record
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._datasets.catalog import SourceColumn, usable
+from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.job_output import Record
+from rowfeed._datasets.table import ColumnReader, cast
 from rowfeed._errors import DataError
 from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
-from rowfeed._sources.catalog import SourceColumn, usable
-from rowfeed._sources.dataset import ParquetDataset
-from rowfeed._sources.job_output import Record
-from rowfeed._sources.table import ColumnReader, cast
 
 _SAMPLED_GROUPS, _SAMPLED_ROWS = 16, 128
 

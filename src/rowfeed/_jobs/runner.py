@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, BinaryIO
 
+from rowfeed._datasets.job_output import Record
 from rowfeed._errors import Error, JobError, printable
 from rowfeed._jobs.assignment import get_worker_assignment
 from rowfeed._jobs.engines import Engine, start_engine
@@ -19,7 +20,6 @@ from rowfeed._jobs.folder import START_OVER, JobFolder, as_json
 from rowfeed._jobs.job import Job, Receipt, Summary, Task, Work
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.progress import Progress
-from rowfeed._sources.job_output import Record
 from rowfeed._storage.listing import PathLike
 from rowfeed._storage.locate import locate
 

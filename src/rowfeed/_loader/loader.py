@@ -7,6 +7,7 @@ from rowfeed._columns.choose import Columns
 from rowfeed._columns.mixed_rows import MixedRows
 from rowfeed._columns.open_rows import Source, open_rows
 from rowfeed._columns.resolve import Wishes
+from rowfeed._datasets.mix import Mix
 from rowfeed._errors import printable
 from rowfeed._loader.budget import Budget
 from rowfeed._loader.delivery import Delivery
@@ -26,7 +27,6 @@ from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._order.state import Position
 from rowfeed._runtime.arguments import byte_size, flag, one_of, whole_number
 from rowfeed._runtime.cores import share_of_cores
-from rowfeed._sources.mix import Mix
 
 _BYTES_PER_THREAD = 32 << 20
 

@@ -19,8 +19,9 @@ from rowfeed._loader.feed import Feed
 from rowfeed._order.windows import Part, Piece
 from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.cores import share_of_cores
+from rowfeed._runtime.parallel import FOREVER
 from rowfeed._runtime.tally import Tally
-from rowfeed._runtime.threads import FOREVER, ThreadPool
+from rowfeed._runtime.threads import ThreadPool
 from rowfeed._windows.fields import BAND_BYTES
 from rowfeed._windows.window import Segment
 from rowfeed._windows.workspaces import Workspaces

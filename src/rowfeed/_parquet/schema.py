@@ -27,9 +27,17 @@ class Leaf:
     physical: int
     width: int  # bytes per value; 0 where that varies
     max_level: int  # the definition level of a value that is present
-    element_level: int  # the lowest level of an element of the innermost list; 0 outside lists
-    lists: int  # how many it lies in
+    # For each list that it lies in, outermost first, the lowest definition level of an element of that list.
+    list_levels: tuple[int, ...]
     unit: str | None  # of a time or timestamp, as stored
+
+    @property
+    def lists(self) -> int:
+        return len(self.list_levels)
+
+    @property
+    def element_level(self) -> int:
+        return self.list_levels[-1] if self.list_levels else 0
 
 
 @dataclass(frozen=True)
@@ -45,8 +53,8 @@ class FileSchema:
     def __init__(self, arrow: pa.Schema, parquet: pq.ParquetSchema, elements: Array) -> None:
         self.arrow = arrow
         self.leaves = [
-            _leaf(physical, parquet.column(number), *levels)
-            for number, (physical, *levels) in enumerate(_leaf_levels(elements))
+            _leaf(physical, parquet.column(number), max_level, list_levels)
+            for number, (physical, max_level, list_levels) in enumerate(_leaf_levels(elements))
         ]
         self.nodes: dict[ColumnPath, Node] = {}
         self.repeated_names: set[ColumnPath] = set()
@@ -83,30 +91,30 @@ def stores_as_is(leaf: Leaf, kind: pa.DataType, dtype: np.dtype[Any] | None) -> 
     return leaf.physical in wanted and leaf.width == dtype.itemsize
 
 
-def _leaf(physical: int, column: Any, max_level: int, element_level: int, lists: int) -> Leaf:
+def _leaf(physical: int, column: Any, max_level: int, list_levels: tuple[int, ...]) -> Leaf:
     width = column.length if physical == FIXED_LEN_BYTE_ARRAY else _WIDTHS.get(physical, 0)
     timed = column.logical_type.type in ("TIME", "TIMESTAMP")
     unit = _UNITS.get(json.loads(column.logical_type.to_json())["timeUnit"]) if timed else None
-    return Leaf(physical, width, max_level, element_level, lists, unit)
+    return Leaf(physical, width, max_level, list_levels, unit)
 
 
-def _leaf_levels(elements: Array) -> Iterator[tuple[int, int, int, int]]:
+def _leaf_levels(elements: Array) -> Iterator[tuple[int, int, tuple[int, ...]]]:
     """Each leaf's type and levels, from the schema's tree, which is listed depth first."""
     root, *rest = elements.tolist()
     # For each open group: its children still to come, and its levels.
-    groups = [[root[2], 0, 0, 0]]
+    groups = [[root[2], 0, ()]]
     for physical, repetition, children in rest:
         while len(groups) > 1 and groups[-1][0] <= 0:
             groups.pop()
         groups[-1][0] -= 1
-        _, max_level, element_level, lists = groups[-1]
+        _, max_level, list_levels = groups[-1]
         max_level += repetition in (_OPTIONAL, _REPEATED)
         if repetition == _REPEATED:
-            element_level, lists = max_level, lists + 1
+            list_levels = (*list_levels, max_level)
         if physical >= 0 and children <= 0:
-            yield physical, max_level, element_level, lists
+            yield physical, max_level, list_levels
         else:
-            groups.append([children, max_level, element_level, lists])
+            groups.append([children, max_level, list_levels])
         if len(groups) > MAX_NESTING:
             raise Damaged(f"its schema nests deeper than the limit of {MAX_NESTING} levels")
 

@@ -97,3 +97,8 @@ def unify(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return pa.unify_schemas(both, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return None
+
+
+def decimals_as_floats(array: pa.Array) -> pa.Array:
+    """Convert decimals to the nearest float64, through text: Arrow's own cast can be off in the last digit."""
+    return array.cast(pa.string()).cast(pa.float64())

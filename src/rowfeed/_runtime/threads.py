@@ -15,13 +15,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
+from rowfeed._runtime.parallel import FOREVER
 from rowfeed._runtime.turns import Turns
 
 Result = TypeVar("Result")
 Task = Callable[[], "Later | None"]
 
-# The timeout for a wait that needs none. Polars makes the system restart untimed waits, so Ctrl-C would not end them.
-FOREVER = threading.TIMEOUT_MAX / 2
 # How long to wait for a task that is still running. Ours take milliseconds; a user's may be stuck.
 _PATIENCE_SECONDS = 3.0
 

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any, BinaryIO, TypeVar
 
-from rowfeed._runtime.threads import FOREVER
-from rowfeed._storage.background import Abandoned, in_background
+from rowfeed._runtime.parallel import FOREVER, Cancelled, in_background
 from rowfeed._storage.client import Cause, Entry, Failure, secrets_in, without_secrets
 from rowfeed._storage.local import NO_ROOM, unfinished_name
 
@@ -100,7 +99,7 @@ class _FilesystemClient(ABC):
         try:
             with _turn if self._takes_turns else nullcontext():
                 return in_background(call, FOREVER if self._takes_turns else timeout)
-        except (Failure, Abandoned):
+        except (Failure, Cancelled):
             raise
         except Exception as error:
             raise Failure(cause_of(error), without_secrets(f"{type(error).__name__}: {error}", self._secrets)) from None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rowfeed._runtime.arguments import suggestion
-from rowfeed._storage.background import in_parallel
+from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.client import shown
 from rowfeed._storage.files import Store, StoredFile
 from rowfeed._storage.local import LocalStore
@@ -45,7 +45,7 @@ def list_paths(
     places = list(map(Locator(filesystem, storage_options, cache).locate, paths))
     if all(store.is_local for store, _ in places):
         return [_list_path(*place) for place in places]
-    return in_parallel(lambda place: _list_path(*place), places)
+    return list(ordered_map(lambda place: _list_path(*place), places))
 
 
 def relative_names(listings: Sequence[Listing], files: Iterable[StoredFile]) -> list[str]:

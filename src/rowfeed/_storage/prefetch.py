@@ -24,7 +24,7 @@ import numpy as np
 
 from rowfeed._errors import DataError
 from rowfeed._runtime.buffers import BufferPool
-from rowfeed._storage.background import in_parallel, until
+from rowfeed._runtime.parallel import ordered_map, until
 from rowfeed._storage.files import ByteRange, StoredFile
 from rowfeed._storage.retries import StoreError
 
@@ -238,7 +238,7 @@ class ReadAhead:
             self._data = memoryview(b"")
             data = memoryview(bytearray(min(max(wanted, self._ahead), self.stop - offset)))
             parts = _parts(0, len(data), _LARGEST_PIECE)
-            in_parallel(lambda part: _fetch(self.file, offset + part[0], data[part[0] : part[1]]), parts)
+            list(ordered_map(lambda part: _fetch(self.file, offset + part[0], data[part[0] : part[1]]), parts))
             self._start, self._data, self._ahead = offset, data, min(2 * self._ahead, self._most)
         return self._data[offset - self._start :]
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
+from rowfeed._runtime.parallel import in_background, ordered_map, pause
 from rowfeed._storage import obstore_calls
-from rowfeed._storage.background import in_background, in_parallel, pause
 from rowfeed._storage.buckets import BucketClient
 from rowfeed._storage.cache import Cache
 from rowfeed._storage.client import Cause, Client, Entry, Failure
@@ -42,7 +42,7 @@ class RemoteStore:
 
     def walk(self, folder: str) -> Iterator[StoredFile]:
         listed = in_background(partial(self._ask, "list", folder, lambda client: client.walk(folder))) or []
-        looked_up = in_parallel(self._stat, [entry.path for entry in listed if entry.size < 0])
+        looked_up = list(ordered_map(self._stat, [entry.path for entry in listed if entry.size < 0]))
         return (StoredFile(self, *entry) for entry in [*listed, *looked_up] if entry and entry.size >= 0)
 
     def open(self, file: StoredFile, expected: Sequence[ByteRange] = ()) -> RemoteHandle:

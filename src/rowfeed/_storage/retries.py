@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from rowfeed._errors import DataError
-from rowfeed._storage.background import pause
+from rowfeed._runtime.parallel import pause
 from rowfeed._storage.client import Cause, Failure, shown
 
 Result = TypeVar("Result")

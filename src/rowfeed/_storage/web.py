@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import IO, Any, BinaryIO
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
+from rowfeed._runtime.parallel import pause
 from rowfeed._storage import obstore_calls as calls
-from rowfeed._storage.background import pause
 from rowfeed._storage.client import Cause, Entry, Failure, secrets_in
 
 _SIGNATURE = re.compile(r"(^|&)(x-amz-|x-goog-)?sig(nature)?=", re.IGNORECASE)

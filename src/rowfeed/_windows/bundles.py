@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._datasets.table import ColumnReader, FileTable, cast
 from rowfeed._errors import DataError
 from rowfeed._kernels import rows as kernels
 from rowfeed._kernels.bands import INTEGERS, MOVE_BYTES, transposer
@@ -13,7 +14,6 @@ from rowfeed._kernels.tables import SPAN_BYTES, Array, NeedsRoom, Unsupported, a
 from rowfeed._parquet.direct import Bookmarks
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.turns import end_turn
-from rowfeed._sources.table import ColumnReader, FileTable, cast
 from rowfeed._windows import arrow_values
 from rowfeed._windows.bands import lay_out_bands
 from rowfeed._windows.dealing import Bundle, heap_size

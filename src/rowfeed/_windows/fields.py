@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.table import FileTable
 from rowfeed._kernels.tables import SPAN_BYTES
 from rowfeed._parquet import types
 from rowfeed._parquet.direct import DirectColumns, Request
-from rowfeed._sources.catalog import SourceColumn
-from rowfeed._sources.table import FileTable
 
 SCALAR, LIST, TEXT, OBJECT = "scalar", "list", "text", "object"
 BAND_BYTES = 64

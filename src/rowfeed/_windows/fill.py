@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from rowfeed._datasets.dataset import ParquetDataset
 from rowfeed._kernels.tables import Array
 from rowfeed._order.windows import Piece
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import Later, Task
-from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._storage.prefetch import Ticket
 from rowfeed._windows.bundles import BundleDecoder
 from rowfeed._windows.dealing import Bundle, deal

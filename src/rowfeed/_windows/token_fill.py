@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from rowfeed._datasets.token_stream import Excerpt, TokenReader
+from rowfeed._datasets.tokens import TokenDataset
 from rowfeed._errors import DataError
 from rowfeed._kernels.packing import LABELS, ROW_NUMBERS, STARTS, TOKENS
 from rowfeed._kernels.tables import Array
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import Task
-from rowfeed._sources.token_stream import Excerpt, TokenReader
-from rowfeed._sources.tokens import TokenDataset
 from rowfeed._windows.window import Stretch, Window
 from rowfeed._windows.workspaces import Workspace, Workspaces
 

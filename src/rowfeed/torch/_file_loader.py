@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from rowfeed._datasets.dataset import ParquetDataset
 from rowfeed._loader.ranks import Ranks
 from rowfeed._loader.transforms import SeededCalls, keyed
 from rowfeed._order import hashing
 from rowfeed._runtime.arguments import whole_number
 from rowfeed._runtime.workers import Tasks, Workers
-from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._storage.listing import list_paths
 from rowfeed.torch._frames import ParquetFrames, checked_frames, full_batches, import_pandas
 

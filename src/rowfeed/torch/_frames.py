@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from rowfeed._columns.choose import PANDAS_INDEX
 from rowfeed._columns.specs import Column, Stack
+from rowfeed._datasets.dataset import ParquetDataset
 from rowfeed._errors import DataError
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import framework
-from rowfeed._sources.dataset import ParquetDataset
 
 Frames = Generator[Any, None, None]
 

@@ -13,11 +13,11 @@ from rowfeed._columns.parquet_rows import ParquetRows
 from rowfeed._columns.resolve import Wishes
 from rowfeed._columns.rows import Rows
 from rowfeed._columns.specs import Column, Spec, Stack
+from rowfeed._datasets.dataset import ParquetDataset
 from rowfeed._loader.whole import read_whole
 from rowfeed._parquet import types
 from rowfeed._parquet.types import Dtype
 from rowfeed._runtime.arguments import flag, whole_number
-from rowfeed._sources.dataset import ParquetDataset
 from rowfeed._storage.listing import Paths
 from rowfeed.torch import _cudf
 from rowfeed.torch._batches import TensorBatchDataset

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+from rowfeed._datasets.job_output import Record
 from rowfeed._jobs.assignment import get_worker_assignment
 from rowfeed._jobs.fingerprints import dataset_fingerprints, fingerprint
 from rowfeed._jobs.folder import Place
@@ -18,7 +19,6 @@ from rowfeed._jobs.preprocess.parts import Widening, schema_of, schema_text
 from rowfeed._jobs.preprocess.work import ItemPass, Pass
 from rowfeed._jobs.runner import run_job
 from rowfeed._runtime.arguments import flag, one_of, whole_number
-from rowfeed._sources.job_output import Record
 from rowfeed._storage.listing import PathLike
 from rowfeed._storage.locate import locate
 
@@ -170,7 +170,7 @@ class _Preprocess(Job):
 
 def _is_parquet(dataset: Any, has_fn: bool) -> bool:
     # Its module is slow to import, and there can be no instance before that.
-    opened = getattr(sys.modules.get("rowfeed._sources.dataset"), "ParquetDataset", str)
+    opened = getattr(sys.modules.get("rowfeed._datasets.dataset"), "ParquetDataset", str)
     if isinstance(dataset, (str, os.PathLike, opened)):
         return True
     if isinstance(dataset, list | tuple) and all(isinstance(path, str | os.PathLike) for path in dataset):
@@ -206,10 +206,10 @@ def _row_job(
     task_size: int | None,
     **common: Any,
 ) -> _Preprocess:
+    from rowfeed._datasets.dataset import ParquetDataset
     from rowfeed._jobs.preprocess.from_arrow import BATCH_FORMATS
     from rowfeed._jobs.preprocess.rows import RowPass
     from rowfeed._jobs.row_ranges import RowRanges
-    from rowfeed._sources.dataset import ParquetDataset
 
     if not callable(fn):
         raise TypeError(f"Parquet needs fn, a function of a batch, not {fn!r}. To rewrite it as it is, use reshard.")

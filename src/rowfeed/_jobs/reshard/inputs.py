@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
+from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, printable
 from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._jobs.inputs import list_inputs
@@ -21,8 +23,6 @@ from rowfeed._jobs.reshard.jsonl_tables import JsonTables
 from rowfeed._jobs.reshard.text_options import TextOptions
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._runtime.arguments import suggestion
-from rowfeed._sources.dataset import ParquetDataset
-from rowfeed._sources.job_output import Record
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
 from rowfeed._storage.text import COMPRESSED_SUFFIXES

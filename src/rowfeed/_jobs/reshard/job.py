@@ -8,6 +8,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from rowfeed._datasets.job_output import Record, read_manifest
 from rowfeed._errors import JobError, warn
 from rowfeed._jobs.folder import SCRATCH, JobFolder, Place
 from rowfeed._jobs.job import Create, Job, Result, Task, Work
@@ -18,7 +19,6 @@ from rowfeed._jobs.reshard.inputs import Input, Shape, task_rows
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._jobs.runner import Run
 from rowfeed._runtime.arguments import size_text
-from rowfeed._sources.job_output import Record, read_manifest
 from rowfeed._storage.files import StoredFile
 
 _FILE_BYTES = 128 << 20

@@ -9,18 +9,16 @@ chunk's file is its pieces, as Arrow streams, and then the int64 offsets of thei
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 from itertools import pairwise
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from rowfeed._jobs.parquet_parts import serialized
 from rowfeed._order import hashing
-from rowfeed._runtime.threads import FOREVER
+from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import StoredFile, read_bytes
 
 # The first part of the key, apart from those that the loader uses.
@@ -56,11 +54,11 @@ def gather(
         edges: list[int] = np.frombuffer(read(chunk, start, start + 8 * (len(wanted) + 1)), "<i8").tolist()
         return edges
 
-    with ThreadPoolExecutor(16, "rowfeed-shuffle") as pool:
-        each = map if all(chunk.store.is_local for chunk in chunks) else partial(pool.map, timeout=FOREVER)
-        edges = np.array(list(each(edges_in, chunks)), np.int64).reshape(len(chunks), len(wanted) + 1)
-        for starts, stops in pairwise(edges.T):
-            yield from _sorted(filter(None, each(read, chunks, starts, stops)), schema, step)
+    each: Any = map if all(chunk.store.is_local for chunk in chunks) else ordered_map
+    edges = np.array(list(each(edges_in, chunks)), np.int64).reshape(len(chunks), len(wanted) + 1)
+    for starts, stops in pairwise(edges.T):
+        pieces = each(lambda place: read(*place), zip(chunks, starts, stops, strict=True))
+        yield from _sorted(filter(None, pieces), schema, step)
 
 
 def _sorted(pieces: Iterable[bytearray], schema: pa.Schema, step: int) -> Iterator[pa.Table]:

@@ -7,11 +7,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from rowfeed._datasets.dataset import ParquetDataset
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._jobs.tokenize.parquet import arrow_batch, block_rows, with_arrow_types
 from rowfeed._jobs.tokenize.records import missing_column
 from rowfeed._jobs.tokenize.spans import Block, Columns, Source, part_bytes
-from rowfeed._sources.dataset import ParquetDataset
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TypeVar
 
+from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, printable, warn
 from rowfeed._jobs.fingerprints import content_digest
-from rowfeed._sources.job_output import Record
-from rowfeed._storage.background import in_parallel
+from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import StoredFile, read_bytes
 from rowfeed._storage.listing import Listing
 from rowfeed._storage.text import COMPRESSED_SUFFIXES, HEAD_BYTES, open_text
@@ -68,7 +68,7 @@ def may_be_a_table(listing: Listing) -> bool:
 def for_each(files: Sequence[StoredFile], read: Callable[[StoredFile], Found]) -> list[Found]:
     if all(file.store.is_local for file in files):
         return [read(file) for file in files]
-    return in_parallel(read, files)
+    return list(ordered_map(read, files))
 
 
 def head(file: StoredFile) -> bytes:

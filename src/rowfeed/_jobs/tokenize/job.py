@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, JobError, warn
 from rowfeed._jobs.inputs import column_names
 from rowfeed._jobs.job import Create, Job, Receipt, Result, Summary, Task
@@ -18,7 +19,6 @@ from rowfeed._jobs.tokenize.sources import open_source
 from rowfeed._jobs.tokenize.spans import Batch, Columns, Source, Span
 from rowfeed._jobs.tokenize.writers import IDS_COLUMN, SUFFIXES, Tokenized, write_lists, write_megatron
 from rowfeed._runtime.arguments import flag, one_of
-from rowfeed._sources.job_output import Record
 from rowfeed._storage.listing import PathLike
 from rowfeed._text.texts import Texts
 from rowfeed._text.tokenizer import REFERENCE, Tokenizer, open_tokenizer

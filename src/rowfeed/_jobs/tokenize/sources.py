@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowfeed._datasets.job_output import check_finished
 from rowfeed._errors import printable
 from rowfeed._jobs.inputs import list_inputs
 from rowfeed._jobs.options import JobOptions
@@ -19,7 +20,6 @@ from rowfeed._jobs.tokenize.parquet import plain_spans
 from rowfeed._jobs.tokenize.records import iterable_source, with_types_of
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Columns, Source, Span, part_bytes, runs
 from rowfeed._jobs.tokenize.text_files import TextFiles
-from rowfeed._sources.job_output import check_finished
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
 from rowfeed._storage.text import is_plain
@@ -32,7 +32,7 @@ _ROWS_AT_ONCE = 1 << 10
 
 def open_source(source: Any, output: PathLike, columns: Columns, lines: bool, options: JobOptions) -> Source:
     # If the module was never imported, this cannot be one of its datasets.
-    if (module := sys.modules.get("rowfeed._sources.dataset")) and isinstance(source, module.ParquetDataset):
+    if (module := sys.modules.get("rowfeed._datasets.dataset")) and isinstance(source, module.ParquetDataset):
         from rowfeed._jobs.tokenize.datasets import dataset_source
 
         return dataset_source(source, columns)
@@ -121,8 +121,8 @@ def _file_source(found: Sequence[Listing], columns: Columns, lines: bool) -> Sou
     if kind == formats.PARQUET:
         plain = None if any(map(formats.may_be_a_table, found)) else plain_spans(files, columns)
         if plain is None:
+            from rowfeed._datasets.dataset import ParquetDataset
             from rowfeed._jobs.tokenize.datasets import dataset_source
-            from rowfeed._sources.dataset import ParquetDataset
 
             return dataset_source(ParquetDataset._listed(found), columns)
         spans, columns = plain

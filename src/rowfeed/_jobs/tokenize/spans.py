@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import pyarrow as pa
 
+from rowfeed._datasets.job_output import Record
 from rowfeed._jobs.job import Task
-from rowfeed._sources.job_output import Record
 from rowfeed._text.texts import Texts
 
 if TYPE_CHECKING:

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from rowfeed._datasets.bitmaps import Bitmap, pack
+from rowfeed._datasets.rules import NotDeleted, Rule, Split, Where
+from rowfeed._datasets.scan import map_reads
+from rowfeed._datasets.table import ColumnReader, FileTable
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
-from rowfeed._sources.bitmaps import Bitmap, pack
-from rowfeed._sources.rules import NotDeleted, Rule, Split, Where
-from rowfeed._sources.scan import map_reads
-from rowfeed._sources.table import ColumnReader, FileTable
 
 _KEPT_BYTES = 4 << 20
 _BITMAP_OVERHEAD = 512
@@ -66,6 +66,16 @@ class Selection:
         if len(text) > _LONGEST_TEXT:
             return f"{text[:_LONGEST_TEXT]}... [{hashlib.sha256(text.encode()).hexdigest()[:16]}]"
         return text
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a saved state or a job's record must match."""
+        return {"rows": int(self.group_rows.sum()), "data": self.table.fingerprint, "selection": self.text}
+
+    def selected(self, group: int, start: int, stop: int) -> Array | None:
+        """Return the row numbers of a row group's selected rows `start` to `stop`, or None if all are selected."""
+        bitmap = self.bitmap(group)
+        return None if bitmap is None else bitmap.rows(start, stop)
 
     def bitmap(self, group: int) -> Bitmap | None:
         """A row group's selected rows, or None if all are."""

@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.expressions import COMPARISONS, Call, Node, Reference, evaluate, rebuild, references
+from rowfeed._datasets.scan import map_reads
+from rowfeed._datasets.table import FileTable
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._parquet.bounds import bounds_array, read_bounds
 from rowfeed._parquet.schema import ColumnPath
-from rowfeed._sources.catalog import SourceColumn
-from rowfeed._sources.expressions import COMPARISONS, Call, Node, Reference, evaluate, rebuild, references
-from rowfeed._sources.scan import map_reads
-from rowfeed._sources.table import FileTable
 
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
 

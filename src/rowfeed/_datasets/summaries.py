@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowfeed._datasets import bitmaps
+from rowfeed._datasets.catalog import SourceColumn, usable
+from rowfeed._datasets.scan import computable, map_reads, scan
+from rowfeed._datasets.selection import Selection
+from rowfeed._datasets.table import ColumnReader
+from rowfeed._datasets.value_hashes import can_hash
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
-from rowfeed._sources import bitmaps
-from rowfeed._sources.catalog import SourceColumn, usable
-from rowfeed._sources.scan import computable, map_reads, scan
-from rowfeed._sources.selection import Selection
-from rowfeed._sources.table import ColumnReader
-from rowfeed._sources.value_hashes import can_hash
 
 # Distinct values are merged once this many wait, or as many as were merged before.
 _WORTH_MERGING = 1 << 18

@@ -1,22 +1,20 @@
 """A Parquet column of lists of integers as a stream of tokens. Each row is a document."""
 
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowfeed._datasets.catalog import Catalog, SourceColumn, usable
+from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.scan import map_reads
+from rowfeed._datasets.table import ColumnReader
+from rowfeed._datasets.token_stream import Excerpt, holding
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
-from rowfeed._runtime.cores import share_of_cores
-from rowfeed._runtime.threads import FOREVER
-from rowfeed._sources.catalog import Catalog, SourceColumn, usable
-from rowfeed._sources.dataset import ParquetDataset
-from rowfeed._sources.table import ColumnReader
-from rowfeed._sources.token_stream import Excerpt, holding
 
 INPUT_IDS, LABELS = "input_ids", "labels"
 # Tokenizers put these beside the ids.
@@ -88,8 +86,7 @@ class ListStream:
         def count(group: int) -> int:
             return sum(int(_lengths(tokens).sum()) for _, (tokens,) in self._lists(group, [self._tokens]))
 
-        with ThreadPoolExecutor(share_of_cores(), thread_name_prefix="rowfeed-counting") as pool:
-            counts[groups] = list(pool.map(count, groups, timeout=FOREVER))
+        counts[groups] = list(map_reads(self._dataset._table, count, groups))
         return counts
 
     def _lists(self, group: int, columns: list[SourceColumn]) -> Iterator[tuple[Array, list[pa.Array]]]:

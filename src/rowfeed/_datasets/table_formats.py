@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from rowfeed._datasets.delta import LOG, DeltaFiles
 from rowfeed._errors import DataError, printable, warn
-from rowfeed._sources.delta import LOG, DeltaFiles
 from rowfeed._storage.files import Store, StoredFile
 from rowfeed._storage.listing import Listing
 

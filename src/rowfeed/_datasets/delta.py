@@ -12,13 +12,13 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._datasets import bitmaps
+from rowfeed._datasets.catalog import Declaration
 from rowfeed._errors import DataError, printable
 from rowfeed._parquet.footer import Footer
 from rowfeed._parquet.index import Index
 from rowfeed._parquet.schema import FileSchema
-from rowfeed._sources import bitmaps
-from rowfeed._sources.catalog import Declaration
-from rowfeed._storage.background import in_parallel
+from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import Store, StoredFile, read_file
 from rowfeed._storage.listing import Listing, natural_order
 
@@ -211,5 +211,5 @@ def _readable_log(store: Store, root: str) -> Iterator[str]:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(read_file(files[name]))
 
-        in_parallel(copy, needed)
+        list(ordered_map(copy, needed))
         yield folder

@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowfeed._datasets.scan import computable
 from rowfeed._parquet.schema import ColumnPath
-from rowfeed._sources.scan import computable
 
 COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
 CONNECTIVES = {"and_kleene": "&", "or_kleene": "|"}

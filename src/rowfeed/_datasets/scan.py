@@ -1,21 +1,18 @@
 """Passes over a few columns, outside a loader: to count rows, and to summarize them."""
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.table import ColumnReader, FileTable
 from rowfeed._errors import DataError
 from rowfeed._parquet import types
 from rowfeed._runtime.cores import share_of_cores
-from rowfeed._runtime.threads import FOREVER
-from rowfeed._sources.catalog import SourceColumn
-from rowfeed._sources.table import ColumnReader, FileTable
-from rowfeed._storage.background import in_parallel
+from rowfeed._runtime.parallel import ordered_map
 
 Result = TypeVar("Result")
 
@@ -26,22 +23,8 @@ _DECODED_BYTES = 1 << 24
 
 def map_reads(table: FileTable, task: Callable[[int], Result], numbers: Sequence[int]) -> Iterator[Result]:
     """The results of a task that reads the table's files, in order. Only a few are held at a time."""
-    if not table.index.is_local:
-        # Ctrl-C must not wait for a request that has stalled, as a pool's shutdown would.
-        for start in range(0, len(numbers), 2 * _MOST_THREADS):
-            yield from in_parallel(task, numbers[start : start + 2 * _MOST_THREADS])
-        return
-    threads = min(share_of_cores(), _MOST_THREADS)
-    pool, running = ThreadPoolExecutor(threads, thread_name_prefix="rowfeed-scan"), deque[Future[Result]]()
-    try:
-        for number in numbers:
-            running.append(pool.submit(task, number))
-            if len(running) > 2 * threads:
-                yield running.popleft().result(FOREVER)
-        while running:
-            yield running.popleft().result(FOREVER)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    threads = min(share_of_cores(), _MOST_THREADS) if table.index.is_local else 2 * _MOST_THREADS
+    return ordered_map(task, numbers, threads, ahead=2 * threads)
 
 
 def scan(

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from rowfeed._errors import DataError, printable, warn
 from rowfeed._parquet.footer import Footer, FooterReader, NotParquet
-from rowfeed._storage.background import in_parallel
+from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing
 
@@ -76,7 +76,7 @@ def _read_all(read: Callable[[StoredFile], Result], files: Sequence[StoredFile])
     # The footers of small local files are mostly Python's work, which threads only slow down.
     if all(file.store.is_local for file in files) and sum(file.size for file in files) <= _SMALL_FILE * len(files):
         return [read(file) for file in files]
-    return in_parallel(read, files)
+    return list(ordered_map(read, files))
 
 
 def _check_the_rest(listing: Listing, has_data: bool) -> None:

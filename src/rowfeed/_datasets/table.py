@@ -6,16 +6,16 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._datasets import bitmaps
+from rowfeed._datasets.catalog import Catalog, SourceColumn
+from rowfeed._datasets.files import read_footers
+from rowfeed._datasets.job_output import check_finished
+from rowfeed._datasets.table_formats import live_files
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._parquet.fallback import Allowance, ArrowReader
 from rowfeed._parquet.index import Extent, Index
-from rowfeed._sources import bitmaps
-from rowfeed._sources.catalog import Catalog, SourceColumn
-from rowfeed._sources.files import read_footers
-from rowfeed._sources.job_output import check_finished
-from rowfeed._sources.table_formats import live_files
 from rowfeed._storage.listing import Listing, relative_names
 
 STEP_ROWS = 1 << 16

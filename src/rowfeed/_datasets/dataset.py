@@ -7,13 +7,13 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowfeed._datasets import summaries
+from rowfeed._datasets.catalog import usable
+from rowfeed._datasets.selection import Selection
+from rowfeed._datasets.table import FileTable
 from rowfeed._errors import printable, warn
 from rowfeed._kernels.tables import Array
 from rowfeed._runtime.arguments import whole_number
-from rowfeed._sources import summaries
-from rowfeed._sources.catalog import usable
-from rowfeed._sources.selection import Selection
-from rowfeed._sources.table import FileTable
 from rowfeed._storage.listing import Listing, Paths, list_paths
 
 
@@ -132,3 +132,8 @@ class ParquetDataset:
     @property
     def _identity(self) -> dict[str, Any]:
         return {"rows": len(self), "data": self._table.fingerprint, "selection": self._selection.text}
+
+
+def selection_of(source: ParquetDataset | Paths) -> Selection:
+    """Return the rows of a dataset or a path. The rest of rowfeed knows a dataset only by this."""
+    return ParquetDataset._of(source)._selection

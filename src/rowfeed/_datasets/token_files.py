@@ -7,9 +7,9 @@ from contextlib import closing
 
 import numpy as np
 
+from rowfeed._datasets.token_stream import Excerpt, holding
 from rowfeed._errors import DataError, printable
-from rowfeed._sources.token_stream import Excerpt, holding
-from rowfeed._storage.background import in_parallel
+from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import StoredFile, read_bytes
 from rowfeed._storage.listing import Listing, relative_names
 from rowfeed._text.megatron import MegatronIndex
@@ -31,7 +31,7 @@ class MegatronStream:
 
     def __init__(self, listings: Sequence[Listing]) -> None:
         found = [pair for listing in listings for pair in _find_pairs(listing)]
-        self._pairs = in_parallel(lambda files: _Pair(*files), found, threads=_OPENING_THREADS)
+        self._pairs = list(ordered_map(lambda files: _Pair(*files), found, threads=_OPENING_THREADS))
         self.unit_tokens = np.array([pair.index.tokens for pair in self._pairs], np.int64)
         self.documents = sum(pair.index.documents for pair in self._pairs)
         self.dtype = holding(*{pair.index.dtype for pair in self._pairs})

@@ -10,9 +10,9 @@ from fractions import Fraction
 from numbers import Real
 from typing import Any
 
+from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.tokens import TokenDataset
 from rowfeed._runtime.arguments import whole_number
-from rowfeed._sources.dataset import ParquetDataset
-from rowfeed._sources.tokens import TokenDataset
 from rowfeed._storage.listing import Paths
 
 _MOST_ROWS = (1 << 63) - 1

@@ -8,17 +8,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowfeed._datasets import bitmaps, expressions
+from rowfeed._datasets.catalog import SourceColumn, usable
+from rowfeed._datasets.pruning import Pruner
+from rowfeed._datasets.scan import scan
+from rowfeed._datasets.table import STEP_ROWS, ColumnReader, FileTable
+from rowfeed._datasets.value_hashes import can_hash, hash_values
 from rowfeed._errors import printable
 from rowfeed._kernels.tables import Array
 from rowfeed._order import hashing
 from rowfeed._parquet import types
 from rowfeed._runtime.arguments import whole_number
-from rowfeed._sources import bitmaps, expressions
-from rowfeed._sources.catalog import SourceColumn, usable
-from rowfeed._sources.pruning import Pruner
-from rowfeed._sources.scan import scan
-from rowfeed._sources.table import STEP_ROWS, ColumnReader, FileTable
-from rowfeed._sources.value_hashes import can_hash, hash_values
 
 
 class Rule(Protocol):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.job_output import MANIFEST, check_finished
+from rowfeed._datasets.token_files import MegatronStream, holds_megatron_files
+from rowfeed._datasets.token_lists import LABELS, ListStream
+from rowfeed._datasets.token_stream import TokenStream
 from rowfeed._errors import printable, warn
 from rowfeed._runtime.arguments import flag, whole_number
-from rowfeed._sources.dataset import ParquetDataset
-from rowfeed._sources.job_output import MANIFEST, check_finished
-from rowfeed._sources.token_files import MegatronStream, holds_megatron_files
-from rowfeed._sources.token_lists import LABELS, ListStream
-from rowfeed._sources.token_stream import TokenStream
 from rowfeed._storage.listing import Listing, Paths, list_paths
 
 # Megatron's files have no row groups, so the plan permutes blocks of rows: large enough for a fast read, and
