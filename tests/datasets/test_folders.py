@@ -108,7 +108,7 @@ def test_times_in_different_units_and_structs_in_different_orders(tmp_path):
     assert table_of(tmp_path)["s"].to_pylist() == [{"a": 1, "b": 2.5}, {"a": 3, "b": 4.5}]
 
 
-@pytest.mark.parametrize("other", [["1"], [1.5], [[1]], [{"a": 1}]], ids=str)
+@pytest.mark.parametrize("other", [["1"], [True], [[1]], [{"a": 1}]], ids=str)
 def test_a_real_conflict_fails_at_open_and_names_both_files(tmp_path, other):
     write(tmp_path / "first.parquet", {"id": [0], "x": [1]})
     write(tmp_path / "second.parquet", {"id": [1], "x": other})

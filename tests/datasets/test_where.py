@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from rowfeed._sources import selection
+from rowfeed._datasets import selection
 from support import ids, loader, loader_threads, one_batch, write, write_ids
 
 import rowfeed as rf

@@ -14,6 +14,7 @@ from rowfeed._errors import DataError
 from rowfeed._parquet import types
 from rowfeed._parquet.index import Index
 from rowfeed._parquet.schema import ColumnPath, FileSchema
+from rowfeed._parquet.widening import widen
 from rowfeed._runtime.arguments import suggestion
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -132,7 +133,7 @@ def _match(index: Index, schemas: Sequence[FileSchema], path: ColumnPath) -> Sou
     kind, witness, conflict, absence = pa.null(), holders[0], None, None
     for schema in holders:
         its_kind = schema.nodes[path].type
-        unified = types.unify(kind, its_kind)
+        unified = widen(kind, its_kind)
         if path in schema.repeated_names:
             conflict = f"{index.first_file_with(schema)} has two columns named {name!r}. Leave it out of columns=."
         elif unified is None:

@@ -183,7 +183,7 @@ class _Summary:
 
     def _add_numbers(self, rows: pa.Array, values: pa.Array) -> None:
         if pa.types.is_decimal(values.type):
-            values = values.cast(pa.string()).cast(pa.float64())
+            values = types.decimals_as_floats(values)
         self._add_extremes(extreme.as_py() for extreme in pc.min_max(values).values())
         numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         nans = int(np.isnan(numbers).sum()) - values.null_count

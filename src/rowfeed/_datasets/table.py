@@ -11,11 +11,11 @@ from rowfeed._datasets.catalog import Catalog, SourceColumn
 from rowfeed._datasets.files import read_footers
 from rowfeed._datasets.job_output import check_finished
 from rowfeed._datasets.table_formats import live_files
-from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._parquet.fallback import Allowance, ArrowReader
 from rowfeed._parquet.index import Extent, Index
+from rowfeed._parquet.widening import cast as cast
 from rowfeed._storage.listing import Listing, relative_names
 
 STEP_ROWS = 1 << 16
@@ -88,14 +88,3 @@ class ColumnReader:
     def keep_only(self, groups: Collection[int]) -> None:
         """Close the cursors of all other row groups."""
         self._arrow.keep_only(groups)
-
-
-def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    try:
-        if pa.types.is_null(array.type):
-            return pa.nulls(len(array), kind)
-        if pa.types.is_dictionary(kind) and not pa.types.is_dictionary(array.type):
-            array = array.dictionary_encode()
-        return array.cast(kind)
-    except pa.ArrowException as error:
-        raise DataError(f"its values do not fit {kind}, the column's type over all files: {error}") from None

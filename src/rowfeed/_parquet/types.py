@@ -67,38 +67,6 @@ def stored_dtype(kind: pa.DataType) -> Dtype | None:
     return dtype
 
 
-def unify(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
-    """A type that holds both files' values unchanged, or None if the two really conflict."""
-    if first == second or pa.types.is_null(second):
-        return first
-    if pa.types.is_null(first):
-        return second
-    if pa.types.is_dictionary(first) or pa.types.is_dictionary(second):
-        values = unify(plain(first), plain(second))
-        both = pa.types.is_dictionary(first) and pa.types.is_dictionary(second)
-        return pa.dictionary(pa.int32(), values) if both and values is not None else values
-    if is_list(first) and is_list(second):
-        values = unify(first.value_type, second.value_type)
-        sizes = {getattr(kind, "list_size", -1) for kind in (first, second)}
-        return None if values is None else pa.list_(values, sizes.pop() if len(sizes) == 1 else -1)
-    if pa.types.is_struct(first) and pa.types.is_struct(second):
-        names = [field.name for field in first]
-        if sorted(names) != sorted(field.name for field in second):
-            return None
-        kinds = [unify(first.field(name).type, second.field(name).type) for name in names]
-        return None if any(kind is None for kind in kinds) else pa.struct(list(zip(names, kinds, strict=True)))
-    if is_text(first) and is_text(second) and is_string(first) == is_string(second):
-        return pa.large_string() if is_string(first) else pa.large_binary()
-    families = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_timestamp, pa.types.is_map)
-    if not any(family(first) and family(second) for family in families):
-        return None
-    try:
-        both = [pa.schema([("", kind)]) for kind in (first, second)]
-        return pa.unify_schemas(both, promote_options="permissive").field(0).type
-    except pa.ArrowException:
-        return None
-
-
 def decimals_as_floats(array: pa.Array) -> pa.Array:
     """Convert decimals to the nearest float64, through text: Arrow's own cast can be off in the last digit."""
     return array.cast(pa.string()).cast(pa.float64())

@@ -45,7 +45,7 @@ def _dense(array: pa.Array) -> NDArray[Any] | None:
         flat = None if array.null_count else _dense(array.flatten())
         return None if flat is None else flat.reshape(len(array), kind.list_size, *flat.shape[1:])
     if pa.types.is_decimal(kind):
-        array = array.cast(pa.float64())
+        array = types.decimals_as_floats(array)
     elif types.number_dtype(kind) is None or pa.types.is_time(kind) or pa.types.is_dictionary(kind):
         return None
     elif array.null_count and (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
