@@ -60,6 +60,50 @@ def test_integers_with_nulls_stay_exact_and_a_saved_index_is_left_out(tmp_path):
     pd.testing.assert_frame_equal(next(FileDataLoader(tmp_path)), frame.reset_index(drop=True))
 
 
+INDEXES = {
+    "plain": lambda frame: frame,
+    "range": lambda frame: frame[3::2].rename_axis("n"),
+    "filtered": lambda frame: frame[frame.a % 3 > 0],
+    "in one shard": lambda frame: frame[frame.a % 3 > 0] if frame.a[0] else frame,
+    "named": lambda frame: frame.set_index("text"),
+    "also a column": lambda frame: frame.set_index("a", drop=False),
+    "levels": lambda frame: frame.set_index(["text", pd.date_range("2024", periods=12, tz="CET", name="t")]),
+}
+
+
+@pytest.mark.parametrize("kind", INDEXES)
+def test_frames_can_keep_the_index_of_pandas(tmp_path, kind):
+    paths = [tmp_path / f"{number}.parquet" for number in (0, 1, 0)]
+    for number in range(2):
+        frame = pd.DataFrame({"a": np.arange(12) + 50 * number, "x": 0.5, "text": list("abcdefghijkl")})
+        INDEXES[kind](frame if kind in ("named", "levels") else frame[["a", "x"]]).to_parquet(paths[number])
+    expected = pd.concat(map(pd.read_parquet, paths))
+    pd.testing.assert_frame_equal(pd.concat(FileDataLoader(paths, 5, index=True)), expected)
+    shares = [frame for rank in (0, 1) for frame in FileDataLoader(paths, 5, index=True, rank=rank, world_size=2)]
+    pd.testing.assert_frame_equal(pd.concat(shares), expected)
+    if kind != "in one shard":
+        pd.testing.assert_frame_equal(pd.concat(FileDataLoader(tmp_path, 5, index=True)), pd.read_parquet(tmp_path))
+
+
+def test_frames_can_keep_the_index_of_a_file_reader(csv_files):
+    frames = iter(FileDataLoader(csv_files, 16, 0, file_reader=pd.read_csv, index=True))
+    assert list(pd.concat(frames).index) == [*range(23), *range(2), *range(75)]
+
+
+def test_get_and_is_done_lose_no_batch_and_no_error(data):
+    loader, batches = FileDataLoader(data, 30), []
+    while not (loader.is_done() or loader.is_done()):
+        batches.append(loader.get())
+    assert (ids(batches), loader.get(), loader.get()) == (list(range(100)), None, None)
+    assert FileDataLoader([]).is_done()
+    with FileDataLoader(data, 30, 0, transform=lambda frame: {0: None}[frame["id"][0]]) as loader:
+        assert (loader.is_done(), loader.get(), loader.is_done()) == (False, None, False)
+        with pytest.raises(KeyError):
+            loader.get()
+        with pytest.raises(RuntimeError, match="has failed"):
+            loader.is_done()
+
+
 def test_next_epochs_and_several_passes_at_once(data):
     loader = FileDataLoader(data, 30)
     assert ids([next(loader), next(loader)]) == list(range(60))

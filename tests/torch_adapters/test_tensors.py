@@ -9,7 +9,15 @@ import torch
 from support import write, write_ids
 
 import rowfeed as rf
-from rowfeed.torch import BatchDataLoader, TensorBatchDataset, _cudf, batch_dataset_from_parquet, parquet_to_tensor
+from rowfeed.torch import (
+    BatchDataLoader,
+    TensorBatchDataset,
+    _cudf,
+    batch_dataset_from_parquet,
+    load_tensors_from_parquet,
+    load_tensors_from_parquet_via_cudf,
+    parquet_to_tensor,
+)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA GPU")
@@ -58,6 +66,15 @@ def test_the_target_may_be_none_but_not_missing(loans):
     assert (features.shape, targets) == ((12, 3), None)
     with pytest.raises(ValueError, match="no column 'delinquency'"):
         parquet_to_tensor(loans, "delinquency")
+
+
+def test_one_file_may_lack_its_target(tmp_path):
+    path = write(tmp_path / "a.parquet", {"a": [1, None], "y": [0, 1]})
+    options, features = {"dtype": torch.float64, "fill": -1}, torch.tensor([[1.0, 0], [-1, 1]]).double()
+    assert_same(load_tensors_from_parquet(path, **options), (features, None))
+    expected = [features[:, :1], features[:, 1].float()]
+    assert_same(list(load_tensors_from_parquet(path, "y", **options)), expected)
+    assert_same(batch_dataset_from_parquet(path, batch_size=2, target_name="y", **options)[0], expected)
 
 
 def test_many_batches_land_in_their_rows_on_any_rank(tmp_path, monkeypatch):
@@ -134,6 +151,8 @@ def test_missing_hardware_and_libraries_are_named(loans, monkeypatch):
     monkeypatch.setitem(sys.modules, "pylibcudf", None)
     with pytest.raises(ImportError, match="needs cuDF"):
         batch_dataset_from_parquet(loans, use_cuDF=True)
+    with pytest.raises(ImportError, match="needs cuDF"):
+        load_tensors_from_parquet_via_cudf(loans / "part-1.parquet")
     with pytest.warns(rf.RowfeedWarning, match="pin_memory"):
         BatchDataLoader(TensorBatchDataset([torch.ones(2)]), pin_memory=True)
 

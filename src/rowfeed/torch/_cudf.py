@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 
 from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._errors import DataError
 
 # From a file, a row group and column names, to each column's values and, if it has nulls, where it has none.
@@ -54,7 +54,8 @@ def fill_tensors(
     dataset: ParquetDataset, names: Sequence[str], outputs: Sequence[Any], fill: Any, read: Reader = read_on_gpu
 ) -> None:
     """Write each named column to its output, a vector or a column of a matrix, a row group at a time."""
-    index, columns = dataset._table.index, list(map(dataset._table.catalog.find, names))
+    table = selection_of(dataset).table
+    index, columns = table.index, list(map(table.catalog.find, names))
     _check_supported(dataset, columns)
     for group, (start, count) in enumerate(zip(index.first_row.tolist(), index.rows.tolist(), strict=True)):
         if not count:
@@ -91,7 +92,7 @@ def _converted(values: Any, valid: Any, dtype: Any, fill: Any) -> Any:
 
 
 def _check_supported(dataset: ParquetDataset, columns: Sequence[SourceColumn]) -> None:
-    table = dataset._table
+    table = selection_of(dataset).table
     if len(dataset) != table.rows or not table.index.is_local:
         raise ValueError("use_cuDF=True reads only whole local files. Leave it out to decode on the CPU.")
     for column in columns:

@@ -1,4 +1,4 @@
-"""FileDataLoader."""
+"""A loader of pandas DataFrames, in the order of the files."""
 
 import os
 import weakref
@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._loader.ranks import Ranks
 from rowfeed._loader.transforms import SeededCalls, keyed
 from rowfeed._order import hashing
-from rowfeed._runtime.arguments import whole_number
+from rowfeed._runtime.arguments import flag, whole_number
 from rowfeed._runtime.workers import Tasks, Workers
 from rowfeed._storage.listing import list_paths
+from rowfeed.torch._frame_index import FrameIndex
 from rowfeed.torch._frames import ParquetFrames, checked_frames, full_batches, import_pandas
 
 Steps = Generator[Any, None, None]
@@ -34,6 +35,7 @@ class FileDataLoader:
         file_reader: Gives a DataFrame or an Arrow table for a path, for formats other than Parquet.
         rank: With `world_size`, this process's share. Without them, every rank reads everything.
         world_size: The number of data-parallel ranks.
+        index: Frames keep the index that `pandas.read_parquet`, or `file_reader`, gives their rows.
     """
 
     def __init__(
@@ -47,11 +49,13 @@ class FileDataLoader:
         *,
         rank: int | None = None,
         world_size: int | None = None,
+        index: bool = False,
     ) -> None:
         import_pandas()
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.num_workers = whole_number("num_workers", num_workers, minimum=0)
         self.prefetch_batches = whole_number("prefetch_batches", prefetch_batches, minimum=1)
+        index = flag("index", index)
         given = {"file_reader": file_reader, "transform": transform}
         functions = {name: function for name, function in given.items() if function is not None}
         for name, function in functions.items():
@@ -68,19 +72,22 @@ class FileDataLoader:
         self._parquet, files = None, []
         if file_reader is not None:
             files = (_files_under(paths) if is_one_path else list(paths))[rank::world_size]
-        elif paths != [] and len(dataset := ParquetDataset._of(paths)):
-            threads = None if self.num_workers else 0
-            self._parquet = ParquetFrames(dataset, self.batch_size, rank=rank, world_size=world_size, threads=threads)
+        elif paths != []:
+            listings = [] if isinstance(paths, ParquetDataset) else list_paths(paths)
+            if len(dataset := ParquetDataset._listed(listings) if listings else paths):
+                labels = FrameIndex(selection_of(dataset), listings) if index else None
+                options = {"rank": rank, "world_size": world_size, "threads": None if self.num_workers else 0}
+                self._parquet = ParquetFrames(dataset, self.batch_size, labels, **options)
         self._workers = Workers(self.num_workers, partial(SeededCalls, **functions), " or ".join(functions))
-        self._recipe = _Recipe(
-            self._parquet, files, functions, self._workers, self.batch_size, self.prefetch_batches, rank
+        self._settings = _PassSettings(
+            self._parquet, files, functions, self._workers, self.batch_size, self.prefetch_batches, rank, index
         )
         self._epoch = 0
-        self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
-        self._own_pass: Iterator[Any] | None = None
+        self._passes: weakref.WeakSet[_FramePass] = weakref.WeakSet()
+        self._own_pass: _FramePass | None = None
 
     def __len__(self) -> int:
-        if "file_reader" in self._recipe.functions:
+        if "file_reader" in self._settings.functions:
             raise TypeError("With file_reader, the number of batches is not known before the files are read.")
         return 0 if self._parquet is None else len(self._parquet)
 
@@ -89,15 +96,19 @@ class FileDataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         self._own_pass = None
-        self._passes.add(new := _Pass(self._recipe.steps(self._epoch)))
-        self._epoch += 1
-        return new
+        return self._new_pass()
 
     def __next__(self) -> Any:
-        """The next batch of a pass that the loader keeps for itself. `iter()` ends that pass."""
-        if self._own_pass is None:
-            self._own_pass = iter(self)
-        return next(self._own_pass)
+        """Return the next batch of a pass that the loader keeps for itself. `iter()` ends that pass."""
+        return next(self._own())
+
+    def get(self) -> Any:
+        """Return the batch that `next(loader)` would, or None at the end of the pass."""
+        return next(self, None)
+
+    def is_done(self) -> bool:
+        """Return whether `get()` has no batch left to give. This may wait for the next one."""
+        return self._own().is_done()
 
     def close(self) -> None:
         """End the workers and every pass. The loader can be used again."""
@@ -118,12 +129,22 @@ class FileDataLoader:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _passes=weakref.WeakSet())
 
+    def _own(self) -> "_FramePass":
+        self._own_pass = self._own_pass or self._new_pass()
+        return self._own_pass
 
-class _Pass:
+    def _new_pass(self) -> "_FramePass":
+        self._passes.add(new := _FramePass(self._settings.steps(self._epoch)))
+        self._epoch += 1
+        return new
+
+
+class _FramePass:
     """An iterator that cannot be taken for finished when it was closed or has failed."""
 
     def __init__(self, steps: Steps) -> None:
         self._steps, self._broken = steps, False
+        self._peeked: Future[Any] | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -131,19 +152,35 @@ class _Pass:
     def __next__(self) -> Any:
         if self._broken:
             raise RuntimeError("This pass was closed or has failed. For a new one, iterate over the loader again.")
+        peeked, self._peeked = self._peeked, None
         try:
-            return next(self._steps)
+            return peeked.result() if peeked else next(self._steps)
         except BaseException as error:
             self._broken = not isinstance(error, StopIteration)
             raise
 
+    def is_done(self) -> bool:
+        """Look one batch ahead. An error there is kept for the call that asks for that batch."""
+        if self._peeked is None:
+            peeked, was_broken = Future[Any](), self._broken
+            try:
+                peeked.set_result(next(self))
+            except StopIteration:
+                return True
+            except Exception as error:
+                if was_broken:
+                    raise
+                peeked.set_exception(error)
+            self._peeked, self._broken = peeked, False
+        return False
+
     def close(self) -> None:
-        self._broken = True
+        self._broken, self._peeked = True, None
         self._steps.close()
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _PassSettings:
     """What a pass needs. It does not refer to the loader, so one that is dropped ends its workers at once."""
 
     parquet: ParquetFrames | None
@@ -153,6 +190,7 @@ class _Recipe:
     batch_size: int
     prefetch_batches: int
     rank: int
+    keep_index: bool
 
     def steps(self, epoch: int) -> Steps:
         if self.parquet is None and not self.files:
@@ -165,13 +203,13 @@ class _Recipe:
                 steps = stack.enter_context(closing(self.parquet.read()))
             else:
                 results = self._map(tasks, "file_reader", self.files, self.workers.size, epoch)
-                steps = full_batches(checked_frames(self.files, results), self.batch_size)
+                steps = full_batches(checked_frames(self.files, results), self.batch_size, self.keep_index)
             if "transform" in self.functions:
                 steps = self._map(tasks, "transform", steps, self.prefetch_batches, epoch)
             yield from steps
 
     def _map(self, tasks: Tasks | None, name: str, values: Iterable[Any], ahead: int, epoch: int) -> Steps:
-        """The named function's results, in order, with at most `ahead` under way."""
+        """Yield the named function's results in order, with at most `ahead` calls under way."""
         use = hashing.TRANSFORM if name == "transform" else hashing.SOURCE
         calls = ((value, hashing.key(use, self.rank, epoch, number)) for number, value in enumerate(values))
         if tasks is None:
@@ -194,7 +232,7 @@ class _Recipe:
 
 
 def _submitted(tasks: Tasks, name: str, calls: Iterable[tuple[Any, int]]) -> Iterator[Future[Any]]:
-    """A future for each call. An error in making the calls is the last, so that it comes at its place."""
+    """Yield a future for each call. An error in making the calls is the last, so that it comes at its place."""
     try:
         for call in calls:
             yield tasks.submit(name, *call)
@@ -205,7 +243,7 @@ def _submitted(tasks: Tasks, name: str, calls: Iterable[tuple[Any, int]]) -> Ite
 
 
 def _files_under(path: Any) -> list[Any]:
-    """The files that a local folder or pattern stands for. Any other path is the reader's to understand."""
+    """List the files that a local folder or pattern stands for. Any other path is the reader's to understand."""
     if os.path.isfile(path) or "://" in os.fspath(path):
         return [path]
     return [file.path for listing in list_paths(path) for file in listing.files]

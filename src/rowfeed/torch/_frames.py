@@ -3,24 +3,27 @@
 import importlib
 from collections import defaultdict
 from collections.abc import Generator, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from rowfeed._columns.choose import PANDAS_INDEX
-from rowfeed._columns.specs import Column, Stack
-from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._columns.specs import Column, RowIndex, Spec, Stack
+from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._errors import DataError
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import framework
+from rowfeed.torch._frame_index import FrameIndex
 
 Frames = Generator[Any, None, None]
 
 _MEMORY = 256 << 20
 # Making a DataFrame from Arrow costs far more than slicing one, so small batches are made together.
 _CHUNK_BYTES = 4 << 20
+# The key of the rows' positions, which no column is likely to have as its name.
+_POSITION = "\0position"
 
 
 def import_pandas() -> Any:
@@ -28,11 +31,11 @@ def import_pandas() -> Any:
 
 
 class ParquetFrames:
-    """One rank's batches, in file order."""
+    """Reads one rank's batches as DataFrames, in file order."""
 
-    def __init__(self, dataset: ParquetDataset, batch_size: int, **options: Any) -> None:
-        self._dataset, self._batch_size = dataset, batch_size
-        table = dataset._table
+    def __init__(self, dataset: ParquetDataset, batch_size: int, index: FrameIndex | None, **options: Any) -> None:
+        self._dataset, self._batch_size, self._index = dataset, batch_size, index
+        table = selection_of(dataset).table
         columns = [column for column in table.catalog.top_level if not PANDAS_INDEX.fullmatch(column.name)]
         extents = [table.extent(column) for column in columns]
         batch_bytes = max(1, batch_size * sum(extent.bytes for extent in extents) // table.rows)
@@ -57,9 +60,14 @@ class ParquetFrames:
         return len(self._counter)
 
     def read(self) -> Frames:
+        with closing(self._frames_and_positions()) as pairs:
+            yield from self._index.label(pairs) if self._index else (frame for frame, _ in pairs)
+
+    def _frames_and_positions(self) -> Generator[tuple[Any, Any], None, None]:
         if self._from_blocks is None:
             with self._loader(self._chunk_size) as loader:
-                yield from loader if self._chunk_size == self._batch_size else full_batches(loader, self._batch_size)
+                for frame in loader if self._chunk_size == self._batch_size else full_batches(loader, self._batch_size):
+                    yield frame, frame.pop(_POSITION).to_numpy() if self._index else None
             return
         pandas = import_pandas()
         names, rows = pandas.Index(self._names), pandas.RangeIndex(self._batch_size)
@@ -68,17 +76,23 @@ class ParquetFrames:
             for batch in loader:
                 blocks = [(batch[key].T, its_places) for key, its_places in places]
                 # An index has a name that can be set, so each frame gets its own.
-                yield self._from_blocks(blocks, index=rows[: blocks[0][0].shape[1]], columns=names.view())
+                frame = self._from_blocks(blocks, index=rows[: blocks[0][0].shape[1]], columns=names.view())
+                yield frame, batch.get(_POSITION)
 
     def _loader(self, batch_size: int) -> Loader:
+        columns: dict[str, str | Spec]
         if self._from_blocks is None:
-            return Loader(self._dataset, batch_size, columns=self._names, output="pandas", **self._options)
-        stacks = {key: Stack([Column(self._names[at]) for at in places]) for key, places in self._places.items()}
-        return Loader(self._dataset, batch_size, columns=stacks, output="numpy", **self._options)
+            columns, output = {name: name for name in self._names}, "pandas"
+        else:
+            columns = {key: Stack([Column(self._names[at]) for at in places]) for key, places in self._places.items()}
+            output = "numpy"
+        if self._index:
+            columns[_POSITION] = RowIndex()
+        return Loader(self._dataset, batch_size, columns=columns, output=output, **self._options)
 
 
 def checked_frames(paths: Iterable[Any], results: Iterable[Any]) -> Frames:
-    """What `file_reader` gave for each path, as DataFrames that have rows, and all the same columns."""
+    """Yield what `file_reader` gave for each path as a DataFrame, and check that all have the same columns."""
     pandas, first_path, names = import_pandas(), None, None
     for path, frame in zip(paths, results, strict=True):
         if not isinstance(frame, pandas.DataFrame):
@@ -98,15 +112,15 @@ def checked_frames(paths: Iterable[Any], results: Iterable[Any]) -> Frames:
         yield frame if frame.columns.equals(names) else frame[names]
 
 
-def full_batches(frames: Iterable[Any], size: int) -> Frames:
-    """The rows of the frames, `size` at a time."""
+def full_batches(frames: Iterable[Any], size: int, keep_index: bool = False) -> Frames:
+    """Yield the rows of the frames, `size` at a time."""
     pandas = import_pandas()
     pieces, rows, numbers = list[Any](), 0, pandas.RangeIndex(size)
 
     def batch() -> Any:
         frame = pieces[0] if len(pieces) == 1 else pandas.concat(pieces)
         # An index that means something stays.
-        if isinstance(pieces[0].index, pandas.RangeIndex) and frame.index.name is None:
+        if not keep_index and isinstance(pieces[0].index, pandas.RangeIndex) and frame.index.name is None:
             frame.index = numbers[:rows]
         return frame
 

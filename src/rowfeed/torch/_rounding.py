@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rowfeed._columns.specs import Column
-from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._errors import RowfeedWarning, warn
 from rowfeed._loader.loader import Loader
 from rowfeed._parquet.bounds import read_bounds
@@ -23,7 +23,7 @@ _WORTH_STATISTICS_ROWS = 20_000
 
 def may_have_large_integers(dataset: ParquetDataset, columns: Mapping[str, Dtype]) -> bool:
     """False if the types or the footers rule them out, which saves a pass over the matrix."""
-    table = dataset._table
+    table = selection_of(dataset).table
     wide = [table.catalog.find(name) for name, kind in columns.items() if kind.kind != "f" and kind.itemsize > 2]
     if not wide:
         return False

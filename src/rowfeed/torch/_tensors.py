@@ -13,7 +13,7 @@ from rowfeed._columns.parquet_rows import ParquetRows
 from rowfeed._columns.resolve import Wishes
 from rowfeed._columns.rows import Rows
 from rowfeed._columns.specs import Column, Spec, Stack
-from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._loader.whole import read_whole
 from rowfeed._parquet import types
 from rowfeed._parquet.types import Dtype
@@ -37,7 +37,7 @@ def parquet_to_tensor(
     dtype: Any = None,
     fill: Any = None,
 ) -> tuple[Any, Any]:
-    """A row-major matrix of all columns but the target, and the float32 targets.
+    """Read a row-major matrix of all columns but the target, and the float32 targets.
 
     Args:
         root_path: A folder, file or glob pattern. Its files are sorted by name.
@@ -64,7 +64,8 @@ def parquet_to_tensor(
 
     dataset = ParquetDataset._of(root_path, files=slice(start, stop))
     target = {} if target_name is None else {target_name: _number_type(dataset, target_name)}
-    names = [member.name for member in stack_members(dataset._table.catalog, Stack("*", exclude=list(target)))]  # type: ignore[union-attr]
+    catalog = selection_of(dataset).table.catalog
+    names = [member.name for member in stack_members(catalog, Stack("*", exclude=list(target)))]  # type: ignore[union-attr]
     features = {name: _number_type(dataset, name) for name in names}
     all_whole = all(kind.kind != "f" for kind in features.values())
     chosen = dtype if dtype is not None else "int64" if all_whole else "float32"
@@ -99,15 +100,45 @@ def batch_dataset_from_parquet(
     batch_size: int = 1,
     *,
     target_name: str | None = "delinquency_12",
+    dtype: Any = None,
+    fill: Any = None,
 ) -> TensorBatchDataset:
-    """The tensors of `parquet_to_tensor`, as batches of `[features, targets]`."""
+    """Return the tensors of `parquet_to_tensor`, as batches of `[features, targets]`."""
     whole_number("batch_size", batch_size, minimum=1)
-    tensors = parquet_to_tensor(root_path, target_name, num_files, file_offset, use_cuDF, use_GPU_RAM)
+    tensors = parquet_to_tensor(
+        root_path, target_name, num_files, file_offset, use_cuDF, use_GPU_RAM, dtype=dtype, fill=fill
+    )
     return TensorBatchDataset([tensor for tensor in tensors if tensor is not None], batch_size)
 
 
+def load_tensors_from_parquet(
+    path: ParquetDataset | Paths, target_name: str | None = "delinquency_12", *, dtype: Any = None, fill: Any = None
+) -> tuple[Any, Any]:
+    """Read a file's features and targets as `parquet_to_tensor` does. A target that the file lacks gives None."""
+    dataset = ParquetDataset._of(path)
+    return parquet_to_tensor(dataset, _if_present(dataset, target_name), dtype=dtype, fill=fill)
+
+
+def load_tensors_from_parquet_via_cudf(
+    path: ParquetDataset | Paths, target_name: str | None = "delinquency_12", *, dtype: Any = None, fill: Any = None
+) -> tuple[Any, Any]:
+    """Read the tensors of `load_tensors_from_parquet` with cuDF, and leave them on the current CUDA device."""
+    dataset = ParquetDataset._of(path)
+    target_name = _if_present(dataset, target_name)
+    return parquet_to_tensor(dataset, target_name, use_cuDF=True, use_GPU_RAM=True, dtype=dtype, fill=fill)
+
+
+def _if_present(dataset: ParquetDataset, name: str | None) -> str | None:
+    try:
+        if isinstance(name, str):
+            selection_of(dataset).table.catalog.find(name)
+    except ValueError:
+        return None
+    return name
+
+
 def _number_type(dataset: ParquetDataset, name: str) -> Dtype:
-    kind = dataset._table.catalog.find(name).type
+    kind = selection_of(dataset).table.catalog.find(name).type
     element = shapes.structure(kind).element
     dtype = np.dtype(np.float32) if pa.types.is_null(element) else types.number_dtype(element)
     if dtype is None:

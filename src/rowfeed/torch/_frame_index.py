@@ -1,0 +1,65 @@
+"""Gives a FileDataLoader's frames the index that `pandas.read_parquet` would give their rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from rowfeed._datasets.selection import Selection
+from rowfeed._kernels.tables import Array
+from rowfeed._loader.outputs import framework
+from rowfeed._storage.file_object import FileObject
+from rowfeed._storage.listing import Listing
+
+
+class _FileIndex(NamedTuple):
+    labels: Any  # a pandas index, with one label for each row of the file
+    columns: frozenset[str]  # the columns that store it
+
+
+class FrameIndex:
+    """Looks up rows' labels. pandas numbers the rows of a folder straight through, and those of a file from its own."""
+
+    def __init__(self, selection: Selection, listings: Sequence[Listing]) -> None:
+        index = selection.table.index
+        self._files = index.files
+        sizes = np.bincount(index.file, index.rows, len(index.files)).astype(np.int64)
+        self._edges: Array = np.concatenate([[0], np.cumsum(sizes)])  # [files + 1]
+        # For each file that shares a folder with others, the number of its first row there.
+        self._start_in_folder: dict[int, int] = {}
+        number = 0
+        for listing in listings:
+            first, unseen = number, {file.path for file in listing.files}
+            while number < len(self._files) and self._files[number].path in unseen:
+                unseen.remove(self._files[number].path)
+                number += 1
+            if number - first > 1:
+                starts = self._edges[first:number] - self._edges[first]
+                self._start_in_folder.update(enumerate(starts.tolist(), first))
+
+    def label(self, batches: Iterable[tuple[Any, Array]]) -> Iterator[Any]:
+        """Yield each frame with its index, given its rows' positions. Only the latest files' labels are held."""
+        held: dict[int, _FileIndex] = {}
+        for frame, positions in batches:
+            files = np.searchsorted(self._edges, positions, side="right") - 1
+            held = {number: held.get(number) or self._read(number) for number in np.unique(files).tolist()}
+            parts = [held[number].labels.take(positions[files == number] - self._edges[number]) for number in held]
+            frame.index = parts[0].append(parts[1:]) if len(parts) > 1 else parts[0]
+            stored = frozenset.intersection(*(each.columns for each in held.values())).intersection(frame.columns)
+            yield frame.drop(columns=list(stored)) if stored else frame
+
+    def _read(self, number: int) -> _FileIndex:
+        pandas, file = framework("pandas", "FileDataLoader"), self._files[number]
+        with FileObject(file) as opened:
+            parquet = pq.ParquetFile(opened)
+            table = parquet.read(columns=[], use_pandas_metadata=True, use_threads=False)
+        if table.num_columns:
+            return _FileIndex(table.to_pandas(use_threads=False).index, frozenset(table.column_names))
+        rows, start = parquet.metadata.num_rows, self._start_in_folder.get(number)
+        saved = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+        for each in saved if start is None else ():
+            # A range is only described. A tool that changed the rows may have left the description behind.
+            if isinstance(each, dict) and len(span := range(each["start"], each["stop"], each["step"])) == rows:
+                return _FileIndex(pandas.RangeIndex(span, name=each["name"]), frozenset())
+        return _FileIndex(pandas.RangeIndex(rows) + (start or 0), frozenset())
