@@ -2,6 +2,8 @@
 
 import json
 import posixpath
+import re
+from dataclasses import replace
 from typing import Any
 
 from rowfeed._errors import DataError, JobError, printable
@@ -12,11 +14,13 @@ from rowfeed._storage.listing import Listing
 JOB = "_rowfeed_job.json"
 MANIFEST = "_manifest.json"
 VERSION = 1
+PART_NAME = re.compile(r"part-[0-9]{5,}\.[^/]*")
 
 Record = dict[str, Any]
 
 _FIELDS: dict[str, dict[str, type]] = {
     "job": {"kind": str, "inputs": dict, "settings": dict, "code": dict, "suffixes": list},
+    "inputs": {"job": str, "first_task": int, "digits": int, "settings": dict, "blocks": int, "files": list},
     "receipt": {"job": str, "task": int, "input": dict, "files": dict, "counts": dict, "details": dict},
     "manifest": {"job": str, "kind": str, "settings": dict, "parts": list, "totals": dict, "details": dict},
 }
@@ -31,7 +35,7 @@ def encode_record(form: str, fields: Record) -> bytes:
 
 
 def read_record(store: Store, path: str, form: str) -> Record | None:
-    """A record of this form, or None if it is missing or damaged."""
+    """Read a record of this form. The result is None if it is missing or damaged."""
     try:
         record = json.loads(_read(store, path))
     except (ValueError, RecursionError):
@@ -44,44 +48,56 @@ def read_record(store: Store, path: str, form: str) -> Record | None:
         )
     if not _has_fields(record, _FIELDS[form]):
         return None
-    parts = {"job": [], "receipt": [record], "manifest": record.get("parts", [])}[form]
+    parts = {"receipt": [record], "manifest": record.get("parts", [])}.get(form, [])
     return record if all(map(_is_part, parts)) else None
 
 
 def read_manifest(store: Store, folder: str) -> Record | None:
-    """The manifest of a finished job. Its "parts" are in order, each with "files" (name to size) and "counts"."""
+    """Read a finished job's manifest. Its "parts" are in order, each with "files" (name to size) and "counts"."""
     return read_record(store, posixpath.join(folder, MANIFEST), "manifest")
 
 
-def check_finished(listing: Listing) -> None:
-    """Refuse a folder or pattern that takes in the output of a job that is running or was stopped."""
-    jobs = [file for file in listing.hidden if posixpath.basename(file.path) == JOB]
-    listed = {file.path for file in listing.files} if jobs else set()
-    used = {posixpath.dirname(path) for path in listed} | {listing.root}
-    for job in jobs:
+def inputs_path(folder: str, number: int) -> str:
+    """Return the path of the record of the files that a job first read (0), or that an append added."""
+    return posixpath.join(folder, "_inputs", f"{number:05}.json")
+
+
+def finished_files(listing: Listing) -> Listing:
+    """Refuse a listing that takes in a job's unfinished output, and leave out the parts of an unfinished append."""
+    for job in [file for file in listing.hidden if posixpath.basename(file.path) == JOB]:
         folder = posixpath.dirname(job.path)
-        if folder in used:
-            _check_folder(job.store, folder, listed)
+        if folder == listing.root or any(posixpath.dirname(file.path) == folder for file in listing.files):
+            listing = _checked(listing, job.store, folder)
+    return listing
 
 
-def _check_folder(store: Store, folder: str, listed: set[str]) -> None:
+check_finished = finished_files
+
+
+def _checked(listing: Listing, store: Store, folder: str) -> Listing:
     job = read_record(store, posixpath.join(folder, JOB), "job")
     if job and not job["suffixes"]:
-        return  # only a checkpoint, which someone keeps beside the data
+        return listing  # only a checkpoint, which someone keeps beside the data
     manifest = read_manifest(store, folder)
     if manifest is None:
         raise UnfinishedOutput(
             f"{printable(folder)} is the unfinished output of a job: it has no valid {MANIFEST}, so it may be "
             "incomplete. Wait for all of the job's workers, or run the job again to finish it."
         )
-    missing = {posixpath.join(folder, name) for part in manifest["parts"] for name in part["files"]} - listed
-    if missing:  # perhaps only left out by a pattern
+    parts = {posixpath.join(folder, name) for part in manifest["parts"] for name in part["files"]}
+    listed = {file.path for file in listing.files}
+    if missing := parts - listed:  # perhaps only left out by a pattern
         missing -= {file.path for file in store.walk(folder)}
     if missing:
         raise UnfinishedOutput(
             f"{printable(min(missing))} is in {MANIFEST}, but is missing. Run the job again to write it, "
             f"or delete {JOB} to read the folder as it is."
         )
+    start = len(posixpath.join(folder, ""))
+    early = {path for path in listed - parts if posixpath.dirname(path) == folder and PART_NAME.fullmatch(path, start)}
+    if early and store.find(inputs_path(folder, 1)):
+        return replace(listing, files=[file for file in listing.files if file.path not in early])
+    return listing
 
 
 def _read(store: Store, path: str) -> bytes:

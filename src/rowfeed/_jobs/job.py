@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from rowfeed._datasets.job_output import Record
+from rowfeed._storage.files import StoredFile
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,15 @@ Create = Callable[[str], BinaryIO]
 Work = Callable[[Task, Create], Result]
 
 
+@dataclass(frozen=True)
+class InputFiles:
+    """The files that a job reads, which lets its output grow when more arrive."""
+
+    files: Sequence[StoredFile]
+    job_for: Callable[[Sequence[StoredFile]], "Job"]  # makes the same job over only some of the files
+    rows: Sequence[int] | None = None  # how many of each file's rows are read, where a filter or a log chooses them
+
+
 class Job(ABC):
     """Settings, a fingerprint of the input, and tasks that write files.
 
@@ -52,6 +62,7 @@ class Job(ABC):
     settings: Record
     # Makes the work, once in each process. On threads, all share the one that it makes.
     worker: Callable[[], Work]
+    input_files: InputFiles | None = None
 
     unit = "rows"  # or "bytes", "items" ...
     total: int | None = None  # the tasks' sizes added up, if they are a stream and that is known

@@ -21,6 +21,7 @@ class JobOptions:
     engine: str = "local"
     ray_options: Mapping[str, Any] | None = None
     overwrite: bool = False
+    append: bool = False
     progress: bool = True
     filesystem: Any = None
     storage_options: Mapping[str, Any] | None = None
@@ -33,6 +34,8 @@ class JobOptions:
             whole_number("processes", self.processes, minimum=0)
         if self.ray_options is not None and self.engine != "ray":
             raise ValueError("ray_options needs engine='ray'.")
+        if flag("append", self.append) and self.overwrite:
+            raise ValueError("append keeps the finished output, and overwrite deletes it. Give only one of them.")
         if flag("overwrite", self.overwrite) and self.num_workers > 1:
             raise ValueError(
                 "overwrite cannot be used with several workers, since one that starts late would delete the "
