@@ -1,33 +1,92 @@
-"""How many cores this process may use."""
+"""How many cores this process may use.
+
+Too many threads slow every rank of a machine, so where it is unclear who shares the cores, all its ranks are counted.
+"""
 
 import math
 import os
+import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
-# Each launcher's variable for the number of processes that it started on this machine.
-_LOCAL_PROCESSES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+# Each launcher's variable for the number of ranks that it started on this machine.
+_LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
     """The cores that affinity and a container's CPU quota leave."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
-            if quota > 0:
-                return min(cores, math.ceil(quota / period))
-    return cores
+    return _share(1, 1)
 
 
 def share_of_cores(local_processes: int = 1) -> int:
-    """This process's share, where a launcher started several on this machine."""
-    for name in _LOCAL_PROCESSES:
-        with suppress(KeyError, ValueError):
-            local_processes = max(1, int(os.environ[name]))
-            break
-    machine = os.cpu_count() or 1
-    cores = usable_cores()
-    # A launcher that pinned each process to its own cores has divided them already.
-    pinned = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) * local_processes <= machine
-    return max(1, cores if pinned else cores // local_processes)
+    """This rank's share of the usable cores. `local_processes` counts unless a launcher says how many it started."""
+    if ranks := _ranks_by_launcher():
+        return _share(ranks, ranks - _siblings_on_other_cores() if ranks > 1 else 1)
+    ranks = max(local_processes, _most_local_ranks())
+    return _share(ranks, ranks)
+
+
+def _share(local_ranks: int, ranks_on_these_cores: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = cores // max(1, ranks_on_these_cores)
+    # A container's quota is for all its ranks, however they are pinned.
+    if quota := _quota():
+        share = min(share, quota // local_ranks)
+    return max(1, share)
+
+
+def _quota() -> int | None:
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((_CGROUPS / name).read_text() for name in files).split())
+            if quota > 0:
+                return math.ceil(quota / period)
+    return None
+
+
+def _ranks_by_launcher() -> int | None:
+    for name in _LOCAL_RANK_COUNTS:
+        if count := _number(name):
+            return count
+    # Only srun sets this, to text such as "4(x2),3". A single task may be another launcher, such as Lightning's.
+    tasks = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    most = max(map(int, tasks), default=0)
+    return most if most > 1 else None
+
+
+def _most_local_ranks() -> int:
+    """An upper bound for launchers, such as Lightning's, that give only the number of ranks on all machines."""
+    on_one_machine = os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
+    if "LOCAL_RANK" not in os.environ and not on_one_machine:
+        return 1
+    ranks = _number("WORLD_SIZE")
+    distributed, cuda = sys.modules.get("torch.distributed"), sys.modules.get("torch.cuda")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        ranks = distributed.get_world_size()
+    # Each rank of a job on GPUs has its own.
+    if not on_one_machine and cuda and cuda.is_initialized():
+        ranks = min(ranks, cuda.device_count())
+    return max(ranks, _number("LOCAL_RANK") + 1)
+
+
+def _siblings_on_other_cores() -> int:
+    """The launcher's other processes that are pinned elsewhere.
+
+    A small affinity alone does not tell whether it is this rank's own, or a cpuset that all ranks share.
+    """
+    if not hasattr(os, "sched_getaffinity") or len(own := os.sched_getaffinity(0)) == os.cpu_count():
+        return 0
+    count, launcher = 0, os.getppid()
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            # The parent's id is the second field after the program's name, which is in parentheses.
+            parent = int(status.read_bytes().rpartition(b")")[2].split()[1])
+            count += parent == launcher and own.isdisjoint(os.sched_getaffinity(int(status.parent.name)))
+    return count
+
+
+def _number(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
