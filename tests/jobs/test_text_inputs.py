@@ -10,8 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from job_support import reshard
+from text_support import expected, read_ids, tokenize
 
 import rowfeed as rf
+from rowfeed._formats import blocks
 
 CSV = 'id,name,price,day\n1,Bø,1234.5,2024-01-02\n2,"A\nB",-0.25,2024-03-14\n'
 ROWS = [
@@ -35,6 +37,9 @@ SPELLINGS = {
     "plain": (CSV, {}),
     "mark": ("\ufeff" + CSV, {}),
     "utf-16": (CSV.encode("utf-16"), {}),
+    "utf-32": (CSV.encode("utf-32"), {}),
+    "utf-16 with no mark": (CSV.encode("utf-16-be"), {}),
+    "a mark overrules the argument": (CSV.encode("utf-8-sig"), {"encoding": "cp1252"}),
     "cp1252": (CSV.encode("cp1252"), {"encoding": "cp1252"}),
     "tabs": (CSV.replace(",", "\t"), {}),
     "decimal commas": (CSV.replace(",", ";").replace(".", ","), {}),
@@ -95,8 +100,9 @@ def test_json_lines(read):
         ("a.csv", pa.compress(CSV.encode(), "lz4", asbytes=True)[:-9], "cut short"),
         ("a.csv", "", "is empty"),
         ("a.jsonl", '{"a": 1}\n\n{"a": 2,}\n', "line 3 is not valid JSON"),
-        ("a.jsonl", '{"a": 1}\n[1]\n', "line 2 is not an object"),
-        ("a.jsonl", '{"a": 1}\n{"a": Infinity}\n', "line 2 .* no Infinity"),
+        ("a.jsonl", '{"a": 1}\n[1]\n', "line 2 holds a list"),
+        ("a.json", '[\n{"a": 1}\n]', r"line 1 is not valid JSON.*jq -c '.\[\]'"),
+        ("a.jsonl", '{"a": Infinity}\n{"a": true}\n', "line 2 has a value in 'a'"),
         ("a.jsonl", '{"a": 1}\n{"a": "x"}\n', "line 2"),
         ("a.jsonl", '{"a": 0.5}\n{"a": 9007199254740993}\n', "rounds 9007199254740993"),
     ],
@@ -105,3 +111,53 @@ def test_json_lines(read):
 def test_faults_are_named(read, name, content, message):
     with pytest.raises(rf.DataError, match=message):
         read(name, content)
+
+
+BOOK = "word " * 220_000
+SHARED = {
+    "a long line": (f'{{"text": "a"}}\n{{"text": "{BOOK}"}}\n'.encode(), ["a", BOOK], {}),
+    "infinity": (b'{"text": "a", "x": Infinity}\n{"text": "b", "x": -Infinity}', ["a", "b"], {}),
+    "joined files": ('\ufeff{"text": "a"}\n\ufeff{"text": "b"}{"text": "c"}'.encode(), ["a", "b", "c"], {}),
+    "indented": (b' {"text": "a"} \n \t\n\t{"text": "b"}\n', ["a", "b"], {}),
+    "bare strings": (b'"a"\n"b"\n', ["a", "b"], {}),
+    "carriage returns": (b'{"text": "a"}\r{"text": "b"}\r', ["a", "b"], {}),
+    "a repeated key": (b'{"text": "a", "text": "b"}', ["b"], {}),
+    "utf-32": ('{"text": "é"}\n'.encode("utf-32"), ["é"], {}),
+    "cp1252": ('{"text": "é €"}\n'.encode("cp1252"), ["é €"], {"encoding": "cp1252"}),
+    "shift jis": ('{"text": "表"}\n'.encode("shift_jis"), ["表"], {"encoding": "shift_jis"}),
+}
+
+
+@pytest.mark.parametrize("case", SHARED)
+def test_reshard_and_tokenize_take_the_same_json_lines(tmp_path, read, case):
+    content, texts, options = SHARED[case]
+    assert [row["text"] for row in read("a.jsonlines", content, **options)] == texts
+    tokenize(tmp_path / "a.jsonlines", tmp_path / "ids", backend="tokenizers", **options)
+    assert read_ids(tmp_path / "ids") == expected(texts)
+
+
+def test_json_lines_are_known_by_their_content(read):
+    assert read("export", '{"a": 1}\n') == [{"a": 1}]
+
+
+def test_both_parsers_give_the_same_values(read):
+    records = [
+        {"n": 1, "id": 2**63 + 1, "at": "2024-01-02 03:04:05", "meta": {"a": [1]}, "big": 2**60 + 1},
+        {"n": 0.5, "meta": {"b": "x"}, "day": "2024-01-02", "none": None},
+    ]
+    types = {"id": "uint64", "at": "timestamp[s]", "big": "float32"}
+    by_arrow = read("a.jsonl", "\n".join(map(json.dumps, records)), types=types)
+    records[0]["x"] = float("-inf")
+    by_python = read("a.jsonl", "\n".join(map(json.dumps, records)), types=types, overwrite=True)
+    assert [row.pop("x") for row in by_python] == [float("-inf"), None]
+    assert by_python == by_arrow
+    assert by_python[0]["id"] == 2**63 + 1
+
+
+@pytest.mark.parametrize("job", [reshard, tokenize])
+def test_a_line_beyond_the_limit_is_refused_before_it_is_read(tmp_path, monkeypatch, job):
+    monkeypatch.setattr(blocks, "MAX_RECORD_BYTES", 5 << 20)
+    # The file is cut short, which a reader that went on to the line's end would report instead.
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}\n{"text": "' + b"a" * (16 << 20), 1)[:-99])
+    with pytest.raises(rf.DataError, match="line 2: the record is longer than 5"):
+        job(tmp_path / "a.jsonl.gz", tmp_path / "out")

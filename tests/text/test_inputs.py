@@ -66,7 +66,7 @@ def test_lines_that_end_on_and_beside_a_parts_edge(tmp_path, width):
     ("line", "message"),
     [
         (b'{"text": "cut', "is not valid JSON: Unterminated string starting at column 10"),
-        (b'{"text": "a"}{"text": "b"}', "is not valid JSON: Extra data"),
+        (b'{"text": "a"}, {"text": "b"}', "is not valid JSON: Extra data"),
         (b'{"text":\n"a"}', "is not valid JSON"),
         (b'{"Text": "a"}', "has no column 'text', only Text. Did you mean 'Text'"),
         (b'{"text": 5}', "has a value of type int"),
@@ -264,3 +264,14 @@ def test_a_later_value_that_does_not_fit_is_never_changed(tmp_path, early, late,
         ids_of(rows, tmp_path, format="parquet", keep="x")
     ids_of(rows, tmp_path, format="parquet", keep=pa.schema({"x": kind}))
     assert read_table(tmp_path / "out")["x"][300].as_py() == late
+
+
+@pytest.mark.parametrize("lines", [False, True])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_text_in_another_encoding(tmp_path, encoding, lines):
+    texts = [f"café № {number}".replace("№", "€") for number in range(900)]
+    (tmp_path / "a.txt").write_bytes("\n".join(texts).encode(encoding))
+    found = ids_of(tmp_path / "a.txt", tmp_path, encoding=encoding, lines=lines)
+    assert found == expected(texts if lines else ["\n".join(texts)])
+    with pytest.raises(rf.JobError, match="encoding"):
+        tokenize(tmp_path / "a.txt", tmp_path / "out", encoding="latin-1", lines=lines)

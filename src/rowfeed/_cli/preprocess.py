@@ -1,6 +1,7 @@
 """`rowfeed preprocess`: runs every dataset of an options file."""
 
 import argparse
+import copy
 import inspect
 import os
 import reprlib
@@ -69,6 +70,12 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _constructor_call(entry: Entry) -> Callable[[], Any]:
+    if entry.builder:
+        with _blamed_on(f"{entry.place}: builder"):
+            builder = find_dataset_type(entry.builder)
+        settings = {key: value for key, value in entry.settings.items() if key not in _JOB_KEYS}
+        # Such factories often pop keys, and YAML's anchors share values among the entries.
+        return lambda: builder(copy.deepcopy(settings))
     with _blamed_on(entry.place):
         factory = find_dataset_type(entry.settings["type"])
         keywords = {str(key): value for key, value in entry.settings.items() if key not in ("type", *_JOB_KEYS)}

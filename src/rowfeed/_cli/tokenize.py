@@ -21,13 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eos", action=argparse.BooleanOptionalAction, default=True, help="add the end token (default: yes)")
     add("--eos-token", metavar="TOKEN", help="the end token, in place of the tokenizer's own")
     add("--lines", action="store_true", help="in text files, each line is a document, and not each file")
+    add("--encoding", help="of JSON Lines and text (default: UTF-8, or what a byte order mark says)")
     add("--invalid-utf8", choices=INVALID_UTF8, default="error", help="stop, or read bad bytes as U+FFFD")
     add("--backend", choices=BACKEND_NAMES, help="force a library (default: the fastest that gives the right ids)")
     add_job_flags(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    same = ("column", "format", "eos", "eos_token", "lines", "invalid_utf8", "backend")
+    same = ("column", "format", "eos", "eos_token", "lines", "encoding", "invalid_utf8", "backend")
     summary = tokenize(
         [_Path(source) for source in options.source],
         options.output,

@@ -1,6 +1,7 @@
 """Says what a file holds, as far as its name tells. This is the only list of suffixes."""
 
 import posixpath
+import re
 from enum import StrEnum
 
 
@@ -13,6 +14,7 @@ class Format(StrEnum):
     CSV = "CSV"
     JSON = "JSON"  # either JSON Lines, or a description of the files beside it
     MARKDOWN = "Markdown"
+    PDF = "PDF"
     OTHER_TABLE = "another table format"
     ARCHIVE = "an archive"
     BINARY = "media or weights"
@@ -26,13 +28,15 @@ _SUFFIXES = {
     Format.CSV: ".csv .tsv",
     Format.JSON: ".json",
     Format.MARKDOWN: ".md",
+    Format.PDF: ".pdf",
     Format.OTHER_TABLE: ".orc .avro .arrow .feather .xlsx",
     Format.ARCHIVE: ".zip .tar .tgz",
-    Format.BINARY: ".pdf .png .jpg .jpeg .webp .mp4 .mkv .wav .flac .mp3 .npy .pt .safetensors",
+    Format.BINARY: ".png .jpg .jpeg .webp .mp4 .mkv .wav .flac .mp3 .npy .pt .safetensors",
     Format.SOURCE: ".yaml .yml .toml .py .ipynb .log .html",
 }
 _FORMAT_OF_SUFFIX = {suffix: format for format, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
+_NOTES = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)(\.\w+)?")
 
 
 def format_of(path: str) -> Format | None:
@@ -54,6 +58,11 @@ def bare_name(path: str) -> str:
 
 def is_compressed(path: str) -> bool:
     return path.lower().endswith(_COMPRESSED)
+
+
+def is_note(path: str) -> bool:
+    """Return whether a file only describes the data beside it, as README.md and dataset_info.json do."""
+    return bool(_NOTES.fullmatch(bare_name(path)))
 
 
 def must_be_parquet(path: str) -> bool:

@@ -1,11 +1,12 @@
 """Reads the YAML file that lists the datasets for `rowfeed preprocess`."""
 
-import codecs
 import re
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
+
+from rowfeed._formats.text import encoding_of
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Entry:
     key: str
     place: str  # the file, line and key, for errors
     settings: dict[str, Any]
+    builder: str | None  # the user's own factory, which takes the settings as one mapping
 
 
 @dataclass(frozen=True)
@@ -88,9 +90,7 @@ def read_options_file(path: str) -> OptionsFile:
 
 def _decoded(path: str, content: bytes) -> str:
     try:
-        return content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        return content.decode(encoding_of(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
@@ -119,11 +119,18 @@ def _read(path: str, loader: _Loader, root: yaml.Node | None) -> OptionsFile:
         imports = [imports] if isinstance(imports, str) else imports
         if not isinstance(imports, list) or not all(isinstance(name, str) and name for name in imports):
             raise ValueError(f"{imports_place} must be a list of module names.")
+    builder = None
+    # A whole section of that name belongs to the training code.
+    if "builder" in sections and isinstance(sections["builder"][1], yaml.ScalarNode):
+        key, node = sections["builder"]
+        builder = build(node)
+        if not isinstance(builder, str | None):
+            raise ValueError(f"{place(key, 'builder')} must name a function, as in package.module:build_dataset.")
     entries = []
     for name, (key, node) in _children(loader, sections["datasets"][1]).items():
         if isinstance(node, yaml.MappingNode):
-            entries.append(entry := Entry(name, place(key, f"datasets.{name}"), build(node)))
-            if not isinstance(entry.settings.get("type"), str):
+            entries.append(entry := Entry(name, place(key, f"datasets.{name}"), build(node), builder))
+            if not builder and not isinstance(entry.settings.get("type"), str):
                 raise ValueError(f"{entry.place} needs a type: the name of the dataset's class.")
     if not entries:
         raise ValueError(

@@ -5,13 +5,13 @@ from dataclasses import asdict
 from typing import Any
 
 from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._formats.options import TextOptions, arrow_types
 from rowfeed._jobs.inputs import column_names
 from rowfeed._jobs.job import Summary
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import COMPRESSIONS
 from rowfeed._jobs.reshard.inputs import FORMATS, open_input
 from rowfeed._jobs.reshard.job import Reshard, Wishes
-from rowfeed._jobs.reshard.text_options import TextOptions, arrow_types
 from rowfeed._jobs.runner import run_job
 from rowfeed._runtime.arguments import byte_size, flag, one_of, whole_number
 from rowfeed._storage.listing import PathLike, Paths

@@ -1,7 +1,6 @@
 """What `reshard` reads: Parquet by ranges of rows, or CSV and JSON Lines as a stream."""
 
 import hashlib
-import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import pairwise
@@ -12,27 +11,24 @@ import pyarrow as pa
 from rowfeed._datasets.dataset import ParquetDataset
 from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, printable
+from rowfeed._formats.csv_tables import CsvTables
+from rowfeed._formats.json_tables import JsonTables
+from rowfeed._formats.options import TextOptions
+from rowfeed._formats.suffixes import Format, format_of, is_note
+from rowfeed._formats.text import format_by_content
 from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._jobs.inputs import list_inputs
 from rowfeed._jobs.job import Task
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import regrouped
 from rowfeed._jobs.progress import Progress
-from rowfeed._jobs.reshard.csv_tables import CsvTables
-from rowfeed._jobs.reshard.jsonl_tables import JsonTables
-from rowfeed._jobs.reshard.text_options import TextOptions
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._runtime.arguments import suggestion
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
-from rowfeed._storage.text import COMPRESSED_SUFFIXES
 
 FORMATS = ("parquet", "csv", "jsonl")
-_BY_ENDING = {
-    **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
-    **dict.fromkeys([".csv", ".tsv"], "csv"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
-}
+_READ_AS = {Format.PARQUET: "parquet", Format.CSV: "csv", Format.JSON_LINES: "jsonl", Format.JSON: "jsonl"}
 _BLOCK_BYTES = 4 << 20
 
 
@@ -68,7 +64,7 @@ def open_input(
     memory: int,
 ) -> Input:
     listings = [] if isinstance(source, ParquetDataset) else list_inputs(source, output, options)
-    form = (form or _format_of(listings)) if listings else "parquet"
+    form = (form or _format_of(listings, text.encoding)) if listings else "parquet"
     for_csv = text.given().keys() - {"types", "encoding"}
     if misplaced := {"parquet": text.given().keys(), "jsonl": for_csv, "csv": ()}[form]:
         raise ValueError(f"{min(misplaced)} does not apply to the input, whose format is {form}.")
@@ -161,33 +157,35 @@ class _TextInput:
             yield Task({"start": 0, "stop": 0}, 0, self._schema.empty_table())
 
 
-def _ending(file: StoredFile) -> str:
-    stem, ending = posixpath.splitext(file.path.lower())
-    return posixpath.splitext(stem)[1] if ending in COMPRESSED_SUFFIXES else ending
-
-
-def _format_of(listings: Sequence[Listing]) -> str:
-    """By the files' names. Beside other data, a .json file is taken to describe it."""
+def _format_of(listings: Sequence[Listing], encoding: str | None) -> str:
+    """Return the format that the files' names give or, failing that, the first file's content."""
     found: dict[str, StoredFile] = {}
     for listing in listings:
-        by_ending = {_ending(file): file for file in listing.files if _ending(file) in _BY_ENDING}
-        if len(by_ending) > 1:
-            by_ending.pop(".json", None)
-        forms = {_BY_ENDING[ending]: file for ending, file in by_ending.items()}
+        by_format = {format: file for file in listing.files if (format := format_of(file.path)) in _READ_AS}
+        # Beside other data, a .json file is taken to describe it.
+        if len(by_format) > 1:
+            by_format.pop(Format.JSON, None)
+        forms = {_READ_AS[format]: file for format, file in by_format.items() if format}
         found |= {"parquet": forms["parquet"]} if "parquet" in forms else forms
     if len(found) > 1:
         first, second, *_ = found.values()
         raise DataError(
             f"The input mixes formats, as in {first} and {second}. Choose one with a pattern, such as *.csv."
         )
-    return next(iter(found), "parquet")
+    if found:
+        return next(iter(found))
+    files = [file for listing in listings for file in listing.files if not is_note(file.path)]
+    is_json = files and format_by_content(files[0], encoding) is Format.JSON_LINES
+    return "jsonl" if is_json else "parquet"
 
 
 def _text_files(listing: Listing, form: str) -> list[StoredFile]:
-    """Those whose names say that they are of this format or, if there are none, say nothing."""
-    by_name = [file for file in listing.files if _BY_ENDING.get(_ending(file)) == form]
-    certain = [file for file in by_name if _ending(file) != ".json"]
-    unnamed = [file for file in listing.files if listing.named or _ending(file) not in (*_BY_ENDING, ".md")]
-    if files := certain or by_name or unnamed:
-        return files
+    """Return the files whose names say that they are of this format or, if there are none, say nothing."""
+    files = [file for file in listing.files if not is_note(file.path)] or listing.files
+    formats = [(file, format_of(file.path)) for file in files]
+    by_name = [file for file, format in formats if format and _READ_AS.get(format) == form]
+    certain = [file for file in by_name if format_of(file.path) is not Format.JSON]
+    unnamed = [file for file, format in formats if listing.named or format not in (*_READ_AS, Format.MARKDOWN)]
+    if chosen := certain or by_name or unnamed:
+        return chosen
     raise FileNotFoundError(f"{printable(listing.root)} holds no {form} files.")

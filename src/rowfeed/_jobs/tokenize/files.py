@@ -4,40 +4,31 @@ import hashlib
 import posixpath
 import re
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, printable, warn
+from rowfeed._formats.suffixes import Format, format_of, is_compressed, is_note
+from rowfeed._formats.text import format_by_content
 from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._runtime.parallel import ordered_map
-from rowfeed._storage.files import StoredFile, read_bytes
+from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing
-from rowfeed._storage.text import COMPRESSED_SUFFIXES, HEAD_BYTES, open_text
 
-PARQUET, JSON_LINES, TEXT = "Parquet", "JSON Lines", "text"
-
-# A folder is read as the first of these that it holds. Plain .json and .md are often only notes beside the data.
-_KINDS = (
-    (PARQUET, (".parquet", ".parq", ".pq")),
-    (JSON_LINES, (".jsonl", ".ndjson", ".jsonlines", *(f".json{suffix}" for suffix in COMPRESSED_SUFFIXES))),
-    (TEXT, (".txt", ".text")),
-    (JSON_LINES, (".json",)),
-    (TEXT, ()),
-)
-_RANK_OF_KIND = {PARQUET: 0, JSON_LINES: 1, TEXT: len(_KINDS) - 1}
-_OTHER_FORMATS = (".csv", ".tsv", ".arrow", ".feather", ".orc", ".avro", ".xlsx", ".zip", ".tar", ".tgz", ".pdf")
-DATA_SUFFIXES = (*(suffix for _, suffixes in _KINDS for suffix in suffixes), *_OTHER_FORMATS, ".md")
-_NOTES = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+# A folder is read as the first of these that it holds. Plain .json and .md are often only notes beside the data, so
+# they come late: .md ranks with all other files that start like text.
+_RANKS = (Format.PARQUET, Format.JSON_LINES, Format.TEXT, Format.JSON, Format.MARKDOWN)
+_READ_AS = {Format.JSON: Format.JSON_LINES, Format.MARKDOWN: Format.TEXT}
 _TABLE_FILE = re.compile(r"/_delta_log/|/\.hoodie|\.metadata\.json")
 
 Found = TypeVar("Found")
 
 
-def choose_files(listings: Sequence[Listing]) -> tuple[str, list[Listing]]:
-    """The format, and the listings with only their files of it."""
-    chosen = [_choose(listing) for listing in listings]
+def choose_files(listings: Sequence[Listing], encoding: str | None) -> tuple[Format, list[Listing]]:
+    """Return the format, and the listings with only their files of that format."""
+    chosen = [_choose(listing, encoding) for listing in listings]
     kind, first = chosen[0]
     for other, listing in chosen:
         if other != kind:
@@ -71,29 +62,18 @@ def for_each(files: Sequence[StoredFile], read: Callable[[StoredFile], Found]) -
     return list(ordered_map(read, files))
 
 
-def head(file: StoredFile) -> bytes:
-    with closing(file.store.open(file)) as handle:
-        return bytes(read_bytes(handle, 0, min(HEAD_BYTES, file.size)))
-
-
-def bare_name(path: str) -> str:
-    """The file's name in lower case, without the suffix of its compression."""
-    name = posixpath.basename(path).lower()
-    return posixpath.splitext(name)[0] if name.endswith(COMPRESSED_SUFFIXES) else name
-
-
-def _choose(listing: Listing) -> tuple[str, Listing]:
-    files = [file for file in listing.files if not _NOTES.fullmatch(bare_name(file.path))] or listing.files
+def _choose(listing: Listing, encoding: str | None) -> tuple[Format, Listing]:
+    files = [file for file in listing.files if not is_note(file.path)] or listing.files
     if not files:
         raise FileNotFoundError(f"{printable(listing.root)} holds no files to tokenize.")
-    ranks = for_each(files, _rank)
+    ranks = for_each(files, partial(_rank, encoding))
     best = min(ranks)
-    if best == len(_KINDS):
+    if best == len(_RANKS):
         raise DataError(
             f"{files[0]} is not Parquet, JSON Lines or text. Unpack or convert it: `rowfeed reshard` reads CSV, "
             "and rowfeed.tokenize takes any iterable of strings or dicts."
         )
-    kind = _KINDS[best][0]
+    kind = _READ_AS.get(_RANKS[best], _RANKS[best])
     if others := [file for file, rank in zip(files, ranks, strict=True) if rank != best]:
         warn(
             f"Only the {kind} files of {printable(listing.root)} are tokenized, not {len(others):,} other(s) such as "
@@ -102,15 +82,11 @@ def _choose(listing: Listing) -> tuple[str, Listing]:
     return kind, replace(listing, files=[file for file, rank in zip(files, ranks, strict=True) if rank == best])
 
 
-def _rank(file: StoredFile) -> int:
-    name = bare_name(file.path)
-    for rank, (_, suffixes) in enumerate(_KINDS):
-        if name.endswith(suffixes) or file.path.lower().endswith(suffixes):
-            return rank
-    if name.endswith(_OTHER_FORMATS):
-        return len(_KINDS)
-    with open_text(file) as stream:
-        start = stream.text.read(HEAD_BYTES)
-    if start.startswith(b"PAR1\x15"):
-        return _RANK_OF_KIND[PARQUET]
-    return _RANK_OF_KIND[JSON_LINES if re.match(rb'(\xef\xbb\xbf)?\s*\{ *"', start) else TEXT]
+def _rank(encoding: str | None, file: StoredFile) -> int:
+    format = format_of(file.path)
+    if format is Format.JSON and is_compressed(file.path):
+        format = Format.JSON_LINES
+    elif format in (None, Format.MARKDOWN, Format.SOURCE):
+        format = format_by_content(file, encoding)
+        format = Format.MARKDOWN if format is Format.TEXT else format
+    return _RANKS.index(format) if format in _RANKS else len(_RANKS)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, JobError, warn
+from rowfeed._formats.text import check_encoding
 from rowfeed._jobs.inputs import column_names
 from rowfeed._jobs.job import Create, Job, Receipt, Result, Summary, Task
 from rowfeed._jobs.options import JobOptions
@@ -39,6 +40,7 @@ def tokenize(
     keep: str | Sequence[str] | pa.Schema = (),
     eos_token: str | int | None = None,
     lines: bool = False,
+    encoding: str | None = None,
     invalid_utf8: str = "error",
     backend: str | None = None,
     processes: int | None = None,
@@ -66,6 +68,7 @@ def tokenize(
         keep: Input columns to write beside `input_ids`: their names, or a schema to set their types too.
         eos_token: The end token or its id, in place of the tokenizer's own.
         lines: In text files, each line is a document, and not each file.
+        encoding: For JSON Lines and text files. The default is UTF-8, and a byte order mark overrules it.
         invalid_utf8: "error" stops at a document that is not UTF-8. "replace" puts U+FFFD for its bad bytes.
         backend: "tokenizers", "gigatoken", "tokie" or "fastokens", to force that library.
         processes: Tasks at once; by default one for each core. On one machine they are threads.
@@ -98,7 +101,7 @@ def tokenize(
     opened = open_tokenizer(tokenizer, backend, eos_token=eos_token)
     if eos:
         opened.require_eos()
-    documents = open_source(source, output, columns, flag("lines", lines), options)
+    documents = open_source(source, output, columns, flag("lines", lines), check_encoding(encoding), options)
     try:
         return run_job(_TokenizeJob(documents, opened, settings), output, options)
     finally:
@@ -249,8 +252,8 @@ class _Work:
             return batch.texts
         if self.settings.invalid_utf8 == "error":
             raise DataError(
-                f"{batch.place(row)} is not valid UTF-8: {batch.texts.describe_invalid(row)}. Convert the text to "
-                "UTF-8, or pass invalid_utf8='replace' (--invalid-utf8 replace) to read such bytes as U+FFFD."
+                f"{batch.place(row)} is not valid UTF-8: {batch.texts.describe_invalid(row)}. Give the file's encoding "
+                "(--encoding), or pass invalid_utf8='replace' (--invalid-utf8 replace) to read such bytes as U+FFFD."
             )
         texts = batch.texts.repaired()
         counts["repaired"] += sum(old != new for old, new in zip(batch.texts.to_bytes(), texts.to_bytes(), strict=True))

@@ -1,61 +1,28 @@
-"""Files with a document on each line: JSON Lines, or plain text."""
+"""Reads files that have a document on each line: JSON Lines, or plain text."""
 
-import codecs
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import islice
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.json
 
-from rowfeed._errors import DataError
+from rowfeed._formats.blocks import TextBlock, read_lines
+from rowfeed._formats.json_lines import parse_records, parse_with_arrow, place_of_record
 from rowfeed._jobs.tokenize.records import Place, to_batch
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Block, Columns
 from rowfeed._storage.files import StoredFile
-from rowfeed._storage.text import open_text
 from rowfeed._text.texts import Texts
-
-_LARGEST_ARROW_BLOCK = (1 << 31) - 2
-
-
-@dataclass(frozen=True)
-class Lines:
-    """Whole lines of a file, from the byte `offset` of its text on."""
-
-    file: StoredFile
-    name: str
-    offset: int
-    data: bytes
-
-    def filled(self) -> tuple[list[int], list[bytes]]:
-        """The lines that are not blank, and their numbers in `data`."""
-        # Files that were joined have a byte order mark wherever one of them began.
-        lines = [line.removeprefix(codecs.BOM_UTF8) for line in self.data.splitlines()]
-        numbers = [number for number, line in enumerate(lines) if line and not line.isspace()]
-        return numbers, [lines[number] for number in numbers]
-
-    def place(self, row: int) -> str:
-        """Counts the lines before, which is worth its time only for an error."""
-        number, left = self.filled()[0][row] + 1, self.offset
-        with open_text(self.file) as stream:
-            while left and (data := stream.text.read(min(left, BLOCK_BYTES))):
-                number, left = number + data.count(b"\n"), left - len(data)
-        return f"{self.file}, line {number}"
-
-
-Parser = Callable[[Lines, Columns], Batch]
 
 
 @dataclass(frozen=True)
 class LineSpan:
-    """The lines that start within a range of bytes. A file that is not plain UTF-8 is one span, with no `stop`."""
+    """The lines that start within a range of bytes. A file that cannot be split is one span, with no `stop`."""
 
     file: StoredFile
     name: str
-    parser: Parser
+    is_json: bool
+    encoding: str | None
     start: int = 0
     stop: int | None = None
 
@@ -64,30 +31,13 @@ class LineSpan:
         return (self.file.size if self.stop is None else self.stop) - self.start
 
     def blocks(self, columns: Columns) -> Iterator[Block]:
-        with open_text(self.file) as stream:
-            text, offset, counted = stream.text, self.start, self.start
-            if offset and self.stop is not None:
-                # The line that runs into this span belongs to an earlier one.
-                text.seek(offset - 1)
-                offset += len(text.readline(self.stop - offset + 1)) - 1
-            while (wanted := self._next_read(offset)) > 0 and (data := text.read(wanted)):
-                if not data.endswith(b"\n"):
-                    data += text.readline()
-                lines, reached = Lines(self.file, self.name, offset, data), stream.stored_position()
-                yield Block(partial(self.parser, lines), len(data), reached - counted)
-                offset, counted = offset + len(data), reached
-
-    def _next_read(self, offset: int) -> int:
-        return BLOCK_BYTES if self.stop is None else min(BLOCK_BYTES, self.stop - offset)
-
-
-def parse_text_lines(lines: Lines, columns: Columns) -> Batch:
-    _, texts = lines.filled()
-    return text_batch(texts, [lines.name] * len(texts), lines.place, columns)
+        parse = _json_batch if self.is_json else partial(_line_batch, self.name)
+        for lines in read_lines(self.file, self.encoding, BLOCK_BYTES, self.start, self.stop, limited=self.is_json):
+            yield Block(partial(parse, lines.text), lines.raw_bytes, lines.stored_bytes)
 
 
 def text_batch(texts: list[bytes], names: list[str], place: Place, columns: Columns) -> Batch:
-    """A text file's columns are its text and its path."""
+    """Return documents of text files, whose columns are the text and the path."""
     if not columns.keep:
         return Batch(Texts.of(texts), 0, [], place)
     decoded = (text.decode(errors="surrogateescape") for text in texts)
@@ -95,41 +45,21 @@ def text_batch(texts: list[bytes], names: list[str], place: Place, columns: Colu
     return to_batch(records, columns, place)
 
 
-def parse_json_lines(lines: Lines, columns: Columns) -> Batch:
-    if not columns.keep and (texts := _parse_with_arrow(lines.data, columns.text)):
-        return Batch(texts, 0, [], lines.place)
-    records = [_parse_line(line, partial(lines.place, row)) for row, line in enumerate(lines.filled()[1])]
-    return to_batch(records, columns, lines.place)
+def _line_batch(name: str, block: TextBlock, columns: Columns) -> Batch:
+    texts = [line for _, line in block.filled_lines()]
+    return text_batch(texts, [name] * len(texts), partial(_place_of_line, block), columns)
 
 
-def _parse_with_arrow(data: bytes, column: str) -> Texts | None:
-    """Fast, and without the GIL. It takes only the ordinary case, and Python's parser judges all else."""
-    view = np.frombuffer(data, np.uint8)
-    starts = view[np.append(0, np.flatnonzero(view[:-1] == ord("\n")) + 1)]
-    objects = np.count_nonzero(starts == ord("{"))
-    blank = np.count_nonzero((starts == ord("\n")) | (starts == ord("\r")))
-    if objects + blank < len(starts) or not objects or len(data) > _LARGEST_ARROW_BLOCK:
-        return None
-    reading = pa.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-    schema = pa.schema([(column, pa.string())])
-    parsing = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
-    try:
-        array = pa.json.read_json(pa.BufferReader(data), reading, parsing).column(0)
-    except pa.ArrowException:
-        return None
-    # PyArrow cannot tell a null from a missing key, and does not mind where lines end.
-    return Texts.from_arrow(array) if len(array) == objects and not array.null_count else None
+def _place_of_line(block: TextBlock, row: int) -> str:
+    index, _ = next(islice(block.filled_lines(), row, None))
+    return block.place_of_line(index)
 
 
-def _parse_line(line: bytes, place: Callable[[], str]) -> Any:
-    try:
-        record = json.loads(line.decode(errors="surrogateescape"))
-    except json.JSONDecodeError as error:
-        problem = f"is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
-    except (ValueError, RecursionError) as error:
-        problem = f"cannot be parsed: {error}"
-    else:
-        if isinstance(record, dict | str):
-            return record
-        problem = f"holds a {type(record).__name__}" if record is not None else "holds null"
-    raise DataError(f"{place()} {problem}. JSON Lines has one whole object on each line: repair or remove this one.")
+def _json_batch(block: TextBlock, columns: Columns) -> Batch:
+    place = partial(place_of_record, block)
+    if not columns.keep:
+        table = parse_with_arrow(block, pa.schema([(columns.text, pa.string())]), infer_others=False)
+        # PyArrow cannot tell a null from a missing key.
+        if table is not None and not table[0].null_count:
+            return Batch(Texts.from_arrow(table[0]), 0, [], place)
+    return to_batch(parse_records(block, columns.text), columns, place)

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from rowfeed._errors import DataError, printable
+from rowfeed._formats.values import Misfit, to_array
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Block, Columns, Source, runs
 from rowfeed._runtime.arguments import suggestion
 from rowfeed._text.texts import Texts
@@ -18,7 +19,6 @@ Place = Callable[[int], str]
 
 # Counted for every item, so that a block of empty documents ends too.
 _BYTES_PER_ITEM = 32
-_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def iterable_source(items: Iterable[Any], columns: Columns, can_be_read_again: bool) -> Source:
@@ -80,43 +80,13 @@ def _column(records: Sequence[Any], name: str, columns: Columns, place: Place) -
 def _to_arrow(values: list[Any], name: str, schema: pa.Schema | None, place: Place) -> pa.Array:
     kind = None if schema is None else schema.field(name).type
     try:
-        return _convert(values, kind)
-    except _CONVERSION_ERRORS as error:
-        low, high = 0, len(values)
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if _converts(values[:middle], kind) else (low, middle)
+        array = to_array(values, kind)
+    except Misfit as misfit:
         raise DataError(
-            f"{place(low)} has a value in {name!r} that does not fit the column: {printable(str(error))}. The first "
+            f"{place(misfit.row)} has a value in {name!r} that does not fit the column: {misfit}. The first "
             "documents set a column's type; to set it yourself, give keep= a pyarrow.Schema."
         ) from None
-
-
-def _converts(values: list[Any], kind: pa.DataType | None) -> bool:
-    try:
-        _convert(values, kind)
-    except _CONVERSION_ERRORS:
-        return False
-    return True
-
-
-def _convert(values: list[Any], kind: pa.DataType | None) -> pa.Array:
-    # Asked for a type at once, PyArrow would drop a struct's other fields without a word.
-    array = pa.array(values)
-    if kind is None:
-        return array.cast(pa.string()) if pa.types.is_null(array.type) else array
-    if lost := _field_names(array.type) - _field_names(kind):
-        raise ValueError(f"{kind} has no field {min(lost)!r}")
-    if array.type == kind:
-        return array
-    array.cast(kind)  # refuses 0.5 for an integer, which the conversion below would round
-    return pa.array(values, kind)
-
-
-def _field_names(kind: pa.DataType) -> set[str]:
-    children = [kind.field(number) for number in range(kind.num_fields)]
-    own = {child.name for child in children} if pa.types.is_struct(kind) else set()
-    return own.union(*(_field_names(child.type) for child in children))
+    return array.cast(pa.string()) if kind is None and pa.types.is_null(array.type) else array
 
 
 def _blocks(items: Iterable[Any], columns: Columns) -> Iterator[Block]:

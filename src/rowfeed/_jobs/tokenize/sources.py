@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -12,17 +13,18 @@ import pyarrow as pa
 
 from rowfeed._datasets.job_output import check_finished
 from rowfeed._errors import printable
+from rowfeed._formats.suffixes import Format, format_of
+from rowfeed._formats.text import is_splittable
 from rowfeed._jobs.inputs import list_inputs
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.tokenize import files as formats
-from rowfeed._jobs.tokenize.lines import LineSpan, Parser, parse_json_lines, parse_text_lines
+from rowfeed._jobs.tokenize.lines import LineSpan
 from rowfeed._jobs.tokenize.parquet import plain_spans
 from rowfeed._jobs.tokenize.records import iterable_source, with_types_of
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Columns, Source, Span, part_bytes, runs
 from rowfeed._jobs.tokenize.text_files import TextFiles
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
-from rowfeed._storage.text import is_plain
 
 _STORE_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|file)://\S+")
 _MORE_THAN_A_WORD = re.compile(r"\w[/.]\w")
@@ -30,7 +32,9 @@ _LONGEST_PATH = 4096
 _ROWS_AT_ONCE = 1 << 10
 
 
-def open_source(source: Any, output: PathLike, columns: Columns, lines: bool, options: JobOptions) -> Source:
+def open_source(
+    source: Any, output: PathLike, columns: Columns, lines: bool, encoding: str | None, options: JobOptions
+) -> Source:
     # If the module was never imported, this cannot be one of its datasets.
     if (module := sys.modules.get("rowfeed._datasets.dataset")) and isinstance(source, module.ParquetDataset):
         from rowfeed._jobs.tokenize.datasets import dataset_source
@@ -46,7 +50,7 @@ def open_source(source: Any, output: PathLike, columns: Columns, lines: bool, op
         source = list(source)
     elif not (isinstance(source, list | tuple) and _are_paths(source, options)):
         return iterable_source(_Items(source), columns, not isinstance(source, pa.RecordBatchReader))
-    return _file_source(list_inputs(source, output, options), columns, lines)
+    return _file_source(list_inputs(source, output, options), columns, lines, encoding)
 
 
 def _are_paths(items: Sequence[Any], options: JobOptions) -> bool:
@@ -71,7 +75,7 @@ def _could_be_a_path(item: Any) -> bool:
 
 
 def _looks_like_a_path(text: str) -> bool:
-    is_data_file = formats.bare_name(text).endswith(formats.DATA_SUFFIXES) and ("/" in text or " " not in text)
+    is_data_file = format_of(text) not in (None, Format.BINARY, Format.SOURCE) and ("/" in text or " " not in text)
     before_pattern = text.partition("*")[0].rpartition("/")[0] if "*" in text else text
     return is_data_file or bool(_STORE_URL.fullmatch(text)) or os.path.exists(os.path.expanduser(before_pattern))
 
@@ -111,14 +115,16 @@ def _in_python(rows: pa.RecordBatch | pa.Array) -> Iterator[Any]:
         yield from rows[start : start + _ROWS_AT_ONCE].to_pylist()
 
 
-def _file_source(found: Sequence[Listing], columns: Columns, lines: bool) -> Source:
+def _file_source(found: Sequence[Listing], columns: Columns, lines: bool, encoding: str | None) -> Source:
     for listing in found:
         check_finished(listing)
-    kind, listings = formats.choose_files(found)
+    kind, listings = formats.choose_files(found, encoding)
     files = [file for listing in listings for file in listing.files]
     names = relative_names(listings, files)
     spans: Sequence[Span]
-    if kind == formats.PARQUET:
+    if kind == Format.PARQUET:
+        if encoding:
+            raise ValueError("encoding does not apply to the input, whose format is Parquet.")
         plain = None if any(map(formats.may_be_a_table, found)) else plain_spans(files, columns)
         if plain is None:
             from rowfeed._datasets.dataset import ParquetDataset
@@ -127,24 +133,28 @@ def _file_source(found: Sequence[Listing], columns: Columns, lines: bool) -> Sou
             return dataset_source(ParquetDataset._listed(found), columns)
         spans, columns = plain
     else:
-        spans = _text_spans(kind, files, names, lines)
+        spans = _text_spans(kind, files, names, lines, encoding)
         if columns.schema is None:
             batches = (block.parse(columns) for span in spans for block in span.blocks(columns))
             columns = with_types_of(next((batch for batch in batches if len(batch.texts)), None), columns)
-    unit = {"documents": "lines" if lines else "files"} if kind == formats.TEXT else {}
-    return Source(columns, {"source": kind, **unit, **formats.fingerprint(files, names)}, spans)
+    unit = {"documents": "lines" if lines else "files"} if kind == Format.TEXT else {}
+    # Like every setting that was added after the first release, it is recorded only when it is given.
+    given = {"encoding": encoding} if encoding else {}
+    return Source(columns, {"source": kind.value, **unit, **given, **formats.fingerprint(files, names)}, spans)
 
 
-def _text_spans(kind: str, files: list[StoredFile], names: list[str], lines: bool) -> list[Span]:
-    if kind == formats.TEXT and not lines:
+def _text_spans(
+    kind: Format, files: list[StoredFile], names: list[str], lines: bool, encoding: str | None
+) -> list[Span]:
+    if kind == Format.TEXT and not lines:
         groups = runs(zip(files, names, strict=True), lambda pair: pair[0].size + 1024, lambda _: BLOCK_BYTES)
-        return [TextFiles([file for file, _ in group], [name for _, name in group]) for group in groups]
-    parser: Parser = parse_text_lines if kind == formats.TEXT else parse_json_lines
+        return [TextFiles([file for file, _ in group], [name for _, name in group], encoding) for group in groups]
     step = part_bytes(sum(file.size for file in files))
     spans: list[Span] = []
-    for file, name, head in zip(files, names, formats.for_each(files, formats.head), strict=True):
-        whole = LineSpan(file, name, parser)
+    splittable = formats.for_each(files, partial(is_splittable, encoding=encoding))
+    for file, name, can_split in zip(files, names, splittable, strict=True):
+        whole = LineSpan(file, name, kind is Format.JSON_LINES, encoding)
         starts = range(0, file.size, step)
         ranges = (replace(whole, start=start, stop=min(start + step, file.size)) for start in starts)
-        spans += ranges if is_plain(head) else [whole]
+        spans += ranges if can_split else [whole]
     return spans

@@ -1,14 +1,13 @@
-"""Text files that are one document each."""
+"""Reads text files that are one document each."""
 
-import codecs
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from rowfeed._formats.text import open_text
 from rowfeed._jobs.tokenize.lines import text_batch
 from rowfeed._jobs.tokenize.spans import Block, Columns
 from rowfeed._storage.files import StoredFile
-from rowfeed._storage.text import open_text
 
 
 @dataclass(frozen=True)
@@ -17,19 +16,20 @@ class TextFiles:
 
     files: Sequence[StoredFile]
     names: list[str]
+    encoding: str | None
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
     def blocks(self, columns: Columns) -> Iterator[Block]:
-        texts = [_read(file) for file in self.files]
+        texts = [_read(file, self.encoding) for file in self.files]
         yield Block(partial(text_batch, texts, self.names, self._place), sum(map(len, texts)), self.size)
 
     def _place(self, row: int) -> str:
         return str(self.files[row])
 
 
-def _read(file: StoredFile) -> bytes:
-    with open_text(file) as stream:
-        return stream.text.read().removeprefix(codecs.BOM_UTF8)
+def _read(file: StoredFile, encoding: str | None) -> bytes:
+    with open_text(file, encoding) as stream:
+        return stream.to_utf8(stream.data.read())

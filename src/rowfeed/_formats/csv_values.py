@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._errors import DataError, warn
-from rowfeed._jobs.schemas import widen
 from rowfeed._parquet import types
+from rowfeed._parquet.widening import widen_parsed
 
 # In a column of any type but text.
 _NULLS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "NaN", "nan", r"\N"])
@@ -57,7 +57,7 @@ class CsvColumn:
         if not len(values):
             return
         kind = next((kind for kind in _PATTERNS if self._fits(values, kind)), pa.string())
-        wider = _common_type(self._kind, kind)
+        wider = widen_parsed(self._kind, kind)
         if kind == pa.float64():
             self._see_marks(values, semicolons, locate)
         if wider == pa.string():
@@ -65,7 +65,7 @@ class CsvColumn:
         self._kind = wider
 
     def decide(self) -> pa.DataType:
-        """The type, once all cells have been seen."""
+        """Return the column's type. Call this once all cells have been seen."""
         if self._given is not None:
             return self._given
         as_text = f"For text, give types={{{self.name!r}: 'string'}} (--type)."
@@ -149,13 +149,6 @@ class CsvColumn:
             values = pc.ascii_ltrim(self._without_thousands(values), "+")
             values = pc.replace_substring(values, ",", ".") if self._decimal == "," else values
         return values.cast(kind)
-
-
-def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
-    for day, time in ((first, second), (second, first)):
-        if day == pa.date32() and pa.types.is_timestamp(time) and not time.tz:
-            return time
-    return widen(first, second) or pa.string()
 
 
 def _present(cells: pa.Array) -> pa.Array:

@@ -1,6 +1,5 @@
-"""How `reshard` is told to read CSV and JSON Lines."""
+"""The user's settings for reading CSV and JSON Lines as a table."""
 
-import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._formats.text import check_encoding
 from rowfeed._runtime.arguments import one_of, whole_number
 
 
@@ -30,14 +30,10 @@ class TextOptions:
             not isinstance(delimiter, str) or len(delimiter.encode()) != 1 or delimiter in '"\r\n'
         ):
             raise ValueError(f"delimiter must be one ASCII character, and no quote or line end, not {delimiter!r}.")
-        try:
-            codecs.getincrementaldecoder(self.encoding or "utf-8")
-            b"a".decode(self.encoding or "utf-8", "ignore")  # refuses codecs that do not give text
-        except LookupError:
-            raise ValueError(f"There is no text encoding {self.encoding!r}.") from None
+        check_encoding(self.encoding)
 
     def given(self) -> dict[str, Any]:
-        """Those that differ from the default, as JSON."""
+        """Return the settings that differ from the default, as JSON."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values["types"] = {name: str(kind) for name, kind in self.types.items()}
         return {name: value for name, value in values.items() if value}

@@ -1,4 +1,4 @@
-"""CSV files as one table."""
+"""Reads CSV files as one table."""
 
 import functools
 import re
@@ -8,14 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._errors import DataError, warn
-from rowfeed._jobs.reshard.csv_cells import CsvFile
-from rowfeed._jobs.reshard.csv_values import CsvColumn
-from rowfeed._jobs.reshard.text_blocks import Block
-from rowfeed._jobs.reshard.text_options import TextOptions
+from rowfeed._formats.blocks import TextBlock
+from rowfeed._formats.csv_cells import CsvFile
+from rowfeed._formats.csv_values import CsvColumn
+from rowfeed._formats.options import TextOptions
 from rowfeed._storage.files import StoredFile
 
 
 class CsvTables:
+    """Call `survey` to its end, which finds the columns' types, and then `schema` and `read`."""
+
     def __init__(self, files: Sequence[StoredFile], options: TextOptions, block_bytes: int) -> None:
         self._files = [opened for file in files if (opened := CsvFile(file, options, block_bytes)).names]
         self.names = self._files[0].names if self._files else []
@@ -46,7 +48,7 @@ class CsvTables:
             columns = [self._columns[f.name].convert(cells[f.name].combine_chunks(), f.type, locate) for f in schema]
             yield pa.Table.from_arrays(columns, schema=schema)
 
-    def _cells(self) -> Iterator[tuple[CsvFile, Block, pa.Table]]:
+    def _cells(self) -> Iterator[tuple[CsvFile, TextBlock, pa.Table]]:
         for file in self._files:
             for block, cells in file.cells():
                 # Spreadsheets write their empty rows so.
@@ -56,6 +58,6 @@ class CsvTables:
                 yield file, block, cells.filter(filled) if blank else cells
 
 
-def _place(block: Block, cell: str) -> str:
+def _place(block: TextBlock, cell: str) -> str:
     found = re.search(rb"(?<![\w.+-])" + re.escape(cell.encode()) + rb"(?![\w.])", block.data)
     return block.place(found.start() if found else 0)

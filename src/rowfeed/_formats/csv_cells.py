@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from rowfeed._errors import DataError, printable
-from rowfeed._jobs.reshard.text_blocks import Block, end_of_lines, read_blocks
-from rowfeed._jobs.reshard.text_options import TextOptions
+from rowfeed._formats.blocks import TextBlock, end_of_lines, read_blocks
+from rowfeed._formats.options import TextOptions
 from rowfeed._storage.files import StoredFile
 
 _DELIMITERS = ",;\t|"
@@ -48,10 +48,10 @@ class CsvFile:
         self.names, self._is_spaced = list(options.names or ()), False
         if options.names is None and head[start:].strip():
             self._body = _end(self._record, head, start)
-            self.names = self._header(Block(file, 1, head[: self._body]).after(start))
+            self.names = self._header(TextBlock(file, 1, head[: self._body]).after(start))
 
-    def cells(self) -> Iterator[tuple[Block, pa.Table]]:
-        """Each block of the file, with its rows."""
+    def cells(self) -> Iterator[tuple[TextBlock, pa.Table]]:
+        """Yield each block of the file, with its rows as a table of strings."""
         to_skip = self._body
         for block in read_blocks(self.file, self._options.encoding, self._block_bytes, self._end_of_records):
             body, to_skip = block.after(to_skip), max(0, to_skip - len(block.data))
@@ -64,7 +64,7 @@ class CsvFile:
     def _end_of_records(self, data: bytes) -> int:
         return _end(self._records, data) if b'"' in data else end_of_lines(data)
 
-    def _header(self, line: Block) -> list[str]:
+    def _header(self, line: TextBlock) -> list[str]:
         names = [name.strip() for name in _rows(line.data, self.delimiter)[0]]
         # Where the header has a space after each delimiter, such spaces are no part of the cells.
         self._is_spaced = 0 < line.data.count(f"{self.delimiter} ".encode()) == len(names) - 1
@@ -82,7 +82,7 @@ class CsvFile:
                 )
         return names
 
-    def _parse(self, block: Block) -> pa.Table:
+    def _parse(self, block: TextBlock) -> pa.Table:
         # PyArrow would take the rest of the file for that cell.
         if not block.data.endswith((b"\n", b"\r")) or b'"' in block.data:
             end = self._end_of_records(block.data + b"\n")
@@ -123,7 +123,7 @@ def _end(pattern: re.Pattern[bytes], data: bytes, start: int = 0) -> int:
 
 
 def _guess_delimiter(head: bytes) -> str:
-    """The one that gives the most rows the header's number of cells; failing that, any one number."""
+    """Return the delimiter that gives the most rows the header's number of cells; failing that, any one number."""
 
     def score(delimiter: str) -> tuple[bool, int, int]:
         lengths = [len(row) for row in _rows(head, delimiter) if row]
