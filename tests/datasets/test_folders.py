@@ -109,10 +109,10 @@ def test_times_in_different_units_and_structs_in_different_orders(tmp_path):
 
 
 @pytest.mark.parametrize("other", [["1"], [True], [[1]], [{"a": 1}]], ids=str)
-def test_a_real_conflict_fails_at_open_and_names_both_files(tmp_path, other):
+def test_a_real_conflict_names_both_files(tmp_path, other):
     write(tmp_path / "first.parquet", {"id": [0], "x": [1]})
     write(tmp_path / "second.parquet", {"id": [1], "x": other})
-    for open_it in (rf.ParquetDataset, lambda path: loader(path, 2)):
+    for open_it in (lambda path: rf.ParquetDataset(path).describe(), lambda path: loader(path, 2)):
         with pytest.raises(rf.DataError, match=r"'x' is int64 in .*first.parquet, but .* in .*second.parquet"):
             open_it(tmp_path)
     assert ids(loader(tmp_path, 2, columns=["id"])) == [0, 1]

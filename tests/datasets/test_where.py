@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from rowfeed._datasets import selection
 from support import ids, loader, loader_threads, one_batch, write, write_ids
 
 import rowfeed as rf
+from rowfeed._datasets import selection
 
 field = pc.field
 NAN = float("nan")
@@ -230,7 +230,7 @@ def test_nothing_is_held_for_each_row(tmp_path, monkeypatch):
     folder, where = write_ids(tmp_path, [4096] * 40), pc.bit_wise_and(field("id"), 1) == 1
     dataset = rf.ParquetDataset(folder, where=where)
     assert ids(loader(dataset, 9999)) == list(range(1, 40 * 4096, 2))
-    assert dataset._selection._bitmap.cache_info().currsize == 16
+    assert len(dataset._selection._kept) == 16
     assert len(pickle.dumps(dataset)) < len(pickle.dumps(rf.ParquetDataset(folder))) + 4000
     assert ids(loader(pickle.loads(pickle.dumps(dataset)), 9999)) == list(range(1, 40 * 4096, 2))
     assert not loader_threads()

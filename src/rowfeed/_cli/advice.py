@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from rowfeed._cli.source_flags import Report, counted
 from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._datasets.scan import computable, map_reads
-from rowfeed._datasets.table import ColumnReader, FileTable
-from rowfeed._errors import DataError
+from rowfeed._datasets.selection import Selection
+from rowfeed._datasets.table import FileTable
 from rowfeed._order.windows import GROUPS_PER_WINDOW
 from rowfeed._parquet import types
 from rowfeed._runtime.arguments import size_text
@@ -70,9 +70,9 @@ def on_columns(entries: Sequence[Report], columns: Sequence[SourceColumn]) -> It
         yield _advice("slow decoder", text, names)
 
 
-def on_order(table: FileTable, columns: Sequence[SourceColumn]) -> Iterator[Report]:
-    """Reads a sample of the columns that may hold classes, those named like labels first."""
-    groups = np.flatnonzero(table.index.rows)
+def on_order(selection: Selection, columns: Sequence[SourceColumn]) -> Iterator[Report]:
+    """Advise on sorted rows, from a sample of the columns that may hold classes, those named like labels first."""
+    table, groups = selection.table, np.flatnonzero(selection.group_rows)
     if not len(groups):
         return
     groups = groups[np.linspace(0, len(groups) - 1, min(len(groups), _SAMPLED_GROUPS)).astype(int)]
@@ -81,7 +81,7 @@ def on_order(table: FileTable, columns: Sequence[SourceColumn]) -> Iterator[Repo
 
     def check(number: int) -> bool:
         column = candidates[number]
-        return _is_sorted(_sample(table, column, groups.tolist()), is_label=bool(_LABEL.search(column.name)))
+        return _is_sorted(_sample(selection, column, groups.tolist()), is_label=bool(_LABEL.search(column.name)))
 
     verdicts = map_reads(table, check, range(len(candidates)))
     if names := [column.name for column, is_sorted in zip(candidates, verdicts, strict=True) if is_sorted]:
@@ -101,18 +101,11 @@ def _may_hold_classes(table: FileTable, column: SourceColumn) -> bool:
     return bool(is_label or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
 
 
-def _sample(table: FileTable, column: SourceColumn, groups: Sequence[int]) -> pa.ChunkedArray:
-    """The first rows of these row groups, without nulls."""
-    reader, arrays = ColumnReader(table), []
-    for group in groups:
-        try:
-            stop = min(int(table.index.rows[group]), _SAMPLED_ROWS // len(groups))
-            arrays += [computable(array) for array in reader.read(group, column, 0, stop)]
-        except DataError as error:
-            raise table.index.error(group, column.name, str(error)) from error.__cause__
-        finally:
-            reader.keep_only(())
-    return pa.chunked_array([array.cast(arrays[0].type).drop_null() for array in arrays])
+def _sample(selection: Selection, column: SourceColumn, groups: Sequence[int]) -> pa.ChunkedArray:
+    """Return the first rows of these row groups, without nulls."""
+    samples = [range(*selection.edges[group : group + 2])[: _SAMPLED_ROWS // len(groups)] for group in groups]
+    tables = (table for rows in samples for table in selection.read(rows, [column]))
+    return pa.chunked_array([computable(table.column(0)).drop_null() for table in tables])
 
 
 def _is_sorted(values: pa.ChunkedArray, is_label: bool) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from rowfeed._cli.source_flags import Report, add_source_flags, aligned, counted, open_source, show
+from rowfeed._datasets.dataset import selection_of
 from rowfeed._jobs.progress import Progress
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import OUTPUTS
@@ -56,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
         _stream(loader, options.seconds, progress)
         used = {name: value - before[name] for name, value in _usage().items()}
     stats = loader.stats()
-    is_far = used["disk"] > 0 or not dataset._table.index.is_local
+    is_far = used["disk"] > 0 or not selection_of(dataset).table.index.is_local
     stage = _limit(stats, used, is_far, has_threads=options.threads != 0)
     report = {
         **settings,
@@ -86,7 +87,7 @@ def _stream(loader: Loader, seconds: float, progress: Progress) -> None:
 
 
 def _usage() -> dict[str, float]:
-    """CPU seconds of the process and of this thread, and blocks read from a disk."""
+    """Return the CPU seconds of the process and of this thread, and blocks read from a disk."""
     blocks = 0
     if sys.platform != "win32":
         import resource

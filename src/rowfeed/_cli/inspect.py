@@ -9,6 +9,7 @@ from rowfeed._cli import advice
 from rowfeed._cli.source_flags import Report, add_source_flags, aligned, counted, open_source, show
 from rowfeed._columns.resolve import Wishes, resolve
 from rowfeed._datasets.catalog import SourceColumn, usable
+from rowfeed._datasets.dataset import selection_of
 from rowfeed._datasets.table import FileTable
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import codecs
@@ -23,7 +24,8 @@ add_arguments = add_source_flags
 
 def run(options: argparse.Namespace) -> int:
     dataset, names = open_source(options)
-    table, index = dataset._table, dataset._table.index
+    selection = selection_of(dataset)
+    table, index = selection.table, selection.table.index
     columns = [usable(table.catalog.find(name), absent_is_null=True) for name in names]
     filled = index.rows > 0
     sizes, used_codecs = np.zeros(len(filled), np.int64), set[int]()
@@ -47,14 +49,14 @@ def run(options: argparse.Namespace) -> int:
     report["advice"] = [
         *advice.on_layout(report, int(filled.sum())),
         *advice.on_columns(entries, columns),
-        *advice.on_order(table, columns),
+        *advice.on_order(selection, columns),
     ]
     show(report, options, _lines)
     return 0
 
 
 def _leaf_chunks(index: Index, column: SourceColumn, filled: Array) -> Array:
-    """[groups, leaves], which are zero where a row group has no rows or lacks the leaf."""
+    """Return a column's [groups, leaves] chunks, which are zero where a row group has no rows or lacks the leaf."""
     leaves = [len(schema.nodes[column.path].leaves) for schema in index.schemas if column.path in schema.nodes]
     first = index.chunks(column.path)
     chunks = np.zeros((len(filled), max([1, *leaves])), first.dtype)

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rowfeed._cli.job_flags import json_object
-from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.dataset import INT96_UNITS, ParquetDataset, selection_of
 from rowfeed._errors import printable
-from rowfeed._storage.listing import list_paths
 
 Report = dict[str, Any]
 
@@ -17,13 +16,14 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a Parquet file, folder, glob pattern or URL")
     parser.add_argument("--columns", type=lambda text: text.split(","), metavar="A,B", help="names or glob patterns")
     parser.add_argument("--storage-options", type=json_object, metavar="JSON", help="settings of an object store")
+    parser.add_argument("--int96-unit", choices=INT96_UNITS, default="ns", help="of Spark's times (default: ns)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def open_source(options: argparse.Namespace) -> tuple[ParquetDataset, list[str]]:
-    """The dataset, and the names of the chosen columns. Like a loader, it minds no conflict in the others."""
-    dataset = ParquetDataset._listed(list_paths(options.paths, storage_options=options.storage_options))
-    return dataset, [column.name for column in dataset._table.catalog.matching(options.columns)]
+    """Return the dataset, and the names of the chosen columns."""
+    dataset = ParquetDataset(options.paths, storage_options=options.storage_options, int96_unit=options.int96_unit)
+    return dataset, [column.name for column in selection_of(dataset).table.catalog.matching(options.columns)]
 
 
 def show(report: Report, options: argparse.Namespace, lines: Callable[[Report], Iterable[str]]) -> None:
@@ -34,7 +34,7 @@ def show(report: Report, options: argparse.Namespace, lines: Callable[[Report], 
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines of a table. One long cell does not widen its whole column."""
+    """Return the lines of a table. One long cell does not widen its whole column."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(len(cell) for cell in column if len(cell) <= 60) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

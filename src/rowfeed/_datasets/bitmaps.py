@@ -1,7 +1,9 @@
 """A bit for each row of one row group, lowest bit first."""
 
+import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -11,7 +13,7 @@ _BLOCK_BYTES = 1 << 13
 
 
 def pack(masks: Iterable[Array], rows: int) -> Array:
-    """Consecutive bool arrays, as bits."""
+    """Pack consecutive bool arrays into one bitmap."""
     bits, done = np.zeros(-(-int(rows) // 8), np.uint8), 0
     for mask in masks:
         packed = np.packbits(np.concatenate([np.zeros(done % 8, bool), mask]), bitorder="little")
@@ -20,8 +22,21 @@ def pack(masks: Iterable[Array], rows: int) -> Array:
     return bits
 
 
+def pack_each(masks: Iterable[Array], rows: Sequence[int]) -> list[Array]:
+    """Pack consecutive bool arrays into a bitmap for each row group of a run, which have these numbers of rows."""
+    if len(rows) == 1:
+        return [pack(masks, rows[0])]
+    mask = np.concatenate(list(masks))
+    return [np.packbits(mask[start:stop], bitorder="little") for start, stop in pairwise(accumulate(rows, initial=0))]
+
+
+def count_ones(bits: Array) -> int:
+    # For the few bytes of a small row group, Python's integers are several times as fast as NumPy.
+    return int.from_bytes(bits.data).bit_count() if len(bits) < 1024 else int(np.bitwise_count(bits).sum())
+
+
 def unpack(bits: Array, start: int, stop: int) -> Array:
-    """Rows `start` to `stop`, as bools."""
+    """Return rows `start` to `stop` as bools."""
     return np.unpackbits(bits[start // 8 : -(-stop // 8)], bitorder="little")[start % 8 :][: stop - start].view(bool)
 
 
@@ -34,16 +49,19 @@ def expand(shrunk: bytes) -> Array:
 
 
 class Bitmap:
-    """Finds the n-th one without unpacking the bits before it."""
+    """A row group's selected rows. It finds the n-th of them without unpacking the bits before it."""
 
     def __init__(self, bits: Array) -> None:
-        self.bits = bits
-        counts = [np.bitwise_count(bits[at : at + _BLOCK_BYTES]).sum() for at in range(0, len(bits), _BLOCK_BYTES)]
-        self._before = np.cumsum([0, *map(int, counts)])  # [blocks + 1]
-        self.ones = int(self._before[-1])
+        self.bits, self.ones = bits, count_ones(bits)
+
+    @functools.cached_property
+    def _before(self) -> Array:
+        """[blocks + 1]: the ones before each block."""
+        starts = range(0, len(self.bits), _BLOCK_BYTES)
+        return np.cumsum([0, *(count_ones(self.bits[at : at + _BLOCK_BYTES]) for at in starts)])
 
     def rows(self, start: int, stop: int) -> Array:
-        """The row numbers of ones `start` to `stop`."""
+        """Return the row numbers of ones `start` to `stop`."""
         first = int(np.searchsorted(self._before, start, "right")) - 1
         end = int(np.searchsorted(self._before, stop, "left"))
         result = np.empty(stop - start, np.int64)

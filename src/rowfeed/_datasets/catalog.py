@@ -28,6 +28,7 @@ class SourceColumn:
     conflict: str | None = None  # why its files' types do not fit together
     absence: str | None = None  # which file lacks it
     by_file: pa.Array | None = None  # a partition key's value for each file
+    narrow_type: pa.DataType | None = None  # before its dictionaries' codes were widened
 
     @property
     def name(self) -> str:

@@ -8,13 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._datasets import summaries
-from rowfeed._datasets.catalog import usable
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import FileTable
 from rowfeed._errors import printable, warn
 from rowfeed._kernels.tables import Array
-from rowfeed._runtime.arguments import whole_number
+from rowfeed._runtime.arguments import one_of, whole_number
 from rowfeed._storage.listing import Listing, Paths, list_paths
+
+INT96_UNITS = ("ns", "us", "ms", "s")
 
 
 class ParquetDataset:
@@ -27,6 +28,8 @@ class ParquetDataset:
         filesystem: An fsspec or PyArrow filesystem that the paths lie in.
         storage_options: Credentials, endpoint and timeouts for URLs.
         cache: A folder in which to keep what is fetched, or a folder and its size cap.
+        int96_unit: The unit in which to read the INT96 times of Spark, Hive and Impala. Nanoseconds reach only
+            from 1677 to 2262, so give `"us"` for dates such as 9999-12-31. A Delta table has its own unit.
     """
 
     def __init__(
@@ -37,31 +40,26 @@ class ParquetDataset:
         filesystem: Any = None,
         storage_options: Mapping[str, Any] | None = None,
         cache: Any = None,
+        int96_unit: str = "ns",
     ) -> None:
         if where is not None and not isinstance(where, pc.Expression):
             raise TypeError(
                 f"where must be a pyarrow.compute expression, such as pc.field('year') >= 2020, not {where!r}. "
                 "pyarrow.parquet.filters_to_expression makes one from a list of tuples."
             )
-        self._open(list_paths(paths, filesystem, storage_options, cache))
-        for column in self._table.catalog.flattened(self._table.catalog.top_level):
-            usable(column, absent_is_null=True)
-        if where is not None:
-            self._selection: Selection = self._selection.where(where)
-
-    def _open(self, listings: Sequence[Listing], files: slice = slice(None)) -> None:
-        self._table = FileTable(listings, files)
-        self._selection = Selection.of(self._table)
+        unit = one_of("int96_unit", int96_unit, INT96_UNITS)
+        everything = Selection.of(FileTable(list_paths(paths, filesystem, storage_options, cache), int96_unit=unit))
+        self._selection = everything if where is None else everything.where(where)
 
     @classmethod
     def _of(cls, source: "ParquetDataset | Paths", files: slice = slice(None)) -> "ParquetDataset":
-        """The dataset for a source, or for some of a path's files. Columns that are never read may conflict."""
+        """The dataset for a source, or for some of a path's files."""
         return source if isinstance(source, ParquetDataset) else cls._listed(list_paths(source), files)
 
     @classmethod
     def _listed(cls, listings: Sequence[Listing], files: slice = slice(None)) -> "ParquetDataset":
         dataset = cls.__new__(cls)
-        dataset._open(listings, files)
+        dataset._selection = open_selection(listings, files)
         return dataset
 
     def __len__(self) -> int:
@@ -120,6 +118,10 @@ class ParquetDataset:
         return f"ParquetDataset({sizes}{printable(f', {self._selection.text}') if self._selection.steps else ''})"
 
     @property
+    def _table(self) -> FileTable:
+        return self._selection.table
+
+    @property
     def _group_rows(self) -> Array:
         """[groups]: how many rows of each row group are selected."""
         return self._selection.group_rows
@@ -134,6 +136,11 @@ class ParquetDataset:
         return {"rows": len(self), "data": self._table.fingerprint, "selection": self._selection.text}
 
 
-def selection_of(source: ParquetDataset | Paths) -> Selection:
+def selection_of(source: ParquetDataset | Selection | Paths) -> Selection:
     """Return the rows of a dataset or a path. The rest of rowfeed knows a dataset only by this."""
-    return ParquetDataset._of(source)._selection
+    return source if isinstance(source, Selection) else ParquetDataset._of(source)._selection
+
+
+def open_selection(listings: Sequence[Listing], files: slice = slice(None)) -> Selection:
+    """Return all rows of listed paths, or of some of their files."""
+    return Selection.of(FileTable(listings, files))

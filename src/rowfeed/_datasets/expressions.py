@@ -166,7 +166,7 @@ def rebuild(node: Node) -> pc.Expression | None:
         return None
 
 
-def evaluate(expression: pc.Expression, columns: Mapping[ColumnPath, pa.Array]) -> pa.ChunkedArray:
+def evaluate(expression: pc.Expression, columns: Mapping[ColumnPath, pa.Array | pa.ChunkedArray]) -> pa.ChunkedArray:
     """The expression's value for each row, computed on this thread."""
     from pyarrow import acero  # slow to import
 
@@ -177,7 +177,7 @@ def evaluate(expression: pc.Expression, columns: Mapping[ColumnPath, pa.Array]) 
     return acero.Declaration.from_sequence(steps).to_table(use_threads=False).column(0)
 
 
-def _nested(columns: Mapping[ColumnPath, pa.Array]) -> dict[str, pa.Array]:
+def _nested(columns: Mapping[ColumnPath, pa.Array | pa.ChunkedArray]) -> dict[str, pa.Array]:
     """Top-level columns, with structs made of just the fields that are given."""
     result = {}
     for name in dict.fromkeys(path[0] for path in columns):

@@ -26,14 +26,14 @@ _NEVER_PARQUET = (
 _LIKE_DATA = re.compile(r"^[^.]*[0-9][^.]*$|\.parquet\.", re.IGNORECASE)
 
 
-def read_footers(listings: Sequence[Listing], chosen: slice = slice(None)) -> tuple[list[StoredFile], list[Footer]]:
+def read_footers(listings: Sequence[Listing], chosen: slice, int96_unit: str) -> tuple[list[StoredFile], list[Footer]]:
     """The Parquet files, or the chosen of them, in order, with their footers.
 
     A file that was named, or is called Parquet, must be Parquet. Any other is data if it proves to be.
     """
     if not listings:
         raise ValueError("The list of paths is empty.")
-    reader, files = FooterReader(), list[StoredFile]()
+    reader, files = FooterReader(int96_unit), list[StoredFile]()
     unsure = [file for listing in listings if not listing.named for file in listing.files if _may_be_parquet(file)]
     probed = dict(zip(unsure, _read_all(partial(_probe, reader), unsure), strict=True))
     for listing in listings:

@@ -16,10 +16,10 @@ import pyarrow.compute as pc
 from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._datasets.expressions import COMPARISONS, Call, Node, Reference, evaluate, rebuild, references
 from rowfeed._datasets.scan import map_reads
-from rowfeed._datasets.table import FileTable
+from rowfeed._datasets.table import ColumnReader, FileTable
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
-from rowfeed._parquet.bounds import bounds_array, read_bounds
+from rowfeed._parquet.bounds import Bounds, bounds_array, read_bounds
 from rowfeed._parquet.schema import ColumnPath
 
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
@@ -45,7 +45,8 @@ class Outcomes(NamedTuple):
 
 
 class Pruner:
-    def __init__(self, table: FileTable, columns: Mapping[ColumnPath, SourceColumn]) -> None:
+    def __init__(self, table: FileTable, columns: Mapping[ColumnPath, SourceColumn], reader: ColumnReader) -> None:
+        self._reader = reader
         self._table, self._index, self._columns = table, table.index, columns
         self._bounds: dict[ColumnPath, tuple[pa.Array, pa.Array]] = {}
         self._maybe = np.ones(len(table.index.rows), bool)
@@ -61,7 +62,11 @@ class Pruner:
     def _read_bounds(self, files: list[int]) -> None:
         kinds = {column.path: column.type for column in self._columns.values() if column.by_file is None}
         found: dict[ColumnPath, Array] = {}
-        results = map_reads(self._table, lambda file: read_bounds(self._index, file, kinds), files)
+
+        def read(file: int) -> dict[ColumnPath, list[Bounds]]:
+            return read_bounds(self._reader.footer(file), self._index.schemas[self._index.file_schema[file]], kinds)
+
+        results = map_reads(self._table, read, files)
         for file, by_path in zip(files, results, strict=True):
             first = int(np.searchsorted(self._index.file, file))
             for path, bounds in by_path.items():

@@ -11,37 +11,44 @@ import pyarrow.compute as pc
 from rowfeed._datasets import bitmaps, expressions
 from rowfeed._datasets.catalog import SourceColumn, usable
 from rowfeed._datasets.pruning import Pruner
-from rowfeed._datasets.scan import scan
+from rowfeed._datasets.scan import scan_run
 from rowfeed._datasets.table import STEP_ROWS, ColumnReader, FileTable
 from rowfeed._datasets.value_hashes import can_hash, hash_values
 from rowfeed._errors import printable
 from rowfeed._kernels.tables import Array
 from rowfeed._order import hashing
-from rowfeed._parquet import types
 from rowfeed._runtime.arguments import whole_number
 
 
 class Rule(Protocol):
+    """A condition on a table's rows."""
+
+    columns: Sequence[SourceColumn]  # what it reads
     # [groups] of bool: what is known without reading.
     keeps_none: Array
     keeps_all: Array
 
-    def bits(self, reader: ColumnReader, group: int) -> Array:
-        """A row group's bitmap, with a one for each row that is kept."""
+    def bits(self, reader: ColumnReader, run: Sequence[int]) -> list[Array]:
+        """Return a bitmap for each row group of a run, with a one for each row that is kept."""
 
 
 class NotDeleted:
+    """Keeps the rows that are in no deletion vector of a Delta table."""
+
     def __init__(self, table: FileTable) -> None:
         self._live = table.live_rows
+        self.columns: Sequence[SourceColumn] = ()
         self.keeps_none = np.zeros(len(table.index.rows), bool)
         self.keeps_all = ~np.isin(np.arange(len(table.index.rows)), list(self._live))
 
-    def bits(self, reader: ColumnReader, group: int) -> Array:
-        return bitmaps.expand(self._live[group])
+    def bits(self, reader: ColumnReader, run: Sequence[int]) -> list[Array]:
+        return [bitmaps.expand(self._live[group]) for group in run]
 
 
 class Where:
-    def __init__(self, table: FileTable, expression: pc.Expression) -> None:
+    """Keeps the rows for which an expression is true."""
+
+    def __init__(self, table: FileTable, expression: pc.Expression, reader: ColumnReader) -> None:
         tree = expressions.parse(expression)
         self.text = expressions.text(tree)
         self._columns = {
@@ -51,27 +58,28 @@ class Where:
         if unsigned and (rebuilt := expressions.rebuild(expressions.compare_unsigned(tree, unsigned))) is not None:
             tree, expression = expressions.parse(rebuilt), rebuilt
         self._table, self._expression = table, expression
+        self.columns: Sequence[SourceColumn] = list(self._columns.values())
         try:
             nothing = {path: pa.nulls(0, column.type) for path, column in self._columns.items()}
             kind = expressions.evaluate(expression, nothing or {("",): pa.nulls(0)}).type
             if not pa.types.is_boolean(kind):
                 raise ValueError(f"where must be a condition, but {printable(self.text)} gives {kind}.")
-            outcomes = Pruner(table, self._columns).outcomes(tree, expression)
+            outcomes = Pruner(table, self._columns, reader).outcomes(tree, expression)
         except pa.ArrowException as error:
             kinds = ", ".join(f"{column.name!r} is {column.type}" for column in self._columns.values())
             raise ValueError(printable(f"where={self.text} does not fit its columns ({kinds}): {error}")) from None
         self.keeps_none, self.keeps_all = ~outcomes.true, ~outcomes.false & ~outcomes.null
 
-    def bits(self, reader: ColumnReader, group: int) -> Array:
-        steps = scan(self._table, reader, group, list(self._columns.values()))
-        results = (
-            expressions.evaluate(self._expression, dict(zip(self._columns, step, strict=True))) for step in steps
-        )
+    def bits(self, reader: ColumnReader, run: Sequence[int]) -> list[Array]:
+        steps = (dict(zip(self._columns, step, strict=True)) for step in scan_run(reader, run, self.columns))
+        masks = (expressions.evaluate(self._expression, step).fill_null(False).to_numpy() for step in steps)
         try:
-            return bitmaps.pack((each.fill_null(False).to_numpy() for each in results), self._table.index.rows[group])
+            return bitmaps.pack_each(masks, self._table.index.rows[run].tolist())
         except pa.ArrowException as error:
-            names = ", ".join(column.name for column in self._columns.values())
-            raise self._table.index.error(group, names, f"where={self.text} fails on its values: {error}") from None
+            if len(run) > 1:
+                return [self.bits(reader, [group])[0] for group in run]  # to name the row group at fault
+            names = ", ".join(column.name for column in self.columns)
+            raise self._table.index.error(run[0], names, f"where={self.text} fails on its values: {error}") from None
 
 
 class Split:
@@ -85,14 +93,15 @@ class Split:
         if not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be from 0 to 1, not {fraction!r}.")
         names = _names(by)
-        self._table, self._columns = table, [self._key_column(table, name) for name in names]
+        self._table = table
+        self.columns: Sequence[SourceColumn] = [self._key_column(table, name) for name in names]
         # With one hash for both, a split of a split would find all its rows on one side.
         self._key = hashing.key(hashing.SPLIT, whole_number("seed", seed), depth)
         self._threshold, self._below = round(float(fraction) * (1 << 53)), True
         self.text = f"split({float(fraction)}, by={names or None}, seed={int(seed)})"
         self.keeps_none = self.keeps_all = np.zeros(len(table.index.rows), bool)
-        if self._columns and all(column.by_file is not None for column in self._columns):
-            self.keeps_all = self._mask([column.by_file for column in self._columns])[table.index.file]
+        if self.columns and all(column.by_file is not None for column in self.columns):
+            self.keeps_all = self._mask([column.by_file for column in self.columns])[table.index.file]
             self.keeps_none = ~self.keeps_all
 
     def opposite(self) -> "Split":
@@ -100,27 +109,29 @@ class Split:
         other._below, other.keeps_none, other.keeps_all = not self._below, self.keeps_all, self.keeps_none
         return other
 
-    def bits(self, reader: ColumnReader, group: int) -> Array:
-        steps = scan(self._table, reader, group, self._columns) if self._columns else self._positions(group)
-        return bitmaps.pack(map(self._mask, steps), self._table.index.rows[group])
+    def bits(self, reader: ColumnReader, run: Sequence[int]) -> list[Array]:
+        steps = scan_run(reader, run, self.columns) if self.columns else self._positions(run)
+        return bitmaps.pack_each(map(self._mask, steps), self._table.index.rows[run].tolist())
 
-    def _positions(self, group: int) -> Iterator[list[pa.Array]]:
-        first = int(self._table.index.first_row[group])
-        end = first + int(self._table.index.rows[group])
-        for start in range(first, end, STEP_ROWS):
-            yield [pa.array(np.arange(start, min(start + STEP_ROWS, end)))]
+    def _positions(self, run: Sequence[int]) -> Iterator[list[pa.Array]]:
+        firsts, rows = self._table.index.first_row[run], self._table.index.rows[run]
+        shifts = firsts - (np.cumsum(rows) - rows)
+        for start in range(0, rows.sum(), STEP_ROWS):
+            places = np.arange(start, min(start + STEP_ROWS, rows.sum()))
+            yield [pa.array(places + (shifts if len(run) == 1 else shifts.repeat(rows)[places]))]
 
-    def _mask(self, arrays: Sequence[pa.Array]) -> Array:
-        words = np.full(len(arrays[0]), self._key, np.uint64)
-        for array in arrays:
-            words = hashing.mix(words + hash_values(array.storage if isinstance(array, pa.ExtensionArray) else array))
+    def _mask(self, columns: Sequence[pa.Array | pa.ChunkedArray]) -> Array:
+        words = np.full(len(columns[0]), self._key, np.uint64)
+        for values in columns:
+            hashes = [hash_values(array) for array in getattr(values, "chunks", [values])]
+            words = hashing.mix(words + np.concatenate(hashes))
         mask: Array = (words >> np.uint64(11) < self._threshold) == self._below
         return mask
 
     @staticmethod
     def _key_column(table: FileTable, name: str) -> SourceColumn:
         column = usable(table.catalog.find(name), absent_is_null=True)
-        if not can_hash(types.storage(column.type)) and not pa.types.is_null(column.type):
+        if not can_hash(column.type) and not pa.types.is_null(column.type):
             raise ValueError(f"by takes columns of strings, bytes or numbers, but {name!r} holds {column.type}.")
         return column
 

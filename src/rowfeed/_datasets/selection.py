@@ -5,19 +5,22 @@ counts are kept for good. A row group's rows are found again when it is read, an
 most recent are kept, since a large row group is read in many slices.
 """
 
-import functools
 import hashlib
-import operator
 import zlib
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._datasets.bitmaps import Bitmap, pack
+from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._datasets.rules import NotDeleted, Rule, Split, Where
-from rowfeed._datasets.scan import map_reads
+from rowfeed._datasets.scan import map_reads, runs_of, scan
 from rowfeed._datasets.table import ColumnReader, FileTable
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
@@ -31,6 +34,8 @@ _LONGEST_TEXT = 200
 
 
 class Selection:
+    """The rows of a table that a filter, splits and deletion vectors leave. Any thread may use it."""
+
     def __init__(
         self, table: FileTable, group_rows: Array, rules: tuple[Rule, ...] = (), steps: tuple[str, ...] = ()
     ) -> None:
@@ -40,13 +45,14 @@ class Selection:
 
     @classmethod
     def of(cls, table: FileTable) -> "Selection":
-        """All rows that are not deleted."""
+        """Return all rows that are not deleted."""
         everything = cls(table, table.index.rows)
         return everything._narrowed(NotDeleted(table))[0] if table.live_rows else everything
 
     def where(self, expression: pc.Expression) -> "Selection":
-        rule = Where(self.table, expression)
-        narrowed, digest = self._narrowed(rule)
+        reader = ColumnReader(self.table)
+        rule = Where(self.table, expression, reader)
+        narrowed, digest = self._narrowed(rule, reader)
         # The text leaves out some options, so the rows themselves vouch for it.
         narrowed.steps += (f"where {rule.text} [{digest}]",)
         return narrowed
@@ -72,18 +78,62 @@ class Selection:
         """What a saved state or a job's record must match."""
         return {"rows": int(self.group_rows.sum()), "data": self.table.fingerprint, "selection": self.text}
 
+    @cached_property
+    def edges(self) -> Array:
+        """[groups + 1]: how many selected rows come before each row group."""
+        return np.concatenate([[0], np.cumsum(self.group_rows)])
+
+    def read(
+        self,
+        rows: range,
+        columns: Sequence[SourceColumn],
+        *,
+        reader: ColumnReader | None = None,
+        table_rows: int | None = None,
+        encoded: bool = False,
+    ) -> Iterator[pa.Table]:
+        """Yield some of the selected rows as Arrow tables of moderate size, none of which spans row groups.
+
+        Args:
+            rows: Their numbers, counted over the selected rows.
+            columns: At least one. The tables have their names and types.
+            reader: One that is used again goes on where it stopped, so a giant row group is decoded only once.
+            table_rows: Make tables of this many rows, whatever their size, but for the last of each row group.
+            encoded: Let text come dictionary-encoded, where that is cheaper.
+        """
+        reader, names = reader or ColumnReader(self.table), [column.name for column in columns]
+        start, stop = rows.start, min(rows.stop, int(self.edges[-1]))
+        while start < stop:
+            group = self.group_of(start)
+            count = min(stop - start, int(self.edges[group + 1]) - start, table_rows or stop)
+            first = start - int(self.edges[group])
+            last, bits = first + count - 1, None
+            if bitmap := self.bitmap(group):
+                first, last, bits = *(int(bitmap.rows(row, row + 1)[0]) for row in (first, last)), bitmap.bits
+            for step in scan(reader, group, columns, range(first, last + 1), bits, bool(table_rows), encoded):
+                yield pa.Table.from_arrays(step, names)
+            start += count
+            for column in columns if start == self.edges[group + 1] else ():
+                reader.close_cursor(group, column)
+
+    def group_of(self, row: int) -> int:
+        """Return the row group of a row, which is counted over the selected rows."""
+        return int(np.searchsorted(self.edges, row, side="right")) - 1
+
     def selected(self, group: int, start: int, stop: int) -> Array | None:
         """Return the row numbers of a row group's selected rows `start` to `stop`, or None if all are selected."""
         bitmap = self.bitmap(group)
         return None if bitmap is None else bitmap.rows(start, stop)
 
     def bitmap(self, group: int) -> Bitmap | None:
-        """A row group's selected rows, or None if all are."""
+        """Return a row group's selected rows, or None if all are."""
         if self.group_rows[group] == self.table.index.rows[group]:
             return None
         if not self.group_rows[group]:
             return Bitmap(pack([], self.table.index.rows[group]))
-        bitmap = self._bitmap(int(group))
+        if not (bitmap := self._kept.pop(int(group), None)):
+            (bitmap,) = self._evaluate(self._reader, [int(group)])
+        self._keep(int(group), bitmap)
         if bitmap.ones != self.group_rows[group]:
             raise DataError(
                 f"{self.table.index.file_of(group)}: {self.text} selects other rows than when the dataset was opened. "
@@ -92,27 +142,52 @@ class Selection:
         return bitmap
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_bitmap"}
+        return {name: value for name, value in vars(self).items() if name not in ("_kept", "_reader", "edges")}
 
-    @functools.cached_property
-    def _bitmap(self) -> Callable[[int], Bitmap]:
-        size = int(self.table.index.rows.max(initial=0)) // 8 + _BITMAP_OVERHEAD
-        evaluate = functools.partial(_evaluate, self._rules, ColumnReader(self.table))
-        return functools.lru_cache(max(_KEPT_BYTES // size, _LEAST_KEPT))(evaluate)
+    @cached_property
+    def _reader(self) -> ColumnReader:
+        return ColumnReader(self.table)
 
-    def _narrowed(self, rule: Rule) -> tuple["Selection", str]:
-        """The rows that the rule also keeps, and a digest of them that pruning does not change."""
+    @cached_property
+    def _kept(self) -> OrderedDict[int, Bitmap]:
+        """The bitmaps of the row groups that were used last, oldest first."""
+        return OrderedDict()
+
+    @cached_property
+    def _most_kept(self) -> int:
+        return max(_KEPT_BYTES // (int(self.table.index.rows.max(initial=0)) // 8 + _BITMAP_OVERHEAD), _LEAST_KEPT)
+
+    def _keep(self, group: int, bitmap: Bitmap) -> None:
+        self._kept[group] = bitmap
+        if len(self._kept) > self._most_kept:
+            with suppress(KeyError):  # other threads have taken them all
+                self._kept.popitem(last=False)
+
+    def _narrowed(self, rule: Rule, reader: ColumnReader | None = None) -> tuple["Selection", str]:
+        """Return the rows that the rule also keeps, and a digest of them that pruning does not change."""
         counts = np.where(rule.keeps_none, 0, self.group_rows)
-        narrowed = Selection(self.table, counts, (*self._rules, rule), self.steps)
-        bitmap_of, checksums = narrowed._bitmap, np.zeros(len(counts), "<u4")
-        undecided = np.flatnonzero((counts > 0) & ~rule.keeps_all).tolist()
-        for group, bitmap in zip(undecided, map_reads(self.table, bitmap_of, undecided), strict=True):
-            if 0 < bitmap.ones < counts[group]:
-                checksums[group] = zlib.crc32(bitmap.bits.data)
-            counts[group] = bitmap.ones
+        narrowed, checksums = (
+            Selection(self.table, counts, (*self._rules, rule), self.steps),
+            np.zeros(len(counts), "<u4"),
+        )
+        columns = [column for each in narrowed._rules for column in each.columns]
+        runs = runs_of(self.table, np.flatnonzero((counts > 0) & ~rule.keeps_all), columns)
+        evaluate = partial(narrowed._evaluate, reader or ColumnReader(self.table))
+        for run, found in zip(runs, map_reads(self.table, evaluate, runs), strict=True):
+            ones = np.array([bitmap.ones for bitmap in found])
+            checksums[run] = np.where(
+                (ones > 0) & (ones < counts[run]), [zlib.crc32(each.bits.data) for each in found], 0
+            )
+            counts[run] = ones
+            for group, bitmap in zip(run, found, strict=True):
+                narrowed._keep(group, bitmap)
         return narrowed, hashlib.sha256(counts.astype("<i8").tobytes() + checksums.tobytes()).hexdigest()[:12]
 
-
-def _evaluate(rules: Sequence[Rule], reader: ColumnReader, group: int) -> Bitmap:
-    bits = (rule.bits(reader, group) for rule in rules if not rule.keeps_all[group])
-    return Bitmap(functools.reduce(operator.and_, bits))
+    def _evaluate(self, reader: ColumnReader, run: list[int]) -> list[Bitmap]:
+        """Find the selected rows of a run of row groups, each of which some rule leaves undecided."""
+        found: dict[int, Array] = {}
+        for rule in self._rules:
+            if groups := np.compress(~rule.keeps_all[run], run).tolist():
+                for group, bits in zip(groups, rule.bits(reader, groups), strict=True):
+                    found[group] = found[group] & bits if group in found else bits
+        return [Bitmap(found[group]) for group in run]

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowfeed._datasets import bitmaps
 from rowfeed._datasets.catalog import SourceColumn, usable
-from rowfeed._datasets.scan import computable, map_reads, scan
+from rowfeed._datasets.scan import computable, map_reads
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import ColumnReader
 from rowfeed._datasets.value_hashes import can_hash
@@ -28,12 +27,12 @@ class Description(dict[str, dict[str, Any]]):
 
     @property
     def mean(self) -> dict[str, Any]:
-        """For `Stack(mean=)`. A column with no values gets 0."""
+        """The means by column name, for `Stack(mean=)`. A column with no values gets 0."""
         return {name: 0.0 if entry["mean"] is None else entry["mean"] for name, entry in self.items()}
 
     @property
     def std(self) -> dict[str, Any]:
-        """For `Stack(std=)`. A column with no values gets 1."""
+        """The deviations by column name, for `Stack(std=)`. A column with no values gets 1."""
         return {name: 1.0 if entry["std"] is None else entry["std"] for name, entry in self.items()}
 
 
@@ -89,11 +88,9 @@ def vocabulary(selection: Selection, name: str, min_count: int, max_size: int | 
 
 
 def _selected_values(selection: Selection, reader: ColumnReader, group: int, column: SourceColumn) -> Iterator[Any]:
-    bitmap, done = selection.bitmap(group), 0
-    for (array,) in scan(selection.table, reader, group, [column]):
-        start, done = done, done + len(array)
-        array = array if pa.types.is_dictionary(array.type) else computable(array)
-        yield array if bitmap is None else array.filter(bitmaps.unpack(bitmap.bits, start, done))
+    for table in selection.read(range(*selection.edges[group : group + 2]), [column], reader=reader, encoded=True):
+        for array in table.column(0).chunks:
+            yield array if pa.types.is_dictionary(array.type) else computable(array)
 
 
 def _elements(array: pa.Array) -> pa.Array:
@@ -114,7 +111,7 @@ def _value_counts(array: pa.Array) -> pa.Table:
 
 
 def _merged(tables: Iterable[pa.Table]) -> list[pa.Table]:
-    """The sum of tables of counts, in a list that is empty if there were none."""
+    """Return the sum of tables of counts, in a list that is empty if there were none."""
 
     def total(parts: Sequence[pa.Table]) -> pa.Table:
         sums = pa.concat_tables(parts).group_by("value", use_threads=False).aggregate([("count", "sum")])
@@ -131,7 +128,7 @@ def _merged(tables: Iterable[pa.Table]) -> list[pa.Table]:
 
 @dataclass(frozen=True)
 class _Moments:
-    """Of finite values: one entry for all of them, or one for each place of a list."""
+    """The mean and spread of finite values, with one entry for all of them, or one for each place of a list."""
 
     count: Array
     mean: Array
@@ -139,7 +136,7 @@ class _Moments:
 
     @classmethod
     def of(cls, values: Array) -> "_Moments":
-        """Of each column of a matrix."""
+        """Return the moments of each column of a matrix."""
         finite = np.isfinite(values)
         count = finite.sum(axis=0)
         # Measured from one of the values, a constant column has no spread at all, whatever is rounded.
@@ -227,7 +224,7 @@ class _Summary:
 
 
 def _is_dense(lists: pa.Array) -> bool:
-    """Whether, at each depth, all lists have one length."""
+    """Return whether, at each depth, all lists have one length."""
     while types.is_list(lists.type):
         if lists.null_count or len(lists.value_lengths().unique()) > 1:
             return False

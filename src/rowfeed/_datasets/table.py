@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from rowfeed._datasets import bitmaps
 from rowfeed._datasets.catalog import Catalog, SourceColumn
@@ -15,6 +16,7 @@ from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._parquet.fallback import Allowance, ArrowReader
 from rowfeed._parquet.index import Extent, Index
+from rowfeed._parquet.metadata import shared_metadata
 from rowfeed._parquet.widening import cast as cast
 from rowfeed._storage.listing import Listing, relative_names
 
@@ -22,14 +24,16 @@ STEP_ROWS = 1 << 16
 
 
 class FileTable:
-    def __init__(self, listings: Sequence[Listing], chosen: slice = slice(None)) -> None:
+    def __init__(self, listings: Sequence[Listing], chosen: slice = slice(None), int96_unit: str = "ns") -> None:
         for listing in listings:
             check_finished(listing)
         listings, delta = live_files(listings)
-        files, footers = read_footers(listings, chosen)
+        # A Delta table's times are microseconds, however its files store them.
+        int96_unit = "us" if delta else int96_unit
+        files, footers = read_footers(listings, chosen, int96_unit)
         declaration = delta.declaration(files) if delta else None
         names = relative_names(listings, files)
-        self.index = Index(files, delta.renamed(files, footers) if delta else footers)
+        self.index = Index(files, delta.renamed(files, footers) if delta else footers, int96_unit)
         self.catalog = Catalog(self.index, names, declaration)
         # For each row group with deleted rows, a shrunk bitmap of the others.
         self.live_rows = delta.live_rows(self.index) if delta else {}
@@ -40,6 +44,10 @@ class FileTable:
         for group, shrunk in self.live_rows.items():
             digest.update(b"%d\0" % group + bitmaps.expand(shrunk).tobytes())
         self.fingerprint = digest.hexdigest()[:32]
+
+    def schema_metadata(self) -> dict[bytes, bytes]:
+        """Return the metadata that holds for a copy of the rows, such as Hugging Face's label names."""
+        return shared_metadata(self.index)
 
     def extent(self, column: SourceColumn) -> Extent:
         if column.by_file is None:
@@ -67,24 +75,50 @@ class FileTable:
 class ColumnReader:
     """Reads a table's columns as Arrow arrays of the table's types."""
 
-    def __init__(self, table: FileTable, allowance: Allowance | None = None) -> None:
-        self._index = table.index
-        self._arrow = ArrowReader(table.index, allowance or Allowance(64 << 20))
+    def __init__(self, table: FileTable, allowance: Allowance | None = None, frozen_steps: bool = False) -> None:
+        self.index = table.index
+        self._arrow = ArrowReader(table.index, allowance or Allowance(64 << 20), frozen_steps)
 
     def read(self, group: int, column: SourceColumn, start: int, stop: int) -> Iterator[pa.Array]:
-        """These rows, in arrays of moderate size. Text may come dictionary-encoded."""
-        sizes = (min(STEP_ROWS, stop - at) for at in range(start, stop, STEP_ROWS))
-        if column.by_file is not None:
-            yield from (column.by_file.take(np.full(size, self._index.file[group])) for size in sizes)
-        elif column.path not in self._index.schemas[self._index.schema[group]].nodes:
-            yield from (pa.nulls(size, column.type) for size in sizes)
+        """Yield these rows in arrays of moderate size. Text may come dictionary-encoded."""
+        if self._is_stored(group, column):
+            yield from (_conformed(array, column) for array in self._arrow.read(group, column.path, start, stop))
         else:
-            for array in self._arrow.read(group, column.path, start, stop):
-                as_is = array.type == column.type or (
-                    types.is_text(types.plain(column.type)) and pa.types.is_dictionary(array.type)
-                )
-                yield array if as_is else cast(array, column.type)
+            yield from (
+                self._constant(group, column, min(STEP_ROWS, stop - at)) for at in range(start, stop, STEP_ROWS)
+            )
+
+    def read_groups(self, groups: Sequence[int], column: SourceColumn) -> pa.ChunkedArray:
+        """Read all rows of some small row groups of one file. Text may come dictionary-encoded."""
+        if self._is_stored(groups[0], column):
+            return pa.chunked_array([_conformed(each, column) for each in self._arrow.read_groups(groups, column.path)])
+        return pa.chunked_array([self._constant(groups[0], column, int(self.index.rows[groups].sum()))])
+
+    def footer(self, file: int) -> pq.FileMetaData:
+        """Return a file's footer as PyArrow parses it, which later reads then share."""
+        return self._arrow.footer(file)
 
     def keep_only(self, groups: Collection[int]) -> None:
         """Close the cursors of all other row groups."""
         self._arrow.keep_only(groups)
+
+    def close_cursor(self, group: int, column: SourceColumn) -> None:
+        """Close a cursor that stopped within a row group whose other rows are not wanted."""
+        self._arrow.close_cursor(group, column.path)
+
+    def _is_stored(self, group: int, column: SourceColumn) -> bool:
+        return column.by_file is None and column.path in self.index.schemas[self.index.schema[group]].nodes
+
+    def _constant(self, group: int, column: SourceColumn, rows: int) -> pa.Array:
+        """Return the values of a partition key, or the nulls of a column that the file lacks."""
+        if column.by_file is None:
+            return pa.nulls(rows, column.type)
+        return column.by_file.take(np.full(rows, self.index.file[group]))
+
+
+def _conformed(array: pa.Array, column: SourceColumn) -> pa.Array:
+    if pa.types.is_dictionary(array.type):
+        wanted, found = types.plain(column.type), array.type.value_type
+        if types.is_text(wanted) and types.is_text(found):
+            return array
+    return cast(array, column.type)

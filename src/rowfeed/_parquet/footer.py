@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 from rowfeed._errors import DataError, printable
 from rowfeed._kernels import footer as kernels
 from rowfeed._kernels.tables import Array, Damaged
-from rowfeed._parquet.schema import FileSchema, check_nesting
+from rowfeed._parquet.schema import FileSchema, check_nesting, pandas_indexes
+from rowfeed._parquet.stored_schema import with_plain_types
 from rowfeed._runtime.arguments import size_text
 from rowfeed._storage.files import Handle, StoredFile, read_bytes
 
@@ -37,6 +38,8 @@ class NotParquet(DataError):
 
 @dataclass(frozen=True)
 class Footer:
+    """What rowfeed keeps of a file's footer."""
+
     schema: FileSchema
     rows: Array  # [groups]
     chunks: Array  # [groups, leaves] of CHUNK
@@ -46,7 +49,8 @@ class Footer:
 class FooterReader:
     """Reads footers on any thread, and describes each distinct schema only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, int96_unit: str = "ns") -> None:
+        self._int96_unit = int96_unit
         self._by_bytes: dict[bytes, FileSchema] = {}
         self._by_meaning: dict[bytes, FileSchema] = {}
 
@@ -54,7 +58,7 @@ class FooterReader:
         footer = _read_footer_bytes(file)
         try:
             return self._parse(file, footer)
-        except (Damaged, pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        except (Damaged, pa.ArrowException, OSError, ValueError) as error:
             raise DataError(f"{file} has a footer that cannot be read: {printable(str(error).strip())}.") from None
 
     def _parse(self, file: StoredFile, footer: bytearray) -> Footer:
@@ -72,26 +76,42 @@ class FooterReader:
             raise Damaged("it lists more row groups than it holds")
         rows, chunks = np.empty(groups, np.int64), np.empty((groups, len(schema.leaves)), kernels.CHUNK)
         kernels.read_tables(data, found, schema_at, groups_at, file.size - len(footer) - 8, elements[:0], rows, chunks)
+        # Some versions of cuDF wrote null counts that had wrapped around.
+        chunks["nulls"][(chunks["nulls"] < 0) | (chunks["nulls"] > chunks["values"])] = -1
+        if rows.any() and not schema.leaves:
+            raise DataError(f"{file} claims {rows.sum():,} rows, but has no columns. Write it again, or leave it out.")
         return Footer(schema, rows, chunks, hashlib.sha256(footer).digest())
 
     def _describe(self, footer: bytearray, stored: bytes, elements: Array) -> FileSchema:
         check_nesting(elements)
-        described = _as_parquet_file(footer)
+        described = _as_parquet_file(footer, self._int96_unit)
         arrow = described.schema_arrow
         # pandas notes each file's row range in the Arrow schema, which changes nothing for us.
-        key = stored + arrow.remove_metadata().serialize().to_pybytes()
+        key = stored + arrow.remove_metadata().serialize().to_pybytes() + ascii(pandas_indexes(arrow)).encode()
         if key not in self._by_meaning:
             self._by_meaning.setdefault(key, FileSchema(arrow, described.schema, elements))
         return self._by_meaning[key]
 
 
 def read_arrow_metadata(file: StoredFile) -> pq.FileMetaData:
-    return _as_parquet_file(_read_footer_bytes(file)).metadata
+    """Read a footer again, in the form that PyArrow's reader needs."""
+    footer = _read_footer_bytes(file)
+    try:
+        return _as_parquet_file(footer).metadata
+    except (Damaged, ValueError) as error:
+        raise DataError(f"{file} has changed since the dataset was opened. Open the dataset again.") from error
 
 
-def _as_parquet_file(footer: bytearray) -> pq.ParquetFile:
-    framed = b"".join([MAGIC, footer, len(footer).to_bytes(4, "little"), MAGIC])
-    return pq.ParquetFile(pa.BufferReader(framed), thrift_container_size_limit=MAX_FOOTER)
+def _as_parquet_file(footer: bytearray, int96_unit: str = "ns") -> pq.ParquetFile:
+    *_, start, end = kernels.outline(np.frombuffer(footer, np.uint8), kernels.new_field_buffer())
+    if start < end:
+        footer = footer[:start] + with_plain_types(bytes(footer[start:end])) + footer[end:]
+    return pq.ParquetFile(
+        pa.BufferReader(b"".join([MAGIC, footer, len(footer).to_bytes(4, "little"), MAGIC])),
+        thrift_container_size_limit=MAX_FOOTER,
+        coerce_int96_timestamp_unit=int96_unit,
+        arrow_extensions_enabled=False,
+    )
 
 
 def _read_footer_bytes(file: StoredFile) -> bytearray:

@@ -9,7 +9,8 @@ from rowfeed._errors import DataError, printable
 from rowfeed._kernels.footer import CHUNK
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet.footer import Footer
-from rowfeed._parquet.schema import ColumnPath, FileSchema
+from rowfeed._parquet.page_watch import most_decoded_bytes
+from rowfeed._parquet.schema import INT96, ColumnPath, FileSchema
 from rowfeed._storage.files import StoredFile
 
 
@@ -22,8 +23,8 @@ class Extent:
 
 
 class Index:
-    def __init__(self, files: Sequence[StoredFile], footers: Sequence[Footer]) -> None:
-        self.files = list(files)
+    def __init__(self, files: Sequence[StoredFile], footers: Sequence[Footer], int96_unit: str = "ns") -> None:
+        self.files, self.int96_unit = list(files), int96_unit
         self.is_local = all(file.store.is_local for file in files)
         numbers: dict[FileSchema, int] = {}
         self.file_schema = np.array([numbers.setdefault(footer.schema, len(numbers)) for footer in footers], np.int64)
@@ -57,7 +58,7 @@ class Index:
         return DataError(f"{place}, column {column!r}: {printable(problem)}")
 
     def chunks(self, path: ColumnPath) -> Array:
-        """[groups]: the chunks of a column's first leaf. They are zero where it has none."""
+        """Return [groups]: the chunks of a column's first leaf. They are zero where it has none."""
         result = np.zeros(len(self.rows), CHUNK)
         for schema, (groups, table) in zip(self.schemas, self._tables, strict=True):
             if path in schema.nodes and schema.nodes[path].leaves:
@@ -67,14 +68,23 @@ class Index:
         return result
 
     def chunks_in(self, group: int, path: ColumnPath) -> Array:
-        """[leaves]: a column's chunks in one row group."""
+        """Return [leaves]: a column's chunks in one row group."""
         node = self.schemas[self.schema[group]].nodes.get(path)
         return self.chunks_of(group)[node.leaves if node else []]
 
-    def chunks_of(self, group: int) -> Array:
-        """[leaves]: all chunks of a row group."""
-        groups, table = self._tables[self.schema[group]]
-        result: Array = table[groups.searchsorted(group)]
+    def chunks_of(self, groups: int | Sequence[int]) -> Array:
+        """Return all chunks of a row group, as [leaves], or of several in one file, as [groups, leaves]."""
+        numbers, table = self._tables[self.schema[np.ravel(groups)[0]]]
+        result: Array = table[numbers.searchsorted(groups)]
+        return result
+
+    def most_decoded_bytes(self, path: ColumnPath) -> Array:
+        """Return [groups]: a bound on a column's size in Arrow. It is infinite for INT96, which must be checked."""
+        result = np.zeros(len(self.rows))
+        for schema, (groups, table) in zip(self.schemas, self._tables, strict=True):
+            for number in schema.nodes[path].leaves if path in schema.nodes else ():
+                leaf = schema.leaves[number]
+                result[groups] += np.inf if leaf.physical == INT96 else most_decoded_bytes(leaf, table[:, number])
         return result
 
     def extent(self, path: ColumnPath) -> Extent:

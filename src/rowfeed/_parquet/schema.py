@@ -24,6 +24,8 @@ ColumnPath = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Leaf:
+    """A Parquet column: the innermost values of one field, with their levels."""
+
     physical: int
     width: int  # bytes per value; 0 where that varies
     max_level: int  # the definition level of a value that is present
@@ -50,8 +52,10 @@ class Node:
 
 
 class FileSchema:
+    """The columns of all files whose footers describe them alike."""
+
     def __init__(self, arrow: pa.Schema, parquet: pq.ParquetSchema, elements: Array) -> None:
-        self.arrow = arrow
+        self.pandas_indexes = pandas_indexes(arrow)
         self.leaves = [
             _leaf(physical, parquet.column(number), max_level, list_levels)
             for number, (physical, max_level, list_levels) in enumerate(_leaf_levels(elements))
@@ -62,14 +66,14 @@ class FileSchema:
             raise Damaged("its schema is not one that Arrow can describe")
 
     def renamed(self, names: Mapping[str, str]) -> "FileSchema":
-        """Only the top-level columns that are keys of `names`, under its values."""
+        """Return a schema of only the top-level columns that are keys of `names`, under its values."""
         result = copy.copy(self)
         result.nodes = {(names[path[0]], *path[1:]): node for path, node in self.nodes.items() if path[0] in names}
         return result
 
     def _add_nodes(self, parent: ColumnPath, fields: list[pa.Field], first_leaf: int, nullable: bool) -> int:
         for field in fields:
-            path, stop = (*parent, field.name), first_leaf + _count_leaves(field.type)
+            path, stop = (*parent, field.name), first_leaf + len(types.leaf_types(field.type))
             if path in self.nodes:
                 self.repeated_names.add(path)
             self.nodes[path] = Node(field.type, nullable or field.nullable, range(first_leaf, stop))
@@ -79,8 +83,16 @@ class FileSchema:
         return first_leaf
 
 
+def pandas_indexes(schema: pa.Schema) -> list[str]:
+    """Return the names of the columns in which pandas saved a frame's index."""
+    try:
+        return [name for name in schema.pandas_metadata["index_columns"] if isinstance(name, str)]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return []
+
+
 def stores_as_is(leaf: Leaf, kind: pa.DataType, dtype: np.dtype[Any] | None) -> bool:
-    """Whether the leaf's plain bytes are values of Arrow type `kind`, as `dtype` or else as text."""
+    """Return whether the leaf's plain bytes are values of Arrow type `kind`, as `dtype` or else as text."""
     if dtype is None:
         return leaf.physical == BYTE_ARRAY and types.is_text(kind)
     if types.stored_dtype(kind) != dtype or pa.types.is_decimal(kind) or pa.types.is_null(kind):
@@ -99,7 +111,7 @@ def _leaf(physical: int, column: Any, max_level: int, list_levels: tuple[int, ..
 
 
 def _leaf_levels(elements: Array) -> Iterator[tuple[int, int, tuple[int, ...]]]:
-    """Each leaf's type and levels, from the schema's tree, which is listed depth first."""
+    """Yield each leaf's type and levels, from the schema's tree, which is listed depth first."""
     root, *rest = elements.tolist()
     # For each open group: its children still to come, and its levels.
     groups = [[root[2], 0, ()]]
@@ -120,14 +132,8 @@ def _leaf_levels(elements: Array) -> Iterator[tuple[int, int, tuple[int, ...]]]:
 
 
 def check_nesting(elements: Array) -> None:
-    """PyArrow's parser recurses, so this comes before it."""
+    """Refuse a schema that nests too deeply, before PyArrow's parser recurses into it."""
     if not len(elements):
         raise Damaged("its schema is empty")
     for _ in _leaf_levels(elements):
         pass
-
-
-def _count_leaves(kind: pa.DataType) -> int:
-    if isinstance(kind, pa.BaseExtensionType):
-        return _count_leaves(kind.storage_type)
-    return sum(_count_leaves(kind.field(at).type) for at in range(kind.num_fields)) if pa.types.is_nested(kind) else 1

@@ -1,0 +1,115 @@
+"""Keeps PyArrow's steps small on any layout, and tells how much its reader holds.
+
+A footer gives only a chunk's total size, so it hides both a run of huge rows among short ones and
+a dictionary whose strings are repeated thousands of times. The page headers show these. They are
+read here from the bytes that PyArrow fetches anyway, which costs no request of its own.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rowfeed._kernels import page_headers
+from rowfeed._kernels.tables import Array
+from rowfeed._parquet.schema import BYTE_ARRAY, Leaf
+from rowfeed._storage.file_object import FileObject
+
+BUFFER_BYTES = 1 << 18
+# No step should decode more than this for one leaf.
+MOST_STEP_BYTES = 16 << 20
+# Where the headers cannot bound the size of rows, a step takes only this many.
+_CAUTIOUS_ROWS = 16
+# The pages of a chunk that decodes to less are not worth watching.
+_SMALL_CHUNK_BYTES = 2 << 20
+_LONGEST_HEADER = 16 << 20
+_DICTIONARY_ENCODINGS, _SHARED_PREFIXES = (2, 8), 7
+EXPANDING_ENCODINGS = sum(1 << encoding for encoding in (*_DICTIONARY_ENCODINGS, _SHARED_PREFIXES))
+
+
+def most_decoded_bytes(leaf: Leaf, chunks: Array) -> Array:
+    """Return a bound on what each of a leaf's chunks decodes to. Any string may be as long as its whole chunk."""
+    values, raw_size = chunks["values"].astype(float), chunks["raw_size"]
+    expands = (chunks["encodings"] & EXPANDING_ENCODINGS != 0) & (leaf.physical == BYTE_ARRAY)
+    bound: Array = values * max(leaf.width, 8) + np.where(expands, values, 1) * raw_size
+    return bound
+
+
+class PageWatch:
+    """What the page headers that have been fetched so far say of one column chunk."""
+
+    def __init__(self, leaf: Leaf, chunk: Array, rows: int, stays_encoded: bool) -> None:
+        self._leaf, self._raw_size, self._values_per_row = leaf, int(chunk["raw_size"]), int(chunk["values"]) / rows
+        most = float(most_decoded_bytes(leaf, chunk))
+        self._is_bounded = most <= MOST_STEP_BYTES or stays_encoded or bool(leaf.width and not leaf.lists)
+        self._is_watched = self._raw_size > _SMALL_CHUNK_BYTES or not self._is_bounded
+        self._next_header = int(chunk["start"])
+        self._end = self._next_header + int(chunk["size"]) if self._is_watched else 0
+        self._header_start = bytearray()  # of a header that the last fetch cut in two
+        self._buffer = min(int(chunk["size"]), BUFFER_BYTES)
+        self._page, self._dictionary = 0 if self._is_watched else self._raw_size, 0
+        self._values, self._longest_shared = 0, 0
+        # For each data page that is not yet decoded: the values up to its end, and how many a step may take of it.
+        self._pages = deque[tuple[int, int]]()
+
+    @property
+    def held(self) -> int:
+        """The bytes of PyArrow's buffers, which grow to the largest page, stored and decompressed, and stay so."""
+        return self._buffer + self._page + self._dictionary
+
+    def step_rows(self, row: int) -> float:
+        """Return how many rows from this one on can safely be decoded at once."""
+        if self._is_bounded:
+            return np.inf
+        if self._leaf.lists:
+            # Headers count values and not rows, so huge lists may begin at any row.
+            if self._raw_size > MOST_STEP_BYTES or not self._values:
+                return _CAUTIOUS_ROWS
+            return max(MOST_STEP_BYTES / (self._longest_shared * self._values_per_row + 1), _CAUTIOUS_ROWS)
+        while self._pages and self._pages[0][0] <= row:
+            self._pages.popleft()
+        # One row beyond the known pages makes PyArrow fetch the next header.
+        return min([max(self._values - row, 0) + 1, *(rows for _, rows in self._pages)])
+
+    def see(self, offset: int, data: memoryview) -> None:
+        """Note the headers among these bytes of the file."""
+        while offset <= (at := self._next_header + len(self._header_start)) < min(offset + len(data), self._end):
+            head = self._header_start + data[at - offset :] if self._header_start else data[at - offset :]
+            length, kind, size, raw_size, values, encoding = page_headers.page_sizes(
+                np.frombuffer(head, np.uint8), np.empty(page_headers.FIELDS, np.int64)
+            )
+            if length > len(head) and len(head) < _LONGEST_HEADER:
+                self._header_start = bytearray(head)
+            elif length > len(head) or size < 0 or raw_size < 0:
+                self._end = 0  # PyArrow reports the damage
+            else:
+                self._header_start, self._next_header = bytearray(), self._next_header + length + size
+                self._buffer, self._page = max(self._buffer, size), max(self._page, raw_size)
+                if kind == page_headers.DICTIONARY:
+                    self._dictionary = raw_size
+                elif values > 0:
+                    self._add_data_page(raw_size, values, encoding)
+
+    def _add_data_page(self, raw_size: int, values: int, encoding: int) -> None:
+        shared = self._dictionary if encoding in _DICTIONARY_ENCODINGS else raw_size * (encoding == _SHARED_PREFIXES)
+        shared = 0 if self._leaf.width else shared
+        self._values, self._longest_shared = self._values + values, max(self._longest_shared, shared)
+        # In a giant page, any few values may have most of the bytes.
+        value_bytes = max(shared, raw_size if raw_size > MOST_STEP_BYTES else raw_size // values, 1)
+        if not self._is_bounded and not self._leaf.lists:
+            self._pages.append((self._values, max(MOST_STEP_BYTES // value_bytes, _CAUTIOUS_ROWS)))
+
+
+class WatchedFile(FileObject):
+    """A file that shows what PyArrow reads to the watches of the chunks that are being decoded."""
+
+    watches: Sequence[PageWatch] = ()
+
+    def read(self, size: int = -1) -> Any:
+        # PyArrow takes any buffer, which spares the copy of a page into bytes.
+        offset, data = self.seek(0, 1), memoryview(bytearray(size))
+        data = data[: self.readinto(data)]
+        for watch in self.watches:
+            watch.see(offset, data)
+        return data
