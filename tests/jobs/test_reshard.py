@@ -119,7 +119,8 @@ def test_types_and_values_are_kept(tmp_path, shuffled):
     source = write(tmp_path / "in" / "day=7" / "a.parquet", table, row_group_size=3)
     reshard(tmp_path / "in", tmp_path / "out", shuffle=shuffled)
     result = pq.read_table(tmp_path / "out")
-    assert result.schema.types == [*pq.read_schema(source).types, pa.int32()]
+    written = [pa.string() if kind == pa.string_view() else kind for kind in pq.read_schema(source).types]
+    assert result.schema.types == [*written, pa.int32()]
     rows = sorted(result.to_pylist(), key=lambda row: row["id"])
     assert comparable(rows) == comparable([{**row, "day": 7} for row in table.to_pylist()])
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from rowfeed._errors import DataError, printable, warn
+from rowfeed._formats.suffixes import is_other_table, may_be_parquet, must_be_parquet, suffix_of
 from rowfeed._parquet.footer import Footer, FooterReader, NotParquet
 from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import StoredFile
@@ -15,13 +16,6 @@ from rowfeed._storage.listing import Listing
 Result = TypeVar("Result")
 
 _SMALL_FILE = 32 << 20
-_PARQUET = (".parquet", ".parq", ".pq")
-_OTHER_TABLES = (".csv", ".tsv", ".csv.gz", ".orc", ".avro", ".arrow", ".feather")
-_NEVER_PARQUET = (
-    *_OTHER_TABLES,
-    *(".json", ".jsonl", ".md", ".txt", ".yaml", ".yml", ".toml", ".py", ".ipynb", ".log", ".html", ".pdf"),
-    *(".png", ".jpg", ".jpeg", ".webp", ".mp4", ".mkv", ".wav", ".flac", ".mp3", ".npy", ".pt", ".safetensors"),
-)
 # Names such as 000001_0, part-00001 and a.parquet.zip, as against LICENSE.
 _LIKE_DATA = re.compile(r"^[^.]*[0-9][^.]*$|\.parquet\.", re.IGNORECASE)
 
@@ -34,13 +28,13 @@ def read_footers(listings: Sequence[Listing], chosen: slice, int96_unit: str) ->
     if not listings:
         raise ValueError("The list of paths is empty.")
     reader, files = FooterReader(int96_unit), list[StoredFile]()
-    unsure = [file for listing in listings if not listing.named for file in listing.files if _may_be_parquet(file)]
+    unsure = [file for listing in listings if not listing.named for file in listing.files if may_be_parquet(file.path)]
     probed = dict(zip(unsure, _read_all(partial(_probe, reader), unsure), strict=True))
     for listing in listings:
         data = [
             file
             for file in listing.files
-            if listing.named or file.path.lower().endswith(_PARQUET) or isinstance(probed.get(file), Footer)
+            if listing.named or must_be_parquet(file.path) or isinstance(probed.get(file), Footer)
         ]
         _check_the_rest(listing, bool(data))
         files += data
@@ -58,11 +52,6 @@ def read_footers(listings: Sequence[Listing], chosen: slice, int96_unit: str) ->
         return found
 
     return files[chosen], _read_all(read, files[chosen])
-
-
-def _may_be_parquet(file: StoredFile) -> bool:
-    """Whether its name leaves that open."""
-    return not file.path.lower().endswith(_PARQUET + _NEVER_PARQUET)
 
 
 def _probe(reader: FooterReader, file: StoredFile) -> Footer | NotParquet:
@@ -83,11 +72,11 @@ def _check_the_rest(listing: Listing, has_data: bool) -> None:
     if listing.named:
         return
     root = printable(listing.root)
-    tables = [file for file in listing.files if file.path.lower().endswith(_OTHER_TABLES)]
+    tables = [file for file in listing.files if is_other_table(file.path)]
     if has_data and tables:
         warn(f"{root} also holds {len(tables)} file(s) in other formats, such as {tables[0]}. Only Parquet is read.")
     if not has_data and tables:
-        kind = posixpath.splitext(tables[0].path.removesuffix(".gz"))[1][1:].upper()
+        kind = suffix_of(tables[0].path)[1:].upper()
         raise DataError(
             f"{root} holds no Parquet files, but {kind} files such as {tables[0]}. Convert them to Parquet."
         )

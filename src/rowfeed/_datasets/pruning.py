@@ -19,7 +19,7 @@ from rowfeed._datasets.scan import map_reads
 from rowfeed._datasets.table import ColumnReader, FileTable
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
-from rowfeed._parquet.bounds import Bounds, bounds_array, read_bounds
+from rowfeed._parquet.bounds import bounds_array, read_bounds
 from rowfeed._parquet.schema import ColumnPath
 
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
@@ -62,10 +62,7 @@ class Pruner:
     def _read_bounds(self, files: list[int]) -> None:
         kinds = {column.path: column.type for column in self._columns.values() if column.by_file is None}
         found: dict[ColumnPath, Array] = {}
-
-        def read(file: int) -> dict[ColumnPath, list[Bounds]]:
-            return read_bounds(self._reader.footer(file), self._index.schemas[self._index.file_schema[file]], kinds)
-
+        read = functools.partial(read_bounds, self._index, kinds=kinds, footer=self._reader.footer)
         results = map_reads(self._table, read, files)
         for file, by_path in zip(files, results, strict=True):
             first = int(np.searchsorted(self._index.file, file))

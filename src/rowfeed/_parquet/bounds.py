@@ -1,12 +1,14 @@
 """Bounds on a column's values in each row group, from the footers' statistics."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowfeed._parquet import types
+from rowfeed._parquet.footer import read_arrow_metadata
+from rowfeed._parquet.index import Index
 from rowfeed._parquet.schema import ColumnPath, FileSchema, stores_as_is
 
 # No value but NaN lies outside of them, though none need equal them. Text is bytes, and times are integers.
@@ -14,12 +16,17 @@ Bounds = tuple[Any, Any]
 
 
 def read_bounds(
-    metadata: pq.FileMetaData, schema: FileSchema, kinds: Mapping[ColumnPath, pa.DataType]
+    index: Index, file: int, kinds: Mapping[ColumnPath, pa.DataType], footer: Callable[[int], Any] | None = None
 ) -> dict[ColumnPath, list[Bounds]]:
-    """Return, for the columns that have bounds, those of each of a file's row groups, or a pair of None."""
+    """Return, for the columns that have bounds, those of each of a file's row groups, or a pair of None.
+
+    `footer` gives a file's parsed footer, where the caller keeps some.
+    """
+    schema = index.schemas[index.file_schema[file]]
     nodes = {path: schema.nodes[path] for path, kind in kinds.items() if _has_bounds(schema, path, kind)}
     if not nodes:
         return {}
+    metadata = footer(file) if footer else read_arrow_metadata(index.files[file])
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     return {path: list(_bounds(groups, node.leaves[0], types.plain(node.type))) for path, node in nodes.items()}
 

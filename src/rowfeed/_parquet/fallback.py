@@ -195,10 +195,8 @@ class _Cursor:
         self.opened.source.watches = self._watches
         for each in self._files:
             each.source.rest(_byte_ranges(chunks))
-        self._batches = [
-            each.reader.iter_batches(1, [int(index.number_in_file[group])], column_indices=numbers, use_threads=False)
-            for each in self._files
-        ]
+        self._group, self._leaves = int(index.number_in_file[group]), numbers
+        self._batches: list[Iterator[pa.RecordBatch]] = []
         self._rest = pa.nulls(0)
 
     @property
@@ -239,6 +237,9 @@ class _Cursor:
 
     def _decode(self, rows: int) -> pa.Array:
         arrays = []
+        self._batches = self._batches or [
+            each.reader.iter_batches(rows, [self._group], self._leaves, use_threads=False) for each in self._files
+        ]
         for each, batches in zip(self._files, self._batches, strict=True):
             each.reader.set_batch_size(rows)
             if not (batch := next(batches, None)):

@@ -114,7 +114,7 @@ def _leaf_levels(elements: Array) -> Iterator[tuple[int, int, tuple[int, ...]]]:
     """Yield each leaf's type and levels, from the schema's tree, which is listed depth first."""
     root, *rest = elements.tolist()
     # For each open group: its children still to come, and its levels.
-    groups = [[root[2], 0, ()]]
+    groups: list[list[Any]] = [[root[2], 0, ()]]
     for physical, repetition, children in rest:
         while len(groups) > 1 and groups[-1][0] <= 0:
             groups.pop()
