@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from rowfeed._datasets import bitmaps
 from rowfeed._datasets.catalog import Catalog, SourceColumn
 from rowfeed._datasets.files import read_footers
-from rowfeed._datasets.job_output import check_finished
+from rowfeed._datasets.job_output import finished_files
 from rowfeed._datasets.table_formats import live_files
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
@@ -25,9 +25,7 @@ STEP_ROWS = 1 << 16
 
 class FileTable:
     def __init__(self, listings: Sequence[Listing], chosen: slice = slice(None), int96_unit: str = "ns") -> None:
-        for listing in listings:
-            check_finished(listing)
-        listings, delta = live_files(listings)
+        listings, delta = live_files([finished_files(listing) for listing in listings])
         # A Delta table's times are microseconds, however its files store them.
         int96_unit = "us" if delta else int96_unit
         files, footers = read_footers(listings, chosen, int96_unit)

@@ -59,12 +59,17 @@ class Index:
 
     def chunks(self, path: ColumnPath) -> Array:
         """Return [groups]: the chunks of a column's first leaf. They are zero where it has none."""
+        nodes = (schema.nodes.get(path) for schema in self.schemas)
+        return self.leaf_chunks([node.leaves[0] if node and node.leaves else None for node in nodes])
+
+    def leaf_chunks(self, leaves: Sequence[int | None]) -> Array:
+        """Return [groups]: the chunks of a leaf, given its number in each schema, and zeros where that is None."""
         result = np.zeros(len(self.rows), CHUNK)
-        for schema, (groups, table) in zip(self.schemas, self._tables, strict=True):
-            if path in schema.nodes and schema.nodes[path].leaves:
+        for leaf, (groups, table) in zip(leaves, self._tables, strict=True):
+            if leaf is not None:
                 if len(self.schemas) == 1:
-                    return table[:, schema.nodes[path].leaves[0]]
-                result[groups] = table[:, schema.nodes[path].leaves[0]]
+                    return table[:, leaf]
+                result[groups] = table[:, leaf]
         return result
 
     def chunks_in(self, group: int, path: ColumnPath) -> Array:

@@ -73,7 +73,7 @@ class FileSchema:
 
     def _add_nodes(self, parent: ColumnPath, fields: list[pa.Field], first_leaf: int, nullable: bool) -> int:
         for field in fields:
-            path, stop = (*parent, field.name), first_leaf + len(types.leaf_types(field.type))
+            path, stop = (*parent, field.name), first_leaf + count_leaves(field.type)
             if path in self.nodes:
                 self.repeated_names.add(path)
             self.nodes[path] = Node(field.type, nullable or field.nullable, range(first_leaf, stop))
@@ -81,6 +81,10 @@ class FileSchema:
                 self._add_nodes(path, list(field.type), first_leaf, nullable or field.nullable)
             first_leaf = stop
         return first_leaf
+
+
+def count_leaves(kind: pa.DataType) -> int:
+    return len(types.leaf_types(kind))
 
 
 def pandas_indexes(schema: pa.Schema) -> list[str]:
