@@ -2,17 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
+OLDEST_VENV ?= .venv-oldest
+CONSTRAINTS ?= constraints.txt
 BENCHMARKS := layouts engine snappy_speed memory remote scale processes torch_loaders jobs ray_from_torch \
 	token_dataset tokenize_books tokenize_dataset
+HUB_TESTS := tests/storage/test_hub.py tests/text/test_opening.py
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
 
 # The recipe reads these from the environment, so that the shell takes no part of them for code.
 override DATA := $(value DATA)
 override TARGET := $(value TARGET)
 export DATA TARGET
 
-.PHONY: demo setup test check lint pytest bounds fuzz bench bench-all bench-setup
+.PHONY: demo setup test test-oldest setup-oldest check lint pytest bounds fuzz bench bench-all bench-setup
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $${DATA:+"--data=$$DATA"} $${TARGET:+"--target=$$TARGET"}
@@ -21,6 +24,14 @@ test: setup
 	@$(MAKE) --no-print-directory check
 
 setup: $(VENV)/.test
+
+# The lower bounds of pyproject.toml. They are for Python 3.11: some have no wheels for a newer one.
+test-oldest: setup-oldest
+	@$(MAKE) --no-print-directory pytest VENV=$(OLDEST_VENV)
+	PYTHONPATH=$(abspath $(OLDEST_VENV))/without-transformers $(OLDEST_VENV)/bin/python -m pytest --quiet $(HUB_TESTS)
+
+setup-oldest:
+	@$(MAKE) --no-print-directory setup $(OLDEST_VENV)/without-transformers VENV=$(OLDEST_VENV) CONSTRAINTS=constraints-oldest.txt
 
 # All of `make test` that needs no network. lint and bounds each use one core, so they run together.
 check:
@@ -54,7 +65,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rowfeed needs Python 3.11 or newer: set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.demo: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) torch
 	$(INSTALL) --editable '.[torch]'
 	@touch $@
@@ -64,6 +75,11 @@ $(VENV)/.test: $(VENV)/.demo tests/requirements.txt
 	$(INSTALL) --no-deps megatron-core
 	$(BIN)/python tests/helpers/fetch_tokenizers.py
 	@touch $@
+
+# transformers cannot be installed beside these two, so they lie in a folder of their own.
+$(VENV)/without-transformers: pyproject.toml | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $@ huggingface_hub==1.13 tokenizers==0.22.1
 
 $(VENV)/.bench: $(VENV)/.demo benchmarks/requirements.txt
 	$(INSTALL) --requirement benchmarks/requirements.txt
