@@ -5,7 +5,7 @@ BENCH_VENV ?= .venv-bench
 OLDEST_VENV ?= .venv-oldest
 CONSTRAINTS ?= constraints.txt
 BENCHMARKS := layouts engine snappy_speed memory remote scale processes torch_loaders jobs ray_from_torch \
-	token_dataset tokenize_books tokenize_dataset
+	first_run token_dataset tokenize_books tokenize_dataset
 HUB_TESTS := tests/storage/test_hub.py tests/text/test_opening.py
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
@@ -15,7 +15,7 @@ override DATA := $(value DATA)
 override TARGET := $(value TARGET)
 export DATA TARGET
 
-.PHONY: demo setup test test-oldest setup-oldest check lint pytest bounds fuzz bench bench-all bench-setup
+.PHONY: demo setup test test-oldest setup-oldest test-servers test-gpu check lint pytest bounds fuzz bench bench-all bench-setup
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $${DATA:+"--data=$$DATA"} $${TARGET:+"--target=$$TARGET"}
@@ -32,6 +32,15 @@ test-oldest: setup-oldest
 
 setup-oldest:
 	@$(MAKE) --no-print-directory setup $(OLDEST_VENV)/without-transformers VENV=$(OLDEST_VENV) CONSTRAINTS=constraints-oldest.txt
+
+# Needs SeaweedFS's `weed` and Azurite's `azurite-blob` on the PATH.
+test-servers: setup
+	$(BIN)/python -m pytest --quiet tests/storage/real_servers.py
+
+test-gpu: setup
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "make test-gpu needs a CUDA GPU, and torch finds none.")'
+	$(BIN)/python -m pytest --quiet -rs $$(grep -rl --include='test_*.py' 'cuda.is_available' tests)
+	$(BIN)/python benchmarks/cuda.py
 
 # All of `make test` that needs no network. lint and bounds each use one core, so they run together.
 check:

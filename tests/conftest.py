@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,25 @@ for _name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
 
 pytest.register_assert_rewrite("support", "resuming")
 pytest_plugins = ["s3_support", "tokenizer_support", "text_support"]
+
+
+def _fail_for_a_missing_library(report):
+    """In CI every library is installed, so a skip for one would hide tests that never run."""
+    if report.skipped and isinstance(report.longrepr, tuple) and os.environ.get("CI", "").lower() in ("true", "1"):
+        reason = report.longrepr[2]
+        if re.search("could not import|not installed|No module named", reason):
+            report.outcome, report.longrepr = "failed", f"In CI, no test may skip for a missing library. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_for_a_missing_library((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_for_a_missing_library((yield))
 
 
 @pytest.fixture(scope="session")

@@ -96,7 +96,7 @@ class Server(ThreadingHTTPServer):
 
 
 class Proxy(Server):
-    """Set `fault` to a function from a Request to None, an HTTP status, or one of these:
+    """Set `fault` to a function from a Request to None, an HTTP status, a status and headers, or one of these:
 
     "stall": no answer. "trickle": a byte now and then. "cut": the connection ends in mid-body.
     "short": half the body, with a Content-Length to match. "whole": the Range header is ignored.
@@ -116,10 +116,11 @@ class _Forward(Handler):
         proxy.requests.append(request)
         fault = proxy.fault(request)
         proxy.closing.wait(proxy.delay)
-        if isinstance(fault, int):
+        if isinstance(fault, int | tuple):
+            status, headers = fault if isinstance(fault, tuple) else (fault, {})
             # Like S3's, the error repeats what it was sent.
-            echo = f"<Error><Code>Fault{fault}</Code><Request>{self.path} {request.headers}</Request></Error>"
-            self.reply(fault, body=echo.encode())
+            echo = f"<Error><Code>Fault{status}</Code><Request>{self.path} {request.headers}</Request></Error>"
+            self.reply(status, headers, echo.encode())
         elif fault == "stall":
             proxy.stalled.set()
             proxy.closing.wait()

@@ -17,6 +17,7 @@ from s3_support import KEY, SECRET, every_kind, same_batches
 from support import ids, loader, run_python, write, write_ids
 
 import rowfeed as rf
+from rowfeed._storage.locate import locate
 
 # A test that waited for this timeout would exceed its own.
 PATIENT = {"timeout": 1000}
@@ -148,22 +149,67 @@ def test_ready_batches_come_and_break_returns_while_a_request_stalls(s3, tmp_pat
     batches.close()
 
 
+def interrupt_when(event):
+    importlib.import_module("polars")  # its signal handler restarts untimed waits
+
+    def interrupt():
+        event.wait()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+
+
 @pytest.mark.parametrize("stage", ["open", "threads", "no threads"])
 def test_ctrl_c_ends_a_stalled_request(s3, tmp_path, stage):
-    importlib.import_module("polars")  # its signal handler restarts untimed waits
     url = s3.upload(write_ids(tmp_path, [10], [10]), "data")
     dataset = rf.ParquetDataset(url, storage_options=s3.options | PATIENT)
     s3.proxy.fault = lambda request: request.range and "stall"
 
-    def interrupt():
-        s3.proxy.stalled.wait()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
     def stall():
-        threading.Thread(target=interrupt, daemon=True).start()
+        interrupt_when(s3.proxy.stalled)
         if stage == "open":
             rf.ParquetDataset(url, storage_options=s3.options | PATIENT)
         list(loader(dataset, 5, threads=2 if stage == "threads" else 0))
+
+    with pytest.raises(KeyboardInterrupt):
+        stall()
+
+
+def write_nothing(store, path):
+    with store.write(path):
+        pass
+
+
+@pytest.mark.parametrize(
+    "wait", ["find", "is_folder", "walk", "delete", "write", "credentials", "rate limit", "fsspec", "hub"]
+)
+@pytest.mark.filterwarnings("ignore:.*limits the rate")
+def test_ctrl_c_ends_every_wait_of_a_store(s3, monkeypatch, wait):
+    store, path = locate(s3.url("a"), storage_options=s3.options | PATIENT)
+    waiting = s3.proxy.stalled
+    s3.proxy.fault = lambda request: "stall"
+    if wait == "rate limit":
+        s3.proxy.fault = lambda request: (429, {"Retry-After": 1000})
+        monkeypatch.setattr("rowfeed._storage.retries.warn", lambda message: waiting.set())
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    at_proxy = {"endpoint": s3.proxy.endpoint} | PATIENT
+
+    def provider():
+        waiting.set()
+        s3.proxy.closing.wait()
+        raise ConnectionError
+
+    call = {
+        "write": lambda: write_nothing(store, path),
+        "credentials": lambda: rf.ParquetDataset(path, storage_options=at_proxy | {"credential_provider": provider}),
+        "rate limit": lambda: store.find(path),
+        "fsspec": lambda: rf.ParquetDataset(f"zip://a::{s3.proxy.endpoint}/a.zip"),
+        "hub": lambda: rf.ParquetDataset("hf://datasets/me/set", storage_options=at_proxy | {"token": False}),
+    }.get(wait, lambda: getattr(store, wait)(path))
+
+    def stall():
+        interrupt_when(waiting)
+        call()
 
     with pytest.raises(KeyboardInterrupt):
         stall()

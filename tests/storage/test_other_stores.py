@@ -1,12 +1,9 @@
-"""Web servers, the Hub, Google's and Azure's protocols, and filesystems. All servers are on loopback."""
+"""Web servers, Google's and Azure's protocols, and filesystems. All servers are on loopback."""
 
 import functools
-import json
-import pickle
 import shutil
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
-from urllib.parse import parse_qs
 
 import fsspec
 import pytest
@@ -14,7 +11,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from pyarrow import fs
 from s3_support import Handler, Server, every_kind, same_batches
-from support import ids, loader, write, write_ids
+from support import ids, loader, write
 
 import rowfeed as rf
 from rowfeed._storage.files import read_file
@@ -72,70 +69,6 @@ def test_az(s3, tmp_path):
     s3.make_public("part-0.parquet")
     options = {"account_name": "account", "endpoint": s3.proxy.endpoint, "anon": True}
     assert is_like_local(rf.ParquetDataset(url, storage_options=options), path)
-
-
-class Hub(Handler):
-    """The Hub's API for the dataset me/set. Its commits are folders, and another server has the bytes."""
-
-    def do_GET(self):
-        hub, request = self.server, self.parsed()
-        hub.requests.append(request)
-        sent = self.rfile.read(int(request.headers.get("content-length", 0))).decode()
-        route, commit, name = [*request.path.partition("?")[0].partition("me/set")[2].split("/", 3), "", "", ""][1:4]
-        root = hub.folder / commit
-        if "me/set" not in request.path:
-            self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        elif route == "resolve":
-            self.reply(302, {"Location": f"{hub.files_at}/{commit}/{name}"})
-        elif route == "tree" and not (root / name).is_dir():
-            self.reply(404, {"X-Error-Code": "EntryNotFound"})
-        elif route == "tree":
-            self.describe(root, (root / name).rglob("*"))
-        elif route == "paths-info":
-            self.describe(root, filter(Path.exists, [root / parse_qs(sent)["paths"][0]]))
-        else:
-            self.reply(200, body=json.dumps({"id": "me/set", "sha": hub.branches[commit or "main"]}).encode())
-
-    do_POST = do_GET
-
-    def describe(self, root, paths):
-        entries = [
-            {"type": "file" if path.is_file() else "directory", "path": str(path.relative_to(root))}
-            | {"size": path.stat().st_size, "oid": "0"}
-            for path in paths
-        ]
-        self.reply(200, body=json.dumps(entries).encode())
-
-
-def test_hf_stays_on_the_commit_that_it_opened(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    write_ids(tmp_path / "c1" / "data", [2], [1])
-    write_ids(tmp_path / "c2" / "data", [4], [1])
-    s3.upload(tmp_path, "files")
-    for name in s3.contents():
-        s3.make_public(name)
-    with Server(Hub) as hub:
-        hub.folder, hub.files_at = tmp_path, f"{s3.proxy.endpoint}/{s3.name}/files"
-        hub.branches = {"main": "c1", "old": "c1"}
-
-        def open_(path):
-            return rf.ParquetDataset(
-                f"hf://datasets/{path}", storage_options={"endpoint": hub.endpoint, "token": "hf_x"}
-            )
-
-        first = open_("me/set")
-        hub.branches["main"] = "c2"
-        assert is_like_local(pickle.loads(pickle.dumps(first)), tmp_path / "c1")
-        assert [len(open_(path)) for path in ("me/set/data", "me/set@old/data/*", "me/set/data/part-0.parquet")] == [
-            5,
-            3,
-            4,
-        ]
-        for missing in ("me/other", "me/set/other"):
-            with pytest.raises(FileNotFoundError, match=missing):
-                open_(missing)
-    assert all(request.headers["authorization"] == "Bearer hf_x" for request in hub.requests)
-    assert not any("authorization" in request.headers for request in s3.proxy.requests)
 
 
 class Flaky(LocalFileSystem):

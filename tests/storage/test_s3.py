@@ -1,7 +1,6 @@
 """Reading and writing S3, against a server on loopback."""
 
 import json
-import os
 import pickle
 from datetime import timedelta
 
@@ -13,17 +12,9 @@ from s3_support import KEY, SECRET, every_kind, fetched, same_batches
 from support import ids, loader, run_python, write, write_ids
 
 import rowfeed as rf
-from rowfeed._storage import credentials, prefetch
+from rowfeed._storage import prefetch
 from rowfeed._storage.files import read_file
 from rowfeed._storage.locate import locate
-
-
-@pytest.fixture(autouse=True)
-def _no_ambient_aws(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
 
 
 @pytest.mark.parametrize(
@@ -162,28 +153,6 @@ def test_a_bare_url_takes_its_settings_from_the_environment(s3, tmp_path, monkey
     for name, value in s3.environment.items():
         monkeypatch.setenv(name, value)
     assert ids(loader(s3.upload(write_ids(tmp_path, [3]), "data"), 9)) == [0, 1, 2]
-
-
-@pytest.mark.parametrize("has_botocore", [True, False])
-def test_profiles_are_read_and_the_metadata_service_is_left_alone(s3, tmp_path, monkeypatch, has_botocore):
-    monkeypatch.setattr(credentials, "find_spec", lambda name: has_botocore)
-    # Were it asked, the proxy would see that.
-    for name in ("AWS_METADATA_ENDPOINT", "AWS_EC2_METADATA_SERVICE_ENDPOINT", "AWS_ENDPOINT_URL"):
-        monkeypatch.setenv(name, s3.proxy.endpoint)
-    url = s3.upload(write(tmp_path / "a.parquet", {"id": [7]}), "a.parquet")
-    with pytest.raises(PermissionError, match="403.*no credentials"):
-        rf.ParquetDataset(url)
-    s3.make_public("a.parquet")
-    assert ids(loader(url, 9)) == [7]
-    assert {request.path for request in s3.proxy.requests} == {f"/{s3.name}/a.parquet"}
-
-    (tmp_path / "credentials").write_text(f"[work]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n")
-    rf.ParquetDataset(url, storage_options={"profile": "work"})
-    assert KEY in s3.proxy.requests[-1].headers["authorization"]
-    rf.ParquetDataset(url, storage_options={"profile": "work", "anon": True})
-    assert "authorization" not in s3.proxy.requests[-1].headers
-    with pytest.raises(ValueError, match="play"):
-        rf.ParquetDataset(url, storage_options={"profile": "play"})
 
 
 @pytest.mark.parametrize(

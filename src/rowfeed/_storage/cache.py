@@ -40,7 +40,7 @@ class Cache:
 
     @classmethod
     def of(cls, argument: Any) -> "Cache | None":
-        """From `cache=`: a folder, or a folder and a size."""
+        """Open the cache that a `cache=` argument names, which is a folder, or a folder and a size."""
         if argument is None or argument is False:
             return None
         is_pair = isinstance(argument, tuple | list) and len(argument) == 2
@@ -125,7 +125,7 @@ class Cache:
         return used
 
     def _own_files(self) -> Iterator[os.DirEntry[str]]:
-        """Links are not followed, and only names that this module gives are ours."""
+        """Yield the files that this module has named. Links are not followed."""
         for folder in list(os.scandir(self.folder)):
             if _OBJECT.fullmatch(folder.name) and folder.is_dir(follow_symlinks=False):
                 for entry in list(os.scandir(folder.path)):
@@ -136,7 +136,7 @@ class Cache:
 
 
 def _cost(size: int) -> int:
-    """The disk blocks of a file, and one for its folder."""
+    """Return the bytes that a file takes on disk: its own blocks, and one for its folder."""
     return size + -size % _BLOCK + _BLOCK
 
 
@@ -148,7 +148,7 @@ def _ranges_in(folder: str) -> Iterator[tuple[int, int, int, str]]:
 
 
 def _load(path: str, size: int, checksum: int) -> bytes | None:
-    """A range's bytes. None if it was evicted meanwhile, or is damaged."""
+    """Return a range's bytes, or None if it was evicted meanwhile or is damaged."""
     try:
         with open(path, "rb") as file:
             data = file.read(size + 1)

@@ -1,4 +1,4 @@
-"""What a remote store needs of a client library: single attempts, which fail in a few known ways."""
+"""The interface of a client library: each call is a single attempt, which fails in one of a few known ways."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,13 +9,16 @@ from rowfeed._errors import printable
 
 
 class Entry(NamedTuple):
+    """A file as a client lists it."""
+
     path: str
     size: int
     version: str  # empty if the store gives none
 
 
 class Cause(Enum):
-    PASSING = auto()  # a timeout, a cut connection, a server that is busy
+    TRANSIENT = auto()  # a timeout, a cut connection, a server that is busy
+    EXPIRED = auto()  # temporary credentials have run out, and may be renewed
     NO_CONNECTION = auto()
     MISSING = auto()
     NO_ROOT = auto()  # the bucket or repository is missing
@@ -27,13 +30,14 @@ class Cause(Enum):
 class Failure(Exception):
     """An attempt failed. The text is free of credentials."""
 
-    def __init__(self, cause: Cause, text: str = "") -> None:
+    def __init__(self, cause: Cause, text: str = "", retry_after: float = 0.0) -> None:
         super().__init__(text)
         self.cause = cause
+        self.retry_after = retry_after  # the seconds that a rate limit asks to wait
 
 
 class Client(Protocol):
-    """Its methods raise only `Failure`, may run on any thread, and may block. It can be pickled."""
+    """A client can be pickled. Its methods raise only `Failure`, may run on any thread, and may block."""
 
     # Tells this store from others that have the same paths. It may hold credentials.
     @property
@@ -44,10 +48,13 @@ class Client(Protocol):
     def has_files(self, folder: str) -> bool: ...
 
     def walk(self, folder: str) -> list[Entry]:
-        """Every file at any depth. One with a negative size still needs its `stat`."""
+        """List every file at any depth. A negative size means that the caller must `stat` that file."""
 
     def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
-        """Buffers of this very version, in order. They may end early. `failures` came just before."""
+        """Yield the range's bytes in order, from the entry's version of the file. They may end early.
+
+        `failures` is the number of attempts at this range that have just failed.
+        """
 
     def upload(self, path: str, content: BinaryIO) -> None:
         """Replace the file, whole or not at all."""
@@ -57,23 +64,23 @@ class Client(Protocol):
 
 _QUERY = re.compile(r"\?[^\s'\")]*=[^\s'\")]*")
 _USER = re.compile(r"(?<=://)[^/\s]*@")
-_SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|cookie|headers", re.IGNORECASE)
+_SECRET_NAME = re.compile("key|secret|token|pass|connection_string|credential|auth|cookie|headers", re.IGNORECASE)
 
 
 def without_secrets(text: str, secrets: Iterable[str] = ()) -> str:
-    """A library's message, fit to be shown: without the queries and passwords of URLs, or these values."""
+    """Make a library's message fit to be shown, by removing `secrets` and the queries and passwords of URLs."""
     for secret in secrets:
         text = text.replace(secret, "***")
     return printable(_USER.sub("", _QUERY.sub("", text)))
 
 
 def shown(path: str) -> str:
-    """Paths hold no credentials, but for those of fsspec's HTTP filesystem, which needs the query."""
+    """Make a path fit to be shown. Only the paths of fsspec's HTTP filesystem can hold credentials, in a query."""
     return without_secrets(path) if path.startswith(("http://", "https://")) else printable(path)
 
 
 def secrets_in(options: Any, is_secret: bool = False) -> list[str]:
-    """The values in nested options whose names suggest a credential."""
+    """Return the values in nested options whose names suggest a credential."""
     if isinstance(options, dict):
         return [
             secret

@@ -8,7 +8,7 @@ from rowfeed._storage.files import ByteRange, Handle, StoredFile
 
 
 class FileObject(io.RawIOBase):
-    """The file is opened at the first read."""
+    """A seekable view of a stored file, which is opened at the first read."""
 
     def __init__(self, file: StoredFile, expected: Sequence[ByteRange] = ()) -> None:
         self._file, self._expected, self._at = file, expected, 0

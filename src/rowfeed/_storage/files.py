@@ -1,4 +1,4 @@
-"""What the rest of rowfeed knows of a place where files lie."""
+"""The interface through which the rest of rowfeed reaches files, wherever they are stored."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing
@@ -23,22 +23,24 @@ class Handle(Protocol):
 
 
 class Store(Protocol):
+    """A place that holds files, such as the local disks, a bucket or a web server."""
+
     # Reads cost no round trip, so nothing is gained by making many at once.
     is_local: bool
 
     def is_folder(self, path: str) -> bool: ...
 
     def find(self, path: str) -> "StoredFile | None":
-        """The file at exactly this path."""
+        """Return the file at exactly this path, or None if there is none."""
 
     def walk(self, folder: str) -> Iterator["StoredFile"]:
-        """Every file at any depth, in any order."""
+        """Yield every file at any depth, in any order."""
 
     def open(self, file: "StoredFile", expected: Sequence[ByteRange] = ()) -> Handle:
         """Open a file, which must not have changed. The `expected` ranges will soon be read."""
 
     def write(self, path: str) -> AbstractContextManager[BinaryIO]:
-        """A new, seekable file. When the block ends without an error, it replaces `path` whole and
+        """Open a new, seekable file. When the block ends without an error, it replaces `path` whole and
         durably, also if others write there at the same time. Missing folders are made."""
 
     def delete(self, path: str) -> None:
@@ -48,11 +50,13 @@ class Store(Protocol):
         """Make a folder and those above it, if the store has folders and they are missing."""
 
     def native_options(self) -> dict[str, str] | None:
-        """The options with which a library built on Rust's object_store reaches the same place, if it can."""
+        """Return the options with which a library built on Rust's object_store reaches this place, if it can."""
 
 
 @dataclass(frozen=True)
 class StoredFile:
+    """One version of a file in a store."""
+
     store: Store
     path: str  # with "/" between its parts, and no credentials
     size: int

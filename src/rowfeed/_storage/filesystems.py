@@ -1,4 +1,4 @@
-"""Any fsspec or PyArrow filesystem.
+"""Clients for any fsspec or PyArrow filesystem.
 
 These clients have no deadlines of their own and do not say which version they read. So each read
 runs under a timeout, and the file's version is looked up again after it.
@@ -7,14 +7,16 @@ runs under a timeout, and the file's version is looked up again after it.
 import posixpath
 import secrets
 import shutil
+import socket
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any, BinaryIO, TypeVar
 
 from rowfeed._runtime.parallel import FOREVER, Cancelled, in_background
 from rowfeed._storage.client import Cause, Entry, Failure, secrets_in, without_secrets
+from rowfeed._storage.headers import seconds_to_wait
 from rowfeed._storage.local import NO_ROOM, unfinished_name
 
 Result = TypeVar("Result")
@@ -33,16 +35,16 @@ _VERSION_KEYS = (
 )
 # These read all files through one connection or file object.
 _ONE_AT_A_TIME = {"tar", "zip", "libarchive", "ftp", "sftp", "ssh"}
-_turn = threading.Lock()
+_serial_lock = threading.Lock()
 _MISTAKES = (TypeError, ValueError, AttributeError, NotImplementedError, ImportError, IsADirectoryError)
 
 
 class _FilesystemClient(ABC):
-    """Paths are the filesystem's own, after `prefix`."""
+    """Takes the filesystem's own paths, with `prefix` before each."""
 
     def __init__(self, filesystem: Any, timeout: float, prefix: str = "") -> None:
         self._filesystem, self._timeout, self._prefix = filesystem, timeout, prefix
-        self._takes_turns, self._secrets = False, list[str]()
+        self._is_serial, self._secrets = False, list[str]()
 
     def stat(self, path: str) -> Entry | None:
         found = self._attempt(lambda: self._stat(self._inner(path)), 2 * self._timeout)
@@ -52,7 +54,7 @@ class _FilesystemClient(ABC):
         return self._attempt(lambda: self._is_folder(self._inner(folder)), FOREVER)
 
     def walk(self, folder: str) -> list[Entry]:
-        """Without sizes or versions: a listing may word them otherwise than `stat` does."""
+        """List the files without sizes or versions, which a listing may give in another form than `stat` does."""
         return [
             Entry(self._prefix + path, -1, "")
             for path in self._attempt(lambda: self._walk(self._inner(folder)), FOREVER)
@@ -97,16 +99,16 @@ class _FilesystemClient(ABC):
 
     def _attempt(self, call: Callable[[], Result], timeout: float) -> Result:
         try:
-            with _turn if self._takes_turns else nullcontext():
-                return in_background(call, FOREVER if self._takes_turns else timeout)
+            with _serial_lock if self._is_serial else nullcontext():
+                return in_background(call, FOREVER if self._is_serial else timeout)
         except (Failure, Cancelled):
             raise
         except Exception as error:
-            raise Failure(cause_of(error), without_secrets(f"{type(error).__name__}: {error}", self._secrets)) from None
+            raise failure_of(error, self._secrets) from None
 
     @abstractmethod
     def _stat(self, path: str) -> tuple[int, str] | None:
-        """The size and version of a file."""
+        """Return the size and version of a file, or None if there is none."""
 
     @abstractmethod
     def _is_folder(self, path: str) -> bool: ...
@@ -131,7 +133,7 @@ class FsspecClient(_FilesystemClient):
     def __init__(self, filesystem: Any, timeout: float) -> None:
         super().__init__(filesystem, timeout)
         protocol = filesystem.protocol
-        self._takes_turns = bool(_ONE_AT_A_TIME.intersection([protocol] if isinstance(protocol, str) else protocol))
+        self._is_serial = bool(_ONE_AT_A_TIME.intersection([protocol] if isinstance(protocol, str) else protocol))
         self._secrets = secrets_in(filesystem.storage_options)
 
     @property
@@ -143,7 +145,10 @@ class FsspecClient(_FilesystemClient):
         self._filesystem.invalidate_cache(path)
         try:
             info = self._filesystem.info(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError) as error:
+            # The HTTP filesystem calls a file missing whatever the server answered.
+            if _http_answer(error)[0] == 429:
+                raise
             return None
         if info["type"] == "directory":
             return None
@@ -206,7 +211,7 @@ class ArrowClient(_FilesystemClient):
             file.seek(start)
             count = file.readinto(data)
         if count == len(data) and data.endswith(mark):
-            raise Failure(Cause.PASSING, "the answer was cut short")
+            raise Failure(Cause.TRANSIENT, "the answer was cut short")
         return memoryview(data)[:count]
 
     def _create(self, path: str) -> Any:
@@ -221,12 +226,35 @@ class ArrowClient(_FilesystemClient):
         self._filesystem.delete_file(path)
 
 
-def cause_of(error: Exception) -> Cause:
-    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
-    if isinstance(error, PermissionError) or status in (401, 403) or "ACCESS_DENIED" in str(error):
-        return Cause.DENIED
+def failure_of(error: Exception, secrets: Iterable[str] = ()) -> Failure:
+    """Translate the error of a client library other than obstore."""
+    text = without_secrets(f"{type(error).__name__}: {error}".strip().replace("\n", " "), secrets)
+    status, headers = _http_answer(error)
+    if status == 429:
+        return Failure(Cause.TRANSIENT, "the server answered 429 Too Many Requests", seconds_to_wait(headers))
     if isinstance(error, FileNotFoundError):
-        return Cause.MISSING
+        return Failure(Cause.MISSING, text)
+    if isinstance(error, PermissionError) or status in (401, 403) or "ACCESS_DENIED" in str(error):
+        return Failure(Cause.DENIED, text)
     if isinstance(error, _MISTAKES) or getattr(error, "errno", None) in NO_ROOM:
-        return Cause.REJECTED
-    return Cause.NO_CONNECTION if isinstance(error, ConnectionRefusedError) else Cause.PASSING
+        return Failure(Cause.REJECTED, text)
+    is_refused = any(isinstance(link, ConnectionRefusedError | socket.gaierror) for link in _chain(error))
+    return Failure(Cause.NO_CONNECTION if is_refused else Cause.TRANSIENT, text)
+
+
+def _http_answer(error: BaseException) -> tuple[Any, Mapping[str, str]]:
+    """Return the status and headers behind an error of aiohttp, urllib, requests, HTTPX or botocore."""
+    for link in _chain(error):
+        answer = getattr(link, "response", None)
+        if isinstance(answer, dict) and (metadata := answer.get("ResponseMetadata")):
+            return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
+        for holder in (answer, link):
+            if status := getattr(holder, "status_code", None) or getattr(holder, "status", None):
+                return status, getattr(holder, "headers", None) or {}
+    return None, {}
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -4,9 +4,10 @@ import fnmatch
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from rowfeed._runtime.arguments import suggestion
 from rowfeed._runtime.parallel import ordered_map
@@ -14,9 +15,11 @@ from rowfeed._storage.client import shown
 from rowfeed._storage.files import Store, StoredFile
 from rowfeed._storage.local import LocalStore
 from rowfeed._storage.locate import Locator
+from rowfeed._storage.retries import AccessDenied
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
+Found = TypeVar("Found")
 
 _WILDCARD = re.compile(r"[*?\[]")
 # The endings of files that some tool is still writing, or keeps beside the data.
@@ -27,7 +30,7 @@ _LEFTOVER = re.compile(
 
 @dataclass(frozen=True)
 class Listing:
-    """What one path stands for."""
+    """The files that one path, folder or pattern stands for."""
 
     root: str  # the folder that names are relative to
     files: list[StoredFile]
@@ -42,20 +45,20 @@ def list_paths(
         paths = [paths]
     if isinstance(paths, bytes | dict | set | frozenset) or not isinstance(paths, Iterable):
         raise TypeError(f"Expected a path or a list of paths, not a {type(paths).__name__}.")
-    places = list(map(Locator(filesystem, storage_options, cache).locate, paths))
+    places = Locator(filesystem, storage_options, cache).locate_all(list(paths))
     if all(store.is_local for store, _ in places):
         return [_list_path(*place) for place in places]
     return list(ordered_map(lambda place: _list_path(*place), places))
 
 
 def relative_names(listings: Sequence[Listing], files: Iterable[StoredFile]) -> list[str]:
-    """Each file's path below the folder that holds all listings, which stays when data moves."""
+    """Return each file's path below the folder that holds all listings. These names stay the same when data moves."""
     depth = len(os.path.commonprefix([_names_in(listing.root) for listing in listings]))  # noqa: RUF071
     return ["/".join(_names_in(file.path)[depth:]) for file in files]
 
 
 def natural_order(path: str) -> list[tuple[list[Any], str]]:
-    """A sort key that reads digits as numbers, so that part-2 comes before part-10."""
+    """Return a sort key that reads digits as numbers, so that part-2 comes before part-10."""
     return [
         ([int(run) if place % 2 else run for place, run in enumerate(re.split(r"([0-9]+)", name))], name)
         for name in path.split("/")
@@ -68,12 +71,24 @@ def _names_in(path: str) -> list[str]:
 
 def _list_path(store: Store, path: str) -> Listing:
     # A name that exists wins over its reading as a pattern, so brackets in names need no escape.
-    if file := store.find(path):
+    denials: list[AccessDenied] = []
+
+    def probe(look: Callable[[str], Found | None], name: str) -> Found | None:
+        try:
+            return look(name)
+        except AccessDenied as denial:
+            if not _WILDCARD.search(name):
+                raise
+            # It may be a pattern, and nobody needs access to the pattern's own text.
+            denials.append(denial)
+            return None
+
+    if file := probe(store.find, path):
         return Listing(posixpath.dirname(path), [file], [], named=True)
     root, pattern = path, list[str]()
-    while (found := _files_in(store, root)) is None:
+    while (found := probe(partial(_files_in, store), root)) is None:
         if not _WILDCARD.search(root):
-            raise FileNotFoundError(_missing(store, path))
+            raise denials[0] if denials else FileNotFoundError(_missing(store, path))
         root, name = posixpath.split(root)
         pattern.insert(0, name)
     files, hidden = list[StoredFile](), list[StoredFile]()
@@ -84,12 +99,12 @@ def _list_path(store: Store, path: str) -> Listing:
         elif _matches(names, pattern):
             files.append(file)
     if pattern and not files:
-        raise FileNotFoundError(f"No file matches {shown(path)}.")
+        raise denials[0] if denials else FileNotFoundError(f"No file matches {shown(path)}.")
     return Listing(root, files, hidden, named=False)
 
 
 def _files_in(store: Store, folder: str) -> list[StoredFile] | None:
-    """None if it is no folder. A remote one without files does not exist, which saves a round trip."""
+    """Return a folder's files, or None if it is no folder. A remote one without files does not exist."""
     if store.is_local:
         return list(store.walk(folder)) if store.is_folder(folder) else None
     return list(store.walk(folder)) or None
@@ -101,7 +116,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def _matches(names: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Whether the path, or a folder that it lies in, matches. "**" stands for any folders."""
+    """Return whether the path, or a folder that it lies in, matches. "**" stands for any folders."""
     if not pattern:
         return True
     if pattern[0] == "**":

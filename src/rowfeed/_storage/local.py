@@ -112,7 +112,7 @@ class LocalHandle:
 
 @contextmanager
 def replacing(path: str, durable: bool) -> Iterator[BinaryIO]:
-    """A hidden file beside `path`, which takes its name if the block ends without an error."""
+    """Open a hidden file beside `path`, which takes its name if the block ends without an error."""
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, unfinished_name(name))
     try:
@@ -134,7 +134,7 @@ def unfinished_name(name: str) -> str:
 
 
 def is_unfinished(path: str) -> bool:
-    """Whether this is what a writer leaves when it is killed, or is still writing."""
+    """Return whether this is the temporary file of a writer that is still at work, or was killed."""
     return bool(_UNFINISHED.search(path))
 
 

@@ -3,10 +3,11 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
+from rowfeed._runtime.parallel import in_background
 from rowfeed._storage.buckets import BucketClient
 from rowfeed._storage.cache import Cache
 from rowfeed._storage.client import Client, without_secrets
@@ -14,9 +15,9 @@ from rowfeed._storage.files import Store
 from rowfeed._storage.filesystems import ArrowClient, FsspecClient
 from rowfeed._storage.hub import HubClient
 from rowfeed._storage.local import LocalStore
-from rowfeed._storage.options import obstore_settings, take_patience, unknown_option
+from rowfeed._storage.options import obstore_settings, split_retry_options, unknown_option
 from rowfeed._storage.remote import RemoteStore
-from rowfeed._storage.retries import Patience
+from rowfeed._storage.retries import RetryPolicy
 from rowfeed._storage.web import WebClient
 
 # fsspec chains protocols with "::".
@@ -25,8 +26,8 @@ _BUCKETS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs"
 
 
 def locate(path: Any, filesystem: Any = None, storage_options: Mapping[str, Any] | None = None) -> tuple[Store, str]:
-    """The store, and the path as that store takes it: with "/" between its parts, and free of credentials."""
-    return Locator(filesystem, storage_options).locate(path)
+    """Return the store, and the path as that store takes it: with "/" between its parts, and free of credentials."""
+    return Locator(filesystem, storage_options).locate_all([path])[0]
 
 
 class Locator:
@@ -34,10 +35,17 @@ class Locator:
 
     def __init__(self, filesystem: Any, storage_options: Mapping[str, Any] | None, cache: Any = None) -> None:
         self._filesystem, self._options, self._cache = filesystem, storage_options, Cache.of(cache)
-        self._patience, self._client_options = take_patience(storage_options)
+        self._retries, self._client_options = split_retry_options(storage_options)
         self._stores: dict[Any, Store] = {}
+        self._web_retries: dict[str, RetryPolicy] = {}  # a server's rate limit holds for all its URLs
 
-    def locate(self, path: Any) -> tuple[Store, str]:
+    def locate_all(self, paths: Sequence[Any]) -> list[tuple[Store, str]]:
+        # Making an fsspec filesystem may connect to a server, and Ctrl-C must be able to end that wait.
+        if any(isinstance(path, str) and _SCHEME.match(path) for path in paths):
+            return in_background(lambda: [self._locate(path) for path in paths])
+        return [self._locate(path) for path in paths]
+
+    def _locate(self, path: Any) -> tuple[Store, str]:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"Expected a path, not a {type(path).__name__}.")
         text = os.fsdecode(path)
@@ -55,13 +63,14 @@ class Locator:
         if scheme in _BUCKETS:
             return self._in_bucket(scheme, rest)
         if scheme in ("http", "https"):
-            patience, settings = obstore_settings("http", self._options)
+            retries, settings = obstore_settings("http", self._options)
             for name in settings.config.keys() - {"skip_signature"}:
                 raise unknown_option(name)
-            client = WebClient(text, settings.client, patience.timeout)
-            return RemoteStore(client, patience, self._cache), client.path
+            client = WebClient(text, settings.client, retries.timeout)
+            retries = self._web_retries.setdefault(client.origin, retries)
+            return RemoteStore(client, retries, self._cache), client.path
         if scheme == "hf" and not rest.startswith("buckets/"):
-            hub = self._shared("hf", lambda: HubClient(self._client_options, self._patience.timeout), self._patience)
+            hub = self._shared("hf", lambda: HubClient(self._client_options, self._retries.timeout), self._retries)
             return hub, f"hf://{rest.rstrip('/')}"
         return self._in_filesystem(*self._through_fsspec(scheme, text))
 
@@ -70,8 +79,8 @@ class Locator:
         if not re.fullmatch(r"[\w.-]+" + (r"(@[\w.-]+)?" if kind == "az" else ""), bucket):
             raise ValueError(f"Expected {scheme}://bucket/path. Credentials and the endpoint go in storage_options.")
         root = f"{'gs' if kind == 'gs' else scheme}://{bucket}"
-        patience, settings = obstore_settings(kind, self._options)
-        store = self._shared(root, lambda: BucketClient(kind, root, settings, patience.timeout), patience)
+        retries, settings = obstore_settings(kind, self._options)
+        store = self._shared(root, lambda: BucketClient(kind, root, settings, retries.timeout), retries)
         return store, "/".join([root, *filter(None, key.split("/"))])
 
     def _in_filesystem(self, filesystem: Any, text: str) -> tuple[Store, str]:
@@ -87,7 +96,7 @@ class Locator:
                 return _local(path)
         else:
             raise TypeError(f"filesystem must be an fsspec or PyArrow filesystem, not a {type(filesystem).__name__}.")
-        return self._shared(id(filesystem), lambda: client(filesystem, self._patience.timeout), self._patience), path
+        return self._shared(id(filesystem), lambda: client(filesystem, self._retries.timeout), self._retries), path
 
     def _through_fsspec(self, scheme: str, url: str) -> tuple[Any, str]:
         try:
@@ -100,9 +109,9 @@ class Locator:
             raise ValueError(f"Cannot open {without_secrets(url)}: {without_secrets(str(error))}.") from None
         return filesystem, path
 
-    def _shared(self, key: Any, new_client: Callable[[], Client], patience: Patience) -> Store:
+    def _shared(self, key: Any, new_client: Callable[[], Client], retries: RetryPolicy) -> Store:
         if key not in self._stores:
-            self._stores[key] = RemoteStore(new_client(), patience, self._cache)
+            self._stores[key] = RemoteStore(new_client(), retries, self._cache)
         return self._stores[key]
 
 

@@ -1,6 +1,7 @@
-"""Reads `storage_options`, which come in the words of fsspec, obstore or PyArrow, into obstore's."""
+"""Translates `storage_options` from the option names of fsspec, obstore or PyArrow into obstore's."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from rowfeed._runtime.arguments import suggestion, whole_number
-from rowfeed._storage.retries import Patience
+from rowfeed._storage.retries import RetryPolicy
 
 # Options that hold more options.
 _NESTS = ("client_kwargs", "config_kwargs", "s3_additional_kwargs", "config", "client_options", "retry_config")
@@ -57,31 +58,38 @@ _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 
 
 
 @dataclass(repr=False)
-class Settings:
+class ObstoreSettings:
+    """The arguments for one of obstore's stores."""
+
     config: dict[str, Any] = field(default_factory=dict)  # for the store
     client: dict[str, Any] = field(default_factory=dict)  # for its HTTP client
     credential_provider: Any = None
-    lacks_credentials: bool = False  # none were found, so requests are anonymous
+    login_advice: str = ""  # added to an error about credentials
+
+    def go_anonymous(self, advice: str) -> None:
+        """Send unsigned requests, which a public bucket accepts, since no credentials were found."""
+        self.config["skip_signature"] = True
+        self.login_advice = f"No credentials were found. {advice}"
 
 
-def take_patience(options: Mapping[str, Any] | None) -> tuple[Patience, dict[str, Any]]:
-    """The options that hold for every store, and the rest."""
+def split_retry_options(options: Mapping[str, Any] | None) -> tuple[RetryPolicy, dict[str, Any]]:
+    """Return the retry policy that the options ask for, and the options that are left for the client."""
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}.")
-    patience, rest = Patience(), dict(options or {})
+    retries, rest = RetryPolicy(), dict(options or {})
     for name in ("read_timeout", "request_timeout", "timeout"):
         if (value := rest.pop(name, None)) is not None:
-            patience.timeout = _seconds(name, value, least=0.001)
+            retries.timeout = _seconds(name, value, least=0.001)
     if (value := rest.pop("retry_timeout", None)) is not None:
-        patience.retry_timeout = _seconds("retry_timeout", value, least=0)
+        retries.retry_timeout = _seconds("retry_timeout", value, least=0)
     if (value := rest.pop("max_retries", None)) is not None:
-        patience.max_retries = whole_number("max_retries", int(value) if isinstance(value, str) else value, minimum=0)
-    return patience, rest
+        retries.max_retries = whole_number("max_retries", int(value) if isinstance(value, str) else value, minimum=0)
+    return retries, rest
 
 
-def obstore_settings(kind: str, options: Mapping[str, Any] | None) -> tuple[Patience, Settings]:
-    """For a store of kind "s3", "gs", "az" or "http". Unknown names are left for obstore to refuse."""
-    patience, rest = take_patience(_flattened(options) if isinstance(options, Mapping) else options)
+def obstore_settings(kind: str, options: Mapping[str, Any] | None) -> tuple[RetryPolicy, ObstoreSettings]:
+    """Translate the options for a store of kind "s3", "gs", "az" or "http". obstore will refuse unknown names."""
+    retries, rest = split_retry_options(_flattened(options) if isinstance(options, Mapping) else options)
     synonyms = _COMMON | _SYNONYMS.get(kind, {})
     config = {synonyms.get(name, name): value for name, value in rest.items() if not _IGNORED.fullmatch(name)}
     client = {name: config.pop(name) for name in _CLIENT if name in config}
@@ -97,12 +105,12 @@ def obstore_settings(kind: str, options: Mapping[str, Any] | None) -> tuple[Pati
     scheme = config.pop("scheme", "https" if use_tls else "http")
     if "://" not in config.get("endpoint", "://"):
         config["endpoint"] = f"{scheme}://{config['endpoint']}"
-    if kind == "s3" and isinstance(config.get("s3"), Mapping) and config.pop("s3").get("addressing_style") == "virtual":
-        config["virtual_hosted_style_request"] = True
+    if kind == "s3" and isinstance(config.get("s3"), Mapping) and (style := config.pop("s3").get("addressing_style")):
+        config.setdefault("virtual_hosted_style_request", style == "virtual")
     if kind == "gs":
         _read_google_options(config)
     provider = config.pop("credential_provider", None)
-    return patience, Settings(config, client, provider)
+    return retries, ObstoreSettings(config, client, provider)
 
 
 def unknown_option(name: str, known: Collection[str] = ()) -> ValueError:
@@ -115,6 +123,11 @@ def unknown_option(name: str, known: Collection[str] = ()) -> ValueError:
 
 def is_on(value: Any) -> bool:
     return str(value).lower() in ("true", "1", "yes", "on")
+
+
+def variable(*names: str) -> str | None:
+    """Return the value of the first of these environment variables that is set."""
+    return next((os.environ[name] for name in names if os.environ.get(name)), None)
 
 
 def _flattened(options: Mapping[str, Any]) -> dict[str, Any]:

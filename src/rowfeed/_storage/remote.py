@@ -1,4 +1,4 @@
-"""A store behind a network: a client's attempts made dependable, with the cache in front."""
+"""The store for every remote place. It adds retries and the cache to a client, and lets Ctrl-C end each wait."""
 
 import os
 import tempfile
@@ -15,7 +15,7 @@ from rowfeed._storage.client import Cause, Client, Entry, Failure
 from rowfeed._storage.files import ByteRange, StoredFile
 from rowfeed._storage.local import room_for
 from rowfeed._storage.prefetch import RemoteHandle
-from rowfeed._storage.retries import Patience
+from rowfeed._storage.retries import RetryPolicy
 
 Result = TypeVar("Result")
 
@@ -26,12 +26,12 @@ _PROGRESS_BYTES = 1 << 15
 class RemoteStore:
     is_local = False
 
-    def __init__(self, client: Client, patience: Patience, cache: Cache | None = None) -> None:
-        self._own_client, self._patience, self._cache = client, patience, cache
-        self._stand_ins: dict[int, Client] = {}
+    def __init__(self, client: Client, retries: RetryPolicy, cache: Cache | None = None) -> None:
+        self._own_client, self._retries, self._cache = client, retries, cache
+        self._forked_clients: dict[int, Client] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteStore, (self._own_client, self._patience, self._cache)
+        return RemoteStore, (self._own_client, self._retries, self._cache)
 
     def is_folder(self, path: str) -> bool:
         return bool(in_background(partial(self._ask, "list", path, lambda client: client.has_files(path))))
@@ -49,7 +49,7 @@ class RemoteStore:
         return RemoteHandle(file, expected)
 
     def fetch(self, file: StoredFile, start: int, buffer: memoryview) -> None:
-        """Fill the buffer. This blocks beyond the reach of Ctrl-C, so it is not for the main thread."""
+        """Fill the buffer from `start` on. Ctrl-C cannot interrupt this, so do not call it on the main thread."""
         entry = Entry(file.path, file.size, file.version)
         # Without a version, a stale copy could not be told from a good one.
         if not self._cache or not file.version:
@@ -72,24 +72,24 @@ class RemoteStore:
         in_background(partial(self._ask, "delete", path, lambda client: client.delete(path)))
 
     def make_folder(self, path: str) -> None:
-        """Folders come into being with their first file."""
+        """Do nothing, since a remote folder comes into being with its first file."""
 
     def native_options(self) -> dict[str, str] | None:
-        return self._own_client.native_options() if isinstance(self._own_client, BucketClient) else None
+        return in_background(self._own_client.native_options) if isinstance(self._own_client, BucketClient) else None
 
     @property
     def _client(self) -> Client:
         if not isinstance(self._own_client, BucketClient) or not obstore_calls.was_forked():
             return self._own_client
-        if os.getpid() not in self._stand_ins:
-            self._stand_ins[os.getpid()] = self._own_client.stand_in()
-        return self._stand_ins[os.getpid()]
+        if os.getpid() not in self._forked_clients:
+            self._forked_clients[os.getpid()] = self._own_client.after_fork()
+        return self._forked_clients[os.getpid()]
 
     def _stat(self, path: str) -> Entry | None:
         return self._ask("open", path, lambda client: client.stat(path))
 
     def _ask(self, action: str, path: str, request: Callable[[Client], Result]) -> Result | None:
-        """The answer, or None if there is nothing at the path."""
+        """Make a request with retries. Return its answer, or None if there is nothing at the path."""
 
         def attempt(failures: int) -> Result | None:
             try:
@@ -99,18 +99,18 @@ class RemoteStore:
                     raise
                 return None
 
-        return self._patience.persist(action, path, attempt)
+        return self._retries.run(action, path, attempt)
 
     def _upload(self, path: str, descriptor: int) -> None:
         # The descriptor is this thread's own. Were an abandoned upload to lose it, it might send a part.
         with open(descriptor, "rb") as content:
-            self._patience.persist("write", path, lambda _: self._client.upload(path, content))
+            self._retries.run("write", path, lambda _: self._client.upload(path, content))
 
     def _download(self, entry: Entry, start: int, buffer: memoryview) -> None:
         done = 0
 
         def attempt(failures: int) -> None:
-            """Goes on where the last one stopped."""
+            """Read on from where the last attempt stopped."""
             nonlocal done
             before = done
             try:
@@ -118,14 +118,14 @@ class RemoteStore:
                     pause(0)
                     if done + len(chunk) > len(buffer):
                         done = before
-                        raise Failure(Cause.PASSING, "the answer was longer than the range that was asked for")
+                        raise Failure(Cause.TRANSIENT, "the answer was longer than the range that was asked for")
                     buffer[done : done + len(chunk)] = chunk
                     done += len(chunk)
                 if done < len(buffer):
-                    raise Failure(Cause.PASSING, "the answer was cut short")
+                    raise Failure(Cause.TRANSIENT, "the answer was cut short")
             except Failure as failure:
-                if failure.cause is not Cause.PASSING or done - before < _PROGRESS_BYTES:
+                if failure.cause is not Cause.TRANSIENT or done - before < _PROGRESS_BYTES:
                     raise
 
         while done < len(buffer):
-            self._patience.persist("read", entry.path, attempt)
+            self._retries.run("read", entry.path, attempt)

@@ -7,18 +7,20 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import IO, Any, BinaryIO
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
 from rowfeed._runtime.parallel import pause
 from rowfeed._storage import obstore_calls as calls
 from rowfeed._storage.client import Cause, Entry, Failure, secrets_in
+from rowfeed._storage.headers import refusal_headers
 
 _SIGNATURE = re.compile(r"(^|&)(x-amz-|x-goog-)?sig(nature)?=", re.IGNORECASE)
 
 
 class WebClient:
-    """For one URL, and others on its server. Its `path` has no password or query, and no escapes."""
+    """Reads one URL, and others on its server. Its `path` has no password or query, and no escapes."""
 
     def __init__(self, url: str, options: dict[str, Any], timeout: float) -> None:
         self._given = url, options, timeout
@@ -26,8 +28,8 @@ class WebClient:
         self._host = self._url.netloc.rpartition("@")[2]
         if not self._host:
             raise ValueError("A URL has no host name.")
-        self._origin = f"{self._url.scheme}://{self._host}"
-        self.path = self._origin + unquote(self._url.path)
+        self.origin = f"{self._url.scheme}://{self._host}"
+        self.path = self.origin + unquote(self._url.path)
         self._options = {"allow_http": self._url.scheme == "http"} | options
         if self._url.username:
             login = base64.b64encode(f"{unquote(self._url.username)}:{unquote(self._url.password or '')}".encode())
@@ -47,14 +49,14 @@ class WebClient:
     def stat(self, path: str) -> Entry | None:
         try:
             # A presigned URL allows no HEAD request.
-            with calls.translated(self._secrets):
+            with self._translated():
                 store, key = self._store(path)
                 meta = store.get(key, options={"range": (0, 1)}).meta
         except Failure as failure:
             is_empty = failure.cause is Cause.CHANGED
             if not is_empty and not isinstance(failure, calls.NoRanges):
                 raise
-            with calls.translated(self._secrets):
+            with self._translated():
                 meta = store.get(key).meta
         return Entry(path, meta["size"], calls.version_of(meta))
 
@@ -67,7 +69,7 @@ class WebClient:
     def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
         if entry not in self._copies:
             try:
-                with calls.translated(self._secrets):
+                with self._translated():
                     yield from calls.read_range(*self._store(entry.path), entry, start, stop, failures)
                 return
             except calls.NoRanges:
@@ -86,11 +88,11 @@ class WebClient:
         raise Failure(Cause.REJECTED, "a web server is only read from")
 
     def _download(self, entry: Entry) -> IO[bytes]:
-        """The whole file, from a server that sends no ranges."""
+        """Copy the whole file to a temporary one, for a server that sends no ranges."""
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         close = weakref.finalize(self, copy.close)
         try:
-            with calls.translated(self._secrets):
+            with self._translated():
                 store, key = self._store(entry.path, whole_file=True)
                 answer = store.get(key)
                 calls.check_version(entry, answer.meta)
@@ -102,27 +104,31 @@ class WebClient:
             raise
         return copy
 
-    def _secrets(self) -> list[str]:
-        return secrets_in(self._options)
+    def _translated(self) -> AbstractContextManager[None]:
+        return calls.translated(
+            lambda: secrets_in(self._options), lambda url: refusal_headers(url, self._options, self._timeout)
+        )
 
     def _store(self, path: str, whole_file: bool = False) -> tuple[Any, str]:
-        """A store, and the file's name in it. The files of a folder share connections where they can."""
+        """Return a store, and the file's name in it. The files of a folder share connections where they can."""
         calls.refuse_fork()
-        escaped = self._url.path if path == self.path else quote(path.removeprefix(self._origin))
+        escaped = self._url.path if path == self.path else quote(path.removeprefix(self.origin))
         folder, _, name = escaped.rpartition("/")
         if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
             folder, name = escaped, ""  # obstore would escape it again, in its own way
         url = urlunsplit((self._url.scheme, self._host, folder, self._url.query, ""))
-        return _connect(url, _Frozen(calls.connection(self._options, self._timeout, whole_file=whole_file))), name
+        return _connect(
+            url, _HashableArguments(calls.connection(self._options, self._timeout, whole_file=whole_file))
+        ), name
 
 
-class _Frozen(dict[str, Any]):
+class _HashableArguments(dict[str, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(repr(self))
 
 
 @functools.lru_cache(maxsize=256)
-def _connect(url: str, arguments: _Frozen) -> Any:
+def _connect(url: str, arguments: _HashableArguments) -> Any:
     from obstore.store import HTTPStore
 
     return HTTPStore(url, **arguments)
