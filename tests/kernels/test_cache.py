@@ -19,7 +19,7 @@ from rowfeed._kernels.compiler import helper, kernel, routine
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compiler, "_reported", [])
+    monkeypatch.setattr(compiler, "fallback_reasons", [])
     pipeline._report_slow_compiling.cache_clear()
     cache._folders.cache_clear()
     yield cache.writable_folder()
@@ -82,9 +82,11 @@ def test_a_damaged_file_is_compiled_again(folder, damage):
     assert as_new_process(3, 1.0) == ([1.5, 0.5], 0)
 
 
-def test_a_cache_that_vanishes_costs_only_time(folder):
+def test_a_failure_to_save_is_an_error_only_ahead_of_time(folder):
     folder.rmdir()
     assert as_new_process(3) == ([1.5], 1)
+    with cache.ahead_of_time(), pytest.raises(FileNotFoundError):
+        as_new_process(3)
 
 
 def test_a_read_only_cache_is_read(tmp_path, monkeypatch, folder):
@@ -100,15 +102,17 @@ def test_a_read_only_cache_is_read(tmp_path, monkeypatch, folder):
     assert [len(list(each.iterdir())) for each in (folder, tmp_path / "home" / folder.name)] == [1, 1]
 
 
-@pytest.mark.parametrize("features", cache.portable_features("x86_64"))
+@pytest.mark.parametrize("features", cache.portable_features())
 def test_portable_code_serves_only_cpus_that_have_its_features(monkeypatch, features):
     def compilations_on(name, features):
         monkeypatch.setattr(cpu_target.target_context.codegen(), "magic_tuple", lambda: ("x86_64", name, features))
         return as_new_process(3)[1]
 
     assert compilations_on("generic", features) == 1
-    assert compilations_on("new", f"+avx512f,{cache.portable_features('x86_64')[0]}") == 0
+    assert compilations_on("new", f"+avx512f,{cache.portable_features()[0]}") == 0
     assert compilations_on("old", "-avx2,+sse3") == bool(features)
+    with cache.ahead_of_time():
+        assert compilations_on("new", cache.portable_features()[0]) == 1
 
 
 def test_a_lock_that_is_never_released_is_given_up(monkeypatch):

@@ -19,11 +19,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-import llvmlite
+import llvmlite.binding
 import numba
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
@@ -40,16 +40,25 @@ _X86_64_V3 = "+avx,+avx2,+bmi,+bmi2,+cx16,+f16c,+fma,+lzcnt,+movbe,+popcnt,+sse3
 Target = tuple[str, str, str]
 
 
-def portable_features(triple: str) -> list[str]:
+def portable_features() -> list[str]:
     """The sets of CPU features that portable code is compiled for, the fastest first."""
-    return [_X86_64_V3, ""] if triple.startswith("x86_64") else [""]
+    return [_X86_64_V3, ""] if llvmlite.binding.get_process_triple().startswith("x86_64") else [""]
+
+
+@contextmanager
+def ahead_of_time() -> Iterator[None]:
+    """Fill the cache on purpose: portable code does not count as this CPU's, and a failure to save is raised."""
+    KernelCache.ahead_of_time = True
+    try:
+        yield
+    finally:
+        KernelCache.ahead_of_time = False
 
 
 class KernelCache:
     """Stands in for Numba's cache of one function. Numba calls `load_overload`, and `save_overload` after a miss."""
 
-    # `rowfeed compile` turns this off, since it is asked for the code of exactly one CPU.
-    accepts_portable = True
+    ahead_of_time = False
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -78,7 +87,7 @@ class KernelCache:
 
     def save_overload(self, signature: Any, result: Any) -> None:
         # A full disk, or a Numba whose results have changed, costs only the next run's time.
-        with suppress(Exception):
+        with nullcontext() if self.ahead_of_time else suppress(Exception):
             # Dynamic globals are addresses, which mean nothing in another process.
             if (folder := writable_folder()) and not result.library.has_dynamic_globals:
                 name = self._file_name(signature, result.codegen.magic_tuple())
@@ -96,7 +105,7 @@ class KernelCache:
     def _targets(self, own: Target) -> Iterator[Target]:
         yield own
         triple, _, features = own
-        for needed in portable_features(triple) if self.accepts_portable else ():
+        for needed in () if self.ahead_of_time else portable_features():
             if not needed or set(needed.split(",")) <= set(features.split(",")):
                 yield triple, "generic", needed
 

@@ -14,6 +14,8 @@ import numba
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ROUTINE_SIGNATURE = "i8(i8, i8, i8, i8)"
+# Why functions were compiled with Numba's public decorators, if any were.
+fallback_reasons: list[str] = []
 
 
 def kernel(function: Function) -> Function:
@@ -85,12 +87,9 @@ def _tuned(function: Callable[..., Any], kind: str, options: dict[str, Any]) -> 
     return compiled
 
 
-_reported: list[str] = []
-
-
 def _report_fallback(reason: str) -> None:
-    if not _reported:
-        _reported.append(reason)
+    fallback_reasons.append(reason)
+    if len(fallback_reasons) == 1:
         print(
             f"rowfeed: compiling kernels in every run, since Numba {numba.__version__} has changed classes that "
             f"rowfeed uses ({reason}). `pip check` names the versions that are tested.",
