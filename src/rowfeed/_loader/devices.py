@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import operator
 import sys
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,40 +12,59 @@ import numpy as np
 
 from rowfeed._errors import DataError
 from rowfeed._loader.outputs import framework
+from rowfeed._loader.shardings import ShapeCheck, row_sharding
 from rowfeed._runtime.pages import Bytes, reserve
 
 _PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
+# For each sparse layout, the methods that return its dense tensors. Those of COO also work before coalescing.
+_TENSOR_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    **dict.fromkeys(["torch.sparse_csr", "torch.sparse_bsr"], ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys(["torch.sparse_csc", "torch.sparse_bsc"], ("ccol_indices", "row_indices", "values")),
+}
 
 
 class Device:
-    """Leaves batches where they are."""
+    """Leaves batches where they are. Like its subclasses, it is made on the consumer's thread."""
 
     allocate: Callable[[int], Bytes] = staticmethod(reserve)
     # If set, it is called on the consumer's thread with each step, and its result is handed over.
     hand_over: Callable[[Any], Any] | None = None
 
+    def __init__(self) -> None:
+        cuda = sys.modules.get("torch.cuda")
+        # The current CUDA device belongs to a thread, and a new thread's is GPU 0.
+        self._gpu: int | None = cuda.current_device() if cuda and cuda.is_initialized() else None
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the user's code on a worker thread, with the consumer's CUDA device as the current one."""
+        if self._gpu is None:
+            return function(*arguments)
+        with sys.modules["torch.cuda"].device(self._gpu):
+            return function(*arguments)
+
     def move(self, step: Any) -> Any:
-        """On a worker."""
+        """Copy a step's arrays to the device. This runs on a worker thread."""
         return step
 
 
 def check_device(device: Any, output: str) -> None:
     """Raise if there is no such device. This does not start CUDA: a launcher may have yet to fork, or to pick a GPU."""
     if device is not None:
-        (_jax_device if _is_for_jax(device, output) else _torch_device)(device)
+        (_jax_device if is_for_jax(device, output) else _torch_device)(device)
 
 
-def open_device(device: Any, output: str) -> Device:
-    """Call it on the consumer's thread, whose current CUDA device "cuda" stands for."""
+def open_device(device: Any, output: str, transforms: bool = False) -> Device:
+    """Open the device on the consumer's thread, whose current CUDA device "cuda" stands for."""
     if device is None:
         return Device()
-    if _is_for_jax(device, output):
-        return JaxDevice(_jax_device(device))
+    if is_for_jax(device, output):
+        return JaxDevice(_jax_device(device), transforms)
     device = _torch_device(device)
-    return CudaDevice(device) if device.type == "cuda" else TorchDevice(device)
+    return {"cuda": CudaDevice, "mps": MpsDevice}.get(device.type, TorchDevice)(device)
 
 
-def _is_for_jax(device: Any, output: str) -> bool:
+def is_for_jax(device: Any, output: str | None) -> bool:
     jax = sys.modules.get("jax")
     return output == "jax" or bool(jax and isinstance(device, jax.Device | jax.sharding.Sharding))
 
@@ -82,7 +101,10 @@ def _jax_device(asked: Any) -> Any:
 
 
 class TorchDevice(Device):
+    """Copies with `Tensor.to`, on a worker thread."""
+
     def __init__(self, device: Any) -> None:
+        super().__init__()
         self._torch, self._device = framework("torch", "device="), device
 
     def move(self, step: Any) -> Any:
@@ -99,6 +121,25 @@ class TorchDevice(Device):
         return tensor.to(self._device)
 
 
+class MpsDevice(TorchDevice):
+    """Copies on the consumer's thread, since torch's backend for Apple's GPUs is not safe from several threads."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__(device)
+        self.hand_over = super().move
+
+    def move(self, step: Any) -> Any:
+        return step
+
+    def _copy(self, tensor: Any) -> Any:
+        if tensor.dtype in (self._torch.float64, self._torch.complex128):
+            raise DataError(
+                f"MPS has no float64, but a batch has a tensor of {tensor.dtype} and shape {tuple(tensor.shape)}. "
+                "Give dtype='float32' to its Column, Stack, Padded or Ragged, or cast it in the transform."
+            )
+        return super()._copy(tensor)
+
+
 class CudaDevice(TorchDevice):
     """Gathers into pinned memory and copies on a side stream, so that copies overlap the step.
 
@@ -111,7 +152,7 @@ class CudaDevice(TorchDevice):
         self._cuda = cuda = self._torch.cuda
         if device.index is None:
             self._device = self._torch.device("cuda", cuda.current_device())
-        self._stream = cuda.Stream(self._device)
+        self._gpu, self._stream = self._device.index, cuda.Stream(self._device)
         self.allocate, self.hand_over = self._pinned, self._claim
 
     def move(self, step: Any) -> Any:
@@ -128,7 +169,7 @@ class CudaDevice(TorchDevice):
         if tensor.is_cuda:
             # The transform made it, perhaps with kernels that are still queued.
             self._stream.wait_stream(self._cuda.current_stream(tensor.device))
-        elif tensor.layout == self._torch.strided and not tensor.is_pinned():
+        elif tensor.layout == self._torch.strided and not (tensor.is_nested or tensor.is_pinned()):
             # Unlike pin_memory(), this takes expanded tensors. torch keeps it from reuse until the copy has ended.
             tensor = self._torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         with self._cuda.stream(self._stream):
@@ -144,20 +185,46 @@ class CudaDevice(TorchDevice):
         stream = self._cuda.current_stream(self._device)
 
         def record(leaf: Any) -> Any:
-            if isinstance(leaf, self._torch.Tensor) and leaf.is_cuda:
-                leaf.record_stream(stream)
+            for tensor in dense_tensors(leaf):
+                if tensor.is_cuda:
+                    tensor.record_stream(stream)
             return leaf
 
         return map_leaves(step, record)
 
 
+def dense_tensors(leaf: Any) -> Iterator[Any]:
+    """The dense tensors that hold a leaf's memory. `record_stream` takes no sparse ones."""
+    if isinstance(leaf, tuple):
+        for item in leaf:
+            yield from dense_tensors(item)
+    elif isinstance(leaf, sys.modules["torch"].Tensor):
+        parts = _TENSOR_PARTS.get(str(leaf.layout))
+        yield from [getattr(leaf, part)() for part in parts] if parts else [leaf]
+
+
 class JaxDevice(Device):
-    def __init__(self, device: Any) -> None:
+    """Puts arrays on a JAX device or sharding. With several processes, their batches form global arrays."""
+
+    def __init__(self, device: Any, transforms: bool) -> None:
+        super().__init__()
         self._jax, self._device = framework("jax", "device="), device
+        self._rows = row_sharding(device)
+        self._check = ShapeCheck() if transforms and self._rows and self._rows.world_size > 1 else None
 
     def move(self, step: Any) -> Any:
+        shapes: list[tuple[int, ...]] = []
+
+        def put(leaf: Any) -> Any:
+            if isinstance(moved := self._put(leaf), self._jax.Array):
+                shapes.append(moved.shape)
+            return moved
+
         # JAX's own walk knows its users' registered classes, but would sort a dict's keys.
-        return map_leaves(step, lambda leaf: self._jax.tree.map(self._put, leaf))
+        step = map_leaves(step, lambda leaf: self._jax.tree.map(put, leaf))
+        if self._check:
+            self._check(shapes)
+        return step
 
     def _put(self, leaf: Any) -> Any:
         jax, torch = self._jax, sys.modules.get("torch")
@@ -171,15 +238,20 @@ class JaxDevice(Device):
             narrow = jax.dtypes.canonicalize_dtype(leaf.dtype)
             if narrow != leaf.dtype and not np.array_equal(leaf.astype(narrow), leaf):
                 raise DataError(f"JAX would change these {leaf.dtype} values to fit {narrow}. Set jax_enable_x64.")
-        device = self._device
+        device, rows = self._device, self._rows
+        if rows and rows.world_size > 1 and not leaf.ndim:
+            # It describes this process's rows, so it is no replica of the other processes' scalars.
+            return jax.device_put(leaf)
         if isinstance(device, jax.sharding.NamedSharding) and len(device.spec) > leaf.ndim:
             # One sharding serves all keys, so a vector or a scalar takes only as much of it as it has axes for.
             spec = jax.sharding.PartitionSpec(*device.spec[: leaf.ndim])
             device = jax.sharding.NamedSharding(device.mesh, spec, memory_kind=device.memory_kind)
         try:
-            if getattr(device, "is_fully_addressable", True):
+            if not rows:
                 return jax.device_put(leaf, device)
-            return jax.make_array_from_process_local_data(device, np.asarray(leaf))
+            # A process has whole rows, also where the sharding divides another axis among processes.
+            shape = (len(leaf) * rows.world_size, *leaf.shape[1:]) if leaf.ndim else ()
+            return jax.make_array_from_process_local_data(device, np.asarray(leaf), shape)
         except ValueError as error:
             error.add_note(
                 f"rowfeed: the sharding in device= must divide every array of a batch, and one has shape {leaf.shape}. "
@@ -189,7 +261,7 @@ class JaxDevice(Device):
 
 
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Nested containers with `function` applied to all that is in them. Only those that change are copied."""
+    """Return nested containers with `function` applied to all that is in them. Only those that change are copied."""
     if type(value) in _PLAIN_TYPES:
         return value
     if isinstance(value, Mapping):
@@ -218,7 +290,7 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def _moves_itself(value: Any) -> bool:
-    """Tensors, and such classes as PackedSequence, which knows that part of it must stay on the CPU."""
+    """True for tensors, and such classes as PackedSequence, which knows that part of it must stay on the CPU."""
     return callable(getattr(type(value), "to", None))
 
 

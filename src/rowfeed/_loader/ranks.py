@@ -1,10 +1,13 @@
 """Finds this process's data-parallel rank, without importing a framework."""
 
+import importlib.util
 import os
 import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from rowfeed._loader.devices import is_for_jax
+from rowfeed._loader.shardings import RowSharding, row_sharding
 from rowfeed._runtime.arguments import whole_number
 
 DATALOADER_ADVICE = (
@@ -16,18 +19,20 @@ DATALOADER_ADVICE = (
 
 @dataclass(frozen=True)
 class Ranks:
-    """The loader's arguments, any of which may be None."""
+    """Finds the rank and the world size from a loader's arguments, any of which may be None."""
 
     rank: int | None
     world_size: int | None
     group: Any
+    sharding: RowSharding | None = None
+    uses_jax: bool = False
     made_in: int = field(default_factory=os.getpid)
 
     @classmethod
-    def checked(cls, rank: Any, world_size: Any, group: Any) -> "Ranks":
+    def checked(cls, rank: Any, world_size: Any, group: Any, device: Any = None, output: str | None = None) -> "Ranks":
         rank = None if rank is None else whole_number("rank", rank, minimum=0)
         world_size = None if world_size is None else whole_number("world_size", world_size, minimum=1)
-        ranks = cls(rank, world_size, _process_group(group))
+        ranks = cls(rank, world_size, _process_group(group), row_sharding(device), is_for_jax(device, output))
         if ranks.explicit:
             ranks.find()
         return ranks
@@ -37,19 +42,21 @@ class Ranks:
         return self.world_size == 1 or (self.rank is not None and self.world_size is not None)
 
     def find(self) -> tuple[int, int]:
-        """The rank and the world size."""
+        """Return the rank and the world size."""
         rank, world_size = self.rank or 0, self.world_size or 1
         if not self.explicit:
             found_rank, found_size = self._ask_launcher()
-            if self.world_size not in (None, found_size):
+            if self.world_size not in (None, found_size) and not self.sharding:
                 raise ValueError(
                     f"world_size={self.world_size} needs rank= too: this job has {found_size} process(es)."
                 )
-            rank, world_size = found_rank if self.rank is None else self.rank, found_size
+            rank, world_size = found_rank if self.rank is None else self.rank, self.world_size or found_size
         if not 0 <= rank < world_size:
             raise ValueError(
                 f"rank must be from 0 to world_size - 1, but rank is {rank} and world_size is {world_size}."
             )
+        if self.sharding:
+            self.sharding.check_ranks(rank, world_size)
         return rank, world_size
 
     def check_dataloader_worker(self) -> None:
@@ -73,6 +80,8 @@ class Ranks:
             )
 
     def _ask_launcher(self) -> tuple[int, int]:
+        if self.sharding:
+            return self.sharding.rank, self.sharding.world_size
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
             return distributed.get_rank(self.group), distributed.get_world_size(self.group)
@@ -83,7 +92,8 @@ class Ranks:
             return jax.process_index(), jax.process_count()
         rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE") or "1"
         if world_size == "1":
-            return 0, 1
+            # On a TPU pod, JAX knows the other processes without `jax.distributed.initialize`.
+            return (jax.process_index(), jax.process_count()) if jax and (self.uses_jax or _may_ask_jax()) else (0, 1)
         if not (rank.isdecimal() and world_size.isdecimal()):
             raise ValueError(
                 f"The environment has WORLD_SIZE={world_size!r} and RANK={rank!r}, so this process's rank is unknown. "
@@ -92,8 +102,16 @@ class Ranks:
         return int(rank), int(world_size)
 
 
+def _may_ask_jax() -> bool:
+    """Asking starts JAX, which would take a GPU's memory from a program that has only imported it."""
+    started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)
+    if started and started():
+        return True
+    return "torch_xla" not in sys.modules and importlib.util.find_spec("libtpu") is not None
+
+
 def _process_group(group: Any) -> Any:
-    """The group itself, or that of a DeviceMesh."""
+    """Return the process group itself, or that of a DeviceMesh."""
     if group is None:
         return None
     if hasattr(group, "get_group"):
