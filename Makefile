@@ -88,7 +88,8 @@ $(VENV)/.test: $(VENV)/.demo tests/requirements.txt
 # transformers cannot be installed beside these two, so they lie in a folder of their own.
 $(VENV)/without-transformers: pyproject.toml | $(BIN)/python
 	rm -rf $@
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $@ huggingface_hub==1.13 tokenizers==0.22.1
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --target $@ \
+		huggingface_hub==1.13 tokenizers==0.22.1
 
 $(VENV)/.bench: $(VENV)/.demo benchmarks/requirements.txt
 	$(INSTALL) --requirement benchmarks/requirements.txt

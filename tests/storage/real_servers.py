@@ -49,18 +49,12 @@ def local(tmp_path_factory):
 @pytest.fixture(scope="module")
 def seaweed(tmp_path_factory, local):
     folder = tmp_path_factory.mktemp("seaweed")
-    folders = ["arn:aws:s3:::bucket/team/data/*", "arn:aws:s3:::bucket/team/out/*"]
-    prefixes = {"StringLike": {"s3:prefix": ["team/data/*", "team/out/*"]}}
-    statements = [
-        {"Effect": "Allow", "Action": ["s3:GetObject", "s3:PutObject", "s3:DeleteObject"], "Resource": folders},
-        {"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": ["arn:aws:s3:::bucket"], "Condition": prefixes},
-    ]
+    rights = [f"{right}:bucket/team/{name}/*" for right in ("Read", "List", "Write") for name in ("data", "out")]
     access = {
         "identities": [
             {"name": "admin", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]},
-            {"name": "team", "credentials": [{"accessKey": "TEAM", "secretKey": SECRET}], "policyNames": ["team"]},
+            {"name": "team", "credentials": [{"accessKey": "TEAM", "secretKey": SECRET}], "actions": rights},
         ],
-        "policies": [{"name": "team", "content": json.dumps({"Version": "2012-10-17", "Statement": statements})}],
     }
     (folder / "s3.json").write_text(json.dumps(access))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
