@@ -1,5 +1,6 @@
 """Datasets and helpers for the tests of jobs. Workers can import this module."""
 
+import logging
 import os
 import shutil
 import signal
@@ -17,15 +18,17 @@ class Squares:
     """Each fetch is logged to a file. A file `fail-7` beside it makes item 7 raise, and `kill-7` kills, once."""
 
     def __init__(self, size, folder=None, scale=1):
-        self.size, self.scale, self._folder = size, scale, folder
+        self.size, self.scale = size, scale
+        # Loggers are no part of a job, so a rerun may log to another folder.
+        self._logger = logging.LoggerAdapter(logging.getLogger(), {"folder": folder})
 
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
-        if self._folder:
-            obey_markers(self._folder, index)
-            with open(self._folder / "log", "a") as log:
+        if folder := self._logger.extra["folder"]:
+            obey_markers(folder, index)
+            with open(folder / "log", "a") as log:
                 print(index, file=log)
         return {"id": index, "square": np.full(3, self.scale * index**2, np.int32)}
 

@@ -25,6 +25,13 @@ class Shapes(Squares):
 def named(name):
     return [name]
 
+class OnDevice(list):
+    def __init__(self):
+        self += "ab"
+
+    def setup(self, device):
+        self[:] = [device] * 2
+
 def broken():
     raise KeyError("no such split")
 """
@@ -78,6 +85,14 @@ def test_a_failure_shows_its_traceback_and_a_checkpoint_resumes(tmp_path, comman
     status, out, _ = command(OPTIONS, "--checkpoint", "receipts", "--on-error", "skip")
     assert (status, take_log(tmp_path)) == (0, [7, 8, 9])
     assert "item 6 was skipped: ValueError: no square of 6" in out
+
+
+def test_a_dataset_gets_its_workers_device(tmp_path, command):
+    options = "datasets: {a: {type: my_datasets.OnDevice, output: out}}"
+    assert command(options, "--devices", "cuda:1")[0] == 0
+    assert column(tmp_path / "out", "item") == ["cuda:1"] * 2
+    assert "nothing was run" in command(options, "--devices", "cuda:0")[1]
+    assert "each of its 2 entries" in command(options, "--devices", "cuda:0,cuda:1")[2]
 
 
 def test_an_error_in_a_constructor_shows_its_traceback(command):

@@ -1,11 +1,10 @@
 """What `preprocess` makes of map-style datasets and Parquet."""
 
 import dataclasses
-import functools
-import logging
 import os
 import random
 import threading
+import time
 import traceback
 from collections import namedtuple
 
@@ -14,11 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from job_support import Squares, column, contents, preprocess, take_log
-from support import one_batch, rows_of, run_python, write, write_ids
+from job_support import Squares, column, contents, obey_markers, preprocess, take_log
+from support import one_batch, rows_of, write, write_ids
 
 import rowfeed as rf
-from rowfeed._jobs.fingerprints import fingerprint
 from rowfeed._jobs.preprocess import parts as preprocess_parts
 
 
@@ -297,7 +295,7 @@ def test_fn_gets_writable_numpy_and_kept_columns_are_untouched(tmp_path):
 
 def test_a_filtered_dataset_and_an_output_inside_the_input(tmp_path):
     source = write_ids(tmp_path, [40, 30])
-    for expected in (70, 0):
+    for expected in (2, 0):
         assert preprocess(source, source / "out", fn=dict).tasks_run == expected
     odd = rf.ParquetDataset(source / "out", where=pc.bit_wise_and(pc.field("id"), 1) == 1)
     preprocess(odd, tmp_path / "odd", fn=dict, batch_size=8)
@@ -327,6 +325,12 @@ def test_a_failing_batch_is_named_and_skipping_loses_only_the_rows_at_fault(tmp_
         ({"setup": lambda: 1 / 0}, rf.JobError, "setup failed with ZeroDivisionError"),
         ({"worker_id": 2, "num_workers": 2}, ValueError, "worker_id must be from 0 to 1"),
         ({"num_workers": 2, "overwrite": True}, ValueError, "several workers"),
+        ({"processes": 100_000}, ValueError, "processes must be at most 2,048"),
+        ({"devices": "cuda:0"}, TypeError, "devices must be a list"),
+        ({"devices": []}, ValueError, "devices must have from 1"),
+        ({"devices": [0, 1], "processes": 3}, ValueError, "Leave out processes"),
+        ({"devices": [0], "engine": "ray"}, ValueError, "num_gpus"),
+        ({"append": True, "overwrite": True}, ValueError, "only one of them"),
         ({"engine": "spark"}, ValueError, "engine must be"),
     ],
 )
@@ -343,40 +347,51 @@ def test_changed_values_and_changed_code_are_refused_but_moved_data_is_not(tmp_p
         return write(tmp_path / folder / "in.parquet", {"id": values}, compression="none", use_dictionary=False)
 
     out = tmp_path / "out"
-    preprocess(store("a", [0, 1, 2, 3]), out, fn=adding(1), num_workers=2)
+    preprocess(store("a", [0, 1, 2, 3]), out, fn=adding(1), num_workers=2, task_size=1)
     with pytest.raises(rf.JobError, match="content was"):  # with the very same footer
-        preprocess(store("a", [0, 2, 1, 3]), out, fn=adding(1))
+        preprocess(store("a", [0, 2, 1, 3]), out, fn=adding(1), task_size=1)
     with pytest.raises(rf.JobError, match=r"fn changed.*allow_changes"):
         preprocess(store("b", [0, 1, 2, 3]), out, fn=adding(10))
     preprocess(store("b", [0, 1, 2, 3]), out, fn=adding(10), allow_changes=True)
     assert column(out) == [1, 2, 12, 13]
 
 
-def test_fingerprints_tell_values_and_code_apart():
-    large = np.zeros(30_000_000, np.uint8)
-    changed = large.copy()
-    changed[-1] = 1
-    circle = [1]
-    circle.append(circle)
-    values = [
-        *([1, 2], [2, 1], [1.0, 2], [[1], 2], {"a": 1}, {"a": 2}, {"a", "b"}, {"a"}, circle, large, changed),
-        *(np.zeros(2), np.zeros((1, 2)), pa.table({"a": [1]}), pa.table({"a": [2]}), Point(1, 2), Point(1, 3)),
-        *(lambda x: x + 1, lambda x: x + 2, lambda x: x - 1, np.sin, np.cos),
-        *(functools.partial(max, 1), functools.partial(max, 2), Squares(1), Squares(2), Batched(1)),
-        logging.getLogger(),
-    ]
-    assert len(set(map(fingerprint, values))) == len(values)
+def test_fn_gets_at_least_64_rows_by_default(tmp_path):
+    for rows, sizes in [(1000, {64, 1000 % 64}), (132_000, {1024, 64, 132_000 % 1088})]:
+        source = write(tmp_path / f"{rows}.parquet", {"id": range(rows)})
+        seen = []
+        preprocess(source, fn=lambda batch, seen=seen: seen.append(len(batch["id"])))
+        assert set(seen) == sizes
 
 
-def test_fingerprints_are_the_same_in_every_process():
-    script = """
-        import logging, os
-        from rowfeed._jobs.fingerprints import fingerprint
-        logger, words = logging.getLogger(str(os.getpid())), {"a", "b", "c", ("d", 1)}
-        def fn(batch, marker=object()):
-            logger.info("")
-            return [word for word in batch if word in words or word in {"x", "y", "z"}]
-        print(fingerprint(fn))
-    """
-    first, second = (run_python(script, env={**os.environ, "PYTHONHASHSEED": seed}).stdout for seed in "12")
-    assert first == second != ""
+def test_sizes_beyond_the_input_make_one_task(tmp_path):
+    preprocess(write_ids(tmp_path / "in", [4]), tmp_path / "out", fn=dict, batch_size=10**30, task_size=10**30)
+    assert column(tmp_path / "out") == [0, 1, 2, 3]
+
+
+def test_each_worker_keeps_its_device_also_after_a_death(tmp_path):
+    def setup(device):
+        (tmp_path / f"{device}-{os.getpid()}").touch()
+        while len({file.name[:6] for file in tmp_path.glob("cuda*")}) < 2:
+            time.sleep(0.01)
+        return device
+
+    def fn(batch, device):
+        if device == "cuda:1":
+            obey_markers(tmp_path, 1)
+        # The job cannot end before the replacement has begun.
+        while batch["id"][0] < 2 and device == "cuda:0" and len(list(tmp_path.glob("cuda*"))) < 3:
+            time.sleep(0.01)
+        return {"worker": [f"{device}-{os.getpid()}"]}
+
+    (tmp_path / "kill-1").touch()
+    options = {"fn": fn, "setup": setup, "task_size": 1, "processes": None, "devices": ["cuda:0", "cuda:1"]}
+    assert preprocess(write_ids(tmp_path / "in", [8]), tmp_path / "out", **options).complete
+    started = sorted(file.name for file in tmp_path.glob("cuda*"))
+    assert [name[:6] for name in started] == ["cuda:0", "cuda:1", "cuda:1"]
+    assert set(column(tmp_path / "out", "worker")) <= set(started)
+
+
+def test_devices_that_no_setup_takes_are_reported(tmp_path):
+    with pytest.warns(rf.RowfeedWarning, match="no setup with a parameter 'device'"):
+        preprocess(write_ids(tmp_path, [4]), fn=lambda batch, state: None, setup=list, devices=["cpu"])

@@ -3,9 +3,11 @@
 import errno
 import json
 import os
+import queue
 import random
 import shutil
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,8 +20,9 @@ import rowfeed as rf
 from rowfeed._jobs.job import Job, Result, Task
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.runner import run_job
+from rowfeed._runtime.parallel import Cancelled, pause
 
-HELPERS = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1] / "helpers")}
+HELPERS = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 @pytest.fixture(scope="module")
@@ -315,6 +318,27 @@ def test_output_in_an_object_store_has_the_same_bytes(s3, unbroken):
     assert s3.contents("out") == unbroken
     preprocess(Squares(5), s3.url("out"), overwrite=True, **options)
     assert ids(loader(rf.ParquetDataset(s3.url("out"), storage_options=s3.options), 4)) == list(range(5))
+
+
+def test_ctrl_c_leaves_tasks_that_wait_or_compute_behind(tmp_path):
+    both, release, outcomes = threading.Barrier(2, timeout=60), threading.Event(), queue.SimpleQueue()
+
+    def work(task, create):
+        try:
+            if both.wait():
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                release.wait(60)
+            pause(60)
+        except Cancelled:
+            outcomes.put(release.is_set())
+            raise
+
+    with pytest.raises(KeyboardInterrupt):
+        run_stream(["a", "b", "c"], tmp_path, work, processes=2)
+    assert outcomes.get(timeout=30) is False
+    assert outcomes.empty()
+    release.set()
+    assert outcomes.get(timeout=30) is True
 
 
 def test_progress_is_plain_lines_in_a_log_and_one_bar_on_a_terminal(tmp_path, capsys, monkeypatch):

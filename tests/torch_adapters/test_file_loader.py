@@ -206,7 +206,15 @@ def test_ranks_share_the_rows_only_when_told(data, csv_files, monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{"batch_size": 0}, {"num_workers": -1}, {"prefetch_batches": 0}, {"transform": 3}, {"rank": 0}, {"world_size": 2}],
+    [
+        {"batch_size": 0},
+        {"num_workers": -1},
+        {"num_workers": 100_000},
+        {"prefetch_batches": 0},
+        {"transform": 3},
+        {"rank": 0},
+        {"world_size": 2},
+    ],
 )
 def test_bad_arguments_are_named(data, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):

@@ -30,11 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--task-size", type=int, metavar="N", help="items in a task")
     parser.add_argument("--on-error", choices=("raise", "skip"), default="raise", help="for an item that fails")
     parser.add_argument("--allow-changes", action="store_true", help="keep finished work although code has changed")
+    parser.add_argument("--devices", nargs="+", metavar="DEVICE", help="one worker for each, such as cuda:0,cuda:1")
     add_job_flags(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     arguments = job_arguments(options)
+    if options.devices:
+        arguments["devices"] = " ".join(options.devices).replace(",", " ").split()
     JobOptions(**arguments)  # a wrong flag should not wait for a slow import
     file = read_options_file(options.opt)
     folders = [os.path.dirname(os.path.abspath(options.opt)), os.getcwd()]

@@ -13,6 +13,7 @@ from rowfeed._storage.listing import Listing
 # Parquet readers pass over names that start with "_".
 JOB = "_rowfeed_job.json"
 MANIFEST = "_manifest.json"
+INPUTS = "_inputs"
 VERSION = 1
 PART_NAME = re.compile(r"part-[0-9]{5,}\.[^/]*")
 
@@ -24,6 +25,7 @@ _FIELDS: dict[str, dict[str, type]] = {
     "receipt": {"job": str, "task": int, "input": dict, "files": dict, "counts": dict, "details": dict},
     "manifest": {"job": str, "kind": str, "settings": dict, "parts": list, "totals": dict, "details": dict},
 }
+_FILE_FIELDS = {"name": str, "size": int, "digest": str}
 
 
 class UnfinishedOutput(DataError, JobError):
@@ -48,6 +50,8 @@ def read_record(store: Store, path: str, form: str) -> Record | None:
         )
     if not _has_fields(record, _FIELDS[form]):
         return None
+    if form == "inputs" and not all(_has_fields(file, _FILE_FIELDS) for file in record["files"]):
+        return None
     parts = {"receipt": [record], "manifest": record.get("parts", [])}.get(form, [])
     return record if all(map(_is_part, parts)) else None
 
@@ -59,7 +63,7 @@ def read_manifest(store: Store, folder: str) -> Record | None:
 
 def inputs_path(folder: str, number: int) -> str:
     """Return the path of the record of the files that a job first read (0), or that an append added."""
-    return posixpath.join(folder, "_inputs", f"{number:05}.json")
+    return posixpath.join(folder, INPUTS, f"{number:05}.json")
 
 
 def finished_files(listing: Listing) -> Listing:

@@ -4,7 +4,7 @@ from rowfeed._runtime.arguments import whole_number
 
 
 def get_worker_assignment(total_size: int, worker_id: int, num_workers: int) -> tuple[int, int]:
-    """A worker's share of `total_size` items, as `(start, end)` with `end` excluded.
+    """Return a worker's share of `total_size` items, as `(start, end)` with `end` excluded.
 
     The first `total_size % num_workers` workers get one item more than the others.
     """

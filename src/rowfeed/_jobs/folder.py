@@ -1,6 +1,7 @@
 """A job's files, and the order of writes that makes it safe to kill at any moment.
 
     _rowfeed_job.json        first: what the job is. From here on, readers ask for the manifest.
+    _inputs/00000.json       the input files, so that an append can tell which are new
     _receipts/00007.json     what task 7 read, and the names and sizes of its files
     part-00007.parquet       each appears whole or not at all
     _manifest.json           last
@@ -15,13 +16,26 @@ import json
 import os
 import posixpath
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from rowfeed._datasets.job_output import JOB, MANIFEST, Record, encode_record, read_manifest, read_record
+from rowfeed._datasets.job_output import (
+    INPUTS,
+    JOB,
+    MANIFEST,
+    PART_NAME,
+    Record,
+    encode_record,
+    inputs_path,
+    read_manifest,
+    read_record,
+)
 from rowfeed._errors import JobError, printable
+from rowfeed._jobs.changes import START_OVER, as_json, check_same_job
+from rowfeed._jobs.input_files import describe_files
 from rowfeed._jobs.job import Job, Receipt, Task, Work
 from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import Store
@@ -30,9 +44,8 @@ from rowfeed._storage.local import LocalStore, is_unfinished
 Place = tuple[Store, str]
 
 SCRATCH = "_rowfeed_scratch"  # a job's temporary files, which go when it is finished
-START_OVER = "To start over, pass overwrite=True (--overwrite)."
 _RECEIPTS = "_receipts"
-_RECEIPT_NAME = re.compile(r"[0-9]+\.json")
+_RECORD_NAME = re.compile(r"[0-9]+\.json")
 
 
 class _FinishedElsewhere(Exception):
@@ -40,12 +53,18 @@ class _FinishedElsewhere(Exception):
 
 
 class JobFolder:
+    """Reads and writes the records and parts of one job."""
+
+    # If not, appends came after this job's tasks, and the last of them writes the manifest.
+    writes_manifest = True
+    first_task = 0
+
     def __init__(self, output: Place, checkpoint: Place | None = None) -> None:
         self.store, self.path = output
         self._receipt_store, parent = checkpoint or output
         self._receipt_path = posixpath.join(parent, _RECEIPTS)
         self._record: Record = {}
-        self._id = ""
+        self._id = self._receipt_id = ""  # what the manifest and the receipts name as their job
 
     def __str__(self) -> str:
         return printable(self.path)
@@ -54,22 +73,36 @@ class JobFolder:
         """Make the folder this job's, unless it belongs to another or holds someone's data."""
         if self.store.find(self.path):
             raise ValueError(f"{self} is a file, but a job writes a folder.")
-        wanted = {"kind": job.kind, "inputs": job.inputs, "settings": job.settings, "code": dict(job.code)}
-        wanted = as_json({**wanted, "suffixes": job.suffixes})
+        code = job.code.fingerprints if job.code else {}
+        wanted = {"kind": job.kind, "inputs": job.inputs, "settings": job.settings, "code": code}
         # Listed first: a file of another worker is then never seen without the record that it wrote before.
-        names = _sizes(self.store, self.path)
+        names = file_sizes(self.store, self.path)
         was_a_job = self.store.find(self._join(JOB)) is not None
         if not was_a_job:
             self._refuse_strangers(name for name in names if name.endswith(job.suffixes) or name == MANIFEST)
         if overwrite:
             self._clear(names, job.suffixes)
         if overwrite or not was_a_job:
-            _write(self.store, self._join(JOB), encode_record("job", wanted))
+            _write(self.store, self._join(JOB), encode_record("job", {**wanted, "suffixes": job.suffixes}))
         record = read_record(self.store, self._join(JOB), "job")
         if record is None:
             raise JobError(f"{self}/{JOB} is damaged, so it is not known what the folder holds. {START_OVER}")
-        self._compare(record, wanted, job.allow_changes)
-        self._record, self._id = record, _identity(record)
+        job.resume(record["settings"])
+        check_same_job(str(self), record, job)
+        self._record = record
+        self._id = self._receipt_id = identity(record)
+        if job.input_files and not self.read_inputs(0):
+            self.write_inputs(0, describe_files(job.input_files))
+
+    def read_inputs(self, number: int) -> Record | None:
+        record = read_record(self.store, inputs_path(self.path, number), "inputs")
+        return record if record and record["job"] == self._id else None
+
+    def write_inputs(self, number: int, fields: Record) -> Record:
+        """Write a list of input files, and return it as it will be read back. Only an append's has all fields."""
+        record: Record = as_json({"job": self._id, "first_task": 0, "digits": 0, "settings": {}, **fields})
+        _write(self.store, inputs_path(self.path, number), encode_record("inputs", record))
+        return record
 
     def check_claim(self) -> None:
         record = read_record(self.store, self._join(JOB), "job")
@@ -78,14 +111,14 @@ class JobFolder:
                 f"{self} has no {JOB} for this worker. Either it was deleted, or the job's machines do not "
                 "share this folder: use a shared file system or an object store."
             )
-        if _identity(record) != self._id:
+        if identity(record) != self._id:
             raise JobError(f"Another job, with other inputs or settings, has taken over {self}.")
 
     def finished_tasks(self) -> dict[int, Receipt]:
-        receipts, sizes = self._read_receipts(), _sizes(self.store, self.path)
+        receipts, sizes = self._read_receipts(), file_sizes(self.store, self.path)
         if any(record["job"] != self._id for record in receipts):
             raise JobError(f"{printable(self._receipt_path)} holds the receipts of another job. {START_OVER}")
-        return {record["task"]: _receipt(record) for record in receipts if _are_there(record["files"], sizes)}
+        return {record["task"]: as_receipt(record) for record in receipts if are_there(record["files"], sizes)}
 
     def is_finished(self, number: int, digits: int) -> bool:
         return self._finished(self._receipt_of(number, digits)) is not None
@@ -112,7 +145,7 @@ class JobFolder:
                 # Work that draws random numbers writes other bytes each time, so the first to finish wins.
                 if not again and self._finished(receipt_path):
                     raise _FinishedElsewhere
-                record = encode_record("receipt", {"job": self._id, **asdict(receipt)})
+                record = encode_record("receipt", {"job": self._receipt_id, **asdict(receipt)})
                 _write(self._receipt_store, receipt_path, record)
         except (_FinishedElsewhere, FileNotFoundError):
             # The worker that finishes the job also removes the temporary files of any that still run.
@@ -122,20 +155,30 @@ class JobFolder:
         return receipt
 
     def manifest(self) -> Record | None:
-        """The manifest, if it is this job's and all its files are there."""
+        """Return the manifest, if it says that this job is finished."""
+        return self.valid_manifest()
+
+    def valid_manifest(self) -> Record | None:
+        """Return the manifest, if it belongs to the folder's record and all its files are there."""
         manifest = read_manifest(self.store, self.path)
         if manifest is None or manifest["job"] != self._id:
             return None
-        sizes = _sizes(self.store, self.path)
-        return manifest if all(_are_there(part["files"], sizes) for part in manifest["parts"]) else None
+        sizes = file_sizes(self.store, self.path)
+        return manifest if all(are_there(part["files"], sizes) for part in manifest["parts"]) else None
 
     def withdraw_manifest(self) -> None:
         """Remove a manifest that is damaged or names missing files, while those are written again."""
-        if self.store.find(self._join(MANIFEST)) and not self.manifest():
+        if self.store.find(self._join(MANIFEST)) and not self.valid_manifest():
             self.store.delete(self._join(MANIFEST))
+
+    def with_earlier(self, receipts: list[Receipt]) -> list[Receipt] | None:
+        """Return all receipts that the manifest lists, given this job's, or None if it cannot be written yet."""
+        return receipts
 
     def write_manifest(self, receipts: Sequence[Receipt], totals: Mapping[str, int], details: Record) -> None:
         self.check_claim()
+        if self.manifest():
+            return  # another worker was first, and an append may have followed
         parts = [{"task": each.task, "files": each.files, "counts": each.counts} for each in receipts]
         about = {name: self._record[name] for name in ("kind", "inputs", "settings")}
         manifest = {"job": self._id, **about, "totals": totals, "details": details, "parts": parts}
@@ -150,37 +193,24 @@ class JobFolder:
             for folder in (posixpath.join(scratch, _RECEIPTS), scratch):
                 with suppress(OSError):
                     os.rmdir(folder)
-        for store, folder in ((self.store, self.path), (self._receipt_store, self._receipt_path)):
-            for name in filter(is_unfinished, _sizes(store, folder)):
+        own = (self.store, self.path), (self.store, self._join(INPUTS))
+        for store, folder in (*own, (self._receipt_store, self._receipt_path)):
+            for name in filter(is_unfinished, file_sizes(store, folder)):
                 store.delete(posixpath.join(folder, name))
-
-    def _compare(self, found: Record, wanted: Record, allow_changes: bool) -> None:
-        if found["kind"] != wanted["kind"]:
-            raise JobError(f"{self} holds the output of another job: {printable(found['kind'])}. {START_OVER}")
-        for part in ("inputs", "settings"):
-            if changed := _differences(found[part], wanted[part]):
-                listed = "; ".join(
-                    f"{name} was {_brief(found[part].get(name))}, and is now {_brief(wanted[part].get(name))}"
-                    for name in changed
-                )
-                raise JobError(f"{self} holds a job with other {part}: {printable(listed)}. {START_OVER}")
-        if (changed := _differences(found["code"], wanted["code"])) and not allow_changes:
-            raise JobError(
-                f"{self} holds a job with other inputs or settings: {printable(', '.join(changed))} changed. "
-                f"{START_OVER} If the finished work is still right, pass allow_changes=True (--allow-changes)."
-            )
 
     def _clear(self, names: Mapping[str, int], suffixes: tuple[str, ...]) -> None:
         manifest = read_manifest(self.store, self.path)
         made = {name for part in self._read_receipts() + (manifest or {}).get("parts", []) for name in part["files"]}
         # Someone else's file may stay, unless a part could replace it.
         self._refuse_strangers(
-            name for name in names.keys() - made if re.match(r"part-[0-9]{5,}\.", name) and name.endswith(suffixes)
+            name for name in names.keys() - made if PART_NAME.fullmatch(name) and name.endswith(suffixes)
         )
         for name in [MANIFEST, *made & names.keys()]:
             self.store.delete(self._join(name))
         for name in self._receipt_names():
             self._receipt_store.delete(posixpath.join(self._receipt_path, name))
+        for name in sorted(filter(_RECORD_NAME.fullmatch, file_sizes(self.store, self._join(INPUTS))), reverse=True):
+            self.store.delete(posixpath.join(self.path, INPUTS, name))
         self.tidy()
 
     def _refuse_strangers(self, names: Iterable[str]) -> None:
@@ -192,54 +222,39 @@ class JobFolder:
 
     def _finished(self, receipt_path: str) -> Receipt | None:
         record = read_record(self._receipt_store, receipt_path, "receipt")
-        if record is None or record["job"] != self._id:
+        if record is None or record["job"] != self._receipt_id:
             return None
         sizes = {name: file.size for name in record["files"] if (file := self.store.find(self._join(name)))}
-        return _receipt(record) if _are_there(record["files"], sizes) else None
+        return as_receipt(record) if are_there(record["files"], sizes) else None
 
     def _receipt_of(self, number: int, digits: int) -> str:
         return posixpath.join(self._receipt_path, f"{number:0{digits}}.json")
 
-    def _receipt_names(self) -> list[str]:
-        return [name for name in _sizes(self._receipt_store, self._receipt_path) if _RECEIPT_NAME.fullmatch(name)]
+    def _receipt_names(self, numbers: range = range(sys.maxsize)) -> list[str]:
+        names = filter(_RECORD_NAME.fullmatch, file_sizes(self._receipt_store, self._receipt_path))
+        return [name for name in names if int(name.removesuffix(".json")) in numbers]
 
-    def _read_receipts(self) -> list[Record]:
+    def _read_receipts(self, numbers: range = range(sys.maxsize)) -> list[Record]:
         def read(name: str) -> Record | None:
             return read_record(self._receipt_store, posixpath.join(self._receipt_path, name), "receipt")
 
-        if self._receipt_store.is_local:
-            return list(filter(None, map(read, self._receipt_names())))
-        return list(filter(None, ordered_map(read, self._receipt_names())))
+        names = self._receipt_names(numbers)
+        return list(filter(None, map(read, names) if self._receipt_store.is_local else ordered_map(read, names)))
 
     def _join(self, name: str) -> str:
         return posixpath.join(self.path, name)
 
 
-def as_json(value: Any) -> Any:
-    """The value as it will be read back, with lists for tuples."""
-    return json.loads(json.dumps(value))
-
-
-def _identity(record: Record) -> str:
+def identity(record: Record) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _receipt(record: Record) -> Receipt:
+def as_receipt(record: Record) -> Receipt:
     return Receipt(record["task"], record["input"], record["files"], record["counts"], record["details"])
 
 
-def _are_there(files: Mapping[str, int], sizes: Mapping[str, int]) -> bool:
+def are_there(files: Mapping[str, int], sizes: Mapping[str, int]) -> bool:
     return all(sizes.get(name) == size for name, size in files.items())
-
-
-def _differences(old: Record, new: Record) -> list[str]:
-    # As text, since NaN is not equal to itself.
-    return [name for name in old | new if json.dumps(old.get(name)) != json.dumps(new.get(name))]
-
-
-def _brief(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 100 else f"{text[:97]}..."
 
 
 def _write(store: Store, path: str, content: bytes) -> None:
@@ -259,7 +274,7 @@ def _walk(store: Store, folder: str) -> dict[str, int]:
     return {}
 
 
-def _sizes(store: Store, folder: str) -> dict[str, int]:
-    """The sizes of the files that lie directly in a folder, by name."""
+def file_sizes(store: Store, folder: str) -> dict[str, int]:
+    """Return the sizes of the files that lie directly in a folder, by name."""
     names = {path[len(folder) :].lstrip("/"): size for path, size in _walk(store, folder).items()}
     return {name: size for name, size in names.items() if "/" not in name}

@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from rowfeed._datasets.job_output import Record
 from rowfeed._storage.files import StoredFile
+
+if TYPE_CHECKING:
+    from rowfeed._jobs.user_code.record import UserCode
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,10 @@ class Job(ABC):
     inputs: Record
     settings: Record
     # Makes the work, once in each process. On threads, all share the one that it makes.
-    worker: Callable[[], Work]
+    # With `devices`, it is called with the worker's own.
+    worker: Callable[..., Work]
     input_files: InputFiles | None = None
+    sizes: tuple[str, ...] = ()  # the settings that follow from the input's size, and so may differ for an append
 
     unit = "rows"  # or "bytes", "items" ...
     total: int | None = None  # the tasks' sizes added up, if they are a stream and that is known
@@ -71,18 +76,28 @@ class Job(ABC):
     most_workers: int | None = None  # local tasks at once, where memory sets a limit
     inputs_are_pinned = True  # if not, the rerun of a finished job still compares every task's input
 
-    # Fingerprints of the user's code, which a rerun must match too, unless the user says that it need not.
-    code: Mapping[str, str] = {}
+    # A rerun must have the same code too, unless the user says that it need not.
+    code: "UserCode | None" = None
     allow_changes = False
     label: str | None = None  # for the progress bar, in place of `kind`
 
     @abstractmethod
     def tasks(self) -> Iterable[Task]:
-        """All tasks, in order. This is not called for a job that is finished.
+        """Return all tasks, in order. This is not called for a job that is finished.
 
         Workers share a sequence in contiguous runs. Anything else is a stream: every worker reads it
         once, a few tasks ahead of the work, and takes every `num_workers`-th task.
         """
+
+    def released_inputs(self) -> Record | None:
+        """Return the entries of `inputs` as an earlier rowfeed recorded them, if it did so differently."""
+        return None
+
+    def resume(self, settings: Record) -> None:  # noqa: B027
+        """See the settings that the job began with, and keep any whose default has changed since."""
+
+    def follow(self, earlier: Sequence[Receipt]) -> None:  # noqa: B027
+        """See the receipts of the finished output that this job appends to."""
 
     def cancel(self) -> None:  # noqa: B027
         """The run is ending. Threads cannot be killed, so work that runs on them should stop soon."""
@@ -91,11 +106,11 @@ class Job(ABC):
         """See each of this worker's receipts, old or new, and raise if the job cannot end well."""
 
     def revisions(self, receipts: Sequence[Receipt]) -> Iterable[tuple[int, Task]]:
-        """When all tasks are done: any to run once more before the manifest, by number. Their files are replaced."""
+        """When all tasks are done, return any to run once more, with their numbers. Their files are replaced."""
         return ()
 
     def details(self, receipts: Sequence[Receipt]) -> Record:
-        """JSON for the manifest. Its "failed", a list of [index, error], goes into the summary."""
+        """Return JSON for the manifest. Its "failed", a list of [index, error], goes into the summary."""
         return {}
 
 
@@ -115,6 +130,8 @@ class Summary:
     def __str__(self) -> str:
         totals = ", ".join(f"{count:,} {name}" for name, count in self.totals.items() if count or name != "failed")
         state = "complete" if self.complete else "this worker's share is done, and others' is not"
+        if self.tasks_skipped and not self.tasks_run:
+            return f"{state}: {totals}; nothing was run, since all {self.tasks_skipped:,} tasks had finished earlier"
         return (
             f"{state}: {totals or 'nothing to do'}; {self.tasks_run:,} tasks run in {self.seconds:.1f} s, "
             f"{self.tasks_skipped:,} finished earlier"

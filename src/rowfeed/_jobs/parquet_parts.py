@@ -16,7 +16,7 @@ ROW_GROUP_BYTES = 8 << 20
 
 
 def write_parquet(file: BinaryIO, schema: pa.Schema, row_groups: Iterable[pa.Table], compression: str) -> int:
-    """Returns the number of rows."""
+    """Write the row groups, and return the number of rows."""
     rows = 0
     encoded = [path for field in schema for path in _dictionary_columns(field.name, field.type)]
     try:
@@ -33,12 +33,12 @@ def write_parquet(file: BinaryIO, schema: pa.Schema, row_groups: Iterable[pa.Tab
 
 
 def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    """The same rows in tables of this many, and a last of fewer."""
+    """Yield the same rows in tables of this many, and a last of fewer."""
     held: list[pa.Table] = []
     room = rows
     for table in tables:
         while len(table):
-            held.append(table.slice(0, room))
+            held.append(table.slice(0, min(room, len(table))))
             table, room = table.slice(len(held[-1])), room - len(held[-1])
             if not room:
                 yield pa.concat_tables(held)
@@ -55,7 +55,7 @@ def serialized(table: pa.Table) -> pa.Buffer:
 
 
 def _dictionary_columns(path: str, kind: pa.DataType, in_list: bool = False) -> Iterator[str]:
-    """Text, and integers where it pays. Floats and token ids seldom repeat enough, and decode faster plain."""
+    """Name the columns worth a dictionary. Floats and token ids seldom repeat enough, and decode faster plain."""
     kind = getattr(kind, "storage_type", kind)
     if types.is_list(kind):
         yield from _dictionary_columns(f"{path}.list.element", kind.value_type, in_list=True)

@@ -16,6 +16,12 @@ class _Bar(tqdm):  # type: ignore[misc]
     monitor_interval = 0  # no thread of its own, which would outlive the job
 
 
+def say_nothing_ran(label: str, folder: str, is_complete: bool) -> None:
+    finished = "the job" if is_complete else "this worker's share"
+    if sys.stderr is not None:
+        print(printable(f"{label}: nothing to do, since {finished} in {folder} was finished earlier."), file=sys.stderr)
+
+
 class Progress:
     def __init__(self, label: str, unit: str, total: int | None, done: int, shown: Sequence[str], on: bool) -> None:
         self._label, self._total, self._shown = printable(label), total, shown

@@ -52,7 +52,7 @@ class RayEngine:
     def death(self, error: BaseException) -> str | None:
         return f"Ray reports: {error}" if isinstance(error, _DEATHS) else None
 
-    def close(self) -> None:
+    def close(self, at_once: bool) -> None:
         for future, reference in self._running.items():
             if not future.done():
                 ray.cancel(reference, force=True)
@@ -78,7 +78,7 @@ def _pass_on(done: Future[Any], future: Future[Any]) -> None:
 
 
 def _outcome(done: Future[Any]) -> Any:
-    """Raises the task's own error, as the other engines do, and not Ray's wrapping of it."""
+    """Raise the task's own error, as the other engines do, and not Ray's wrapping of it."""
     error = done.exception()
     if error is None or isinstance(error, _DEATHS):
         return done.result()

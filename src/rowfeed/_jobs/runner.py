@@ -14,12 +14,14 @@ from typing import Any, BinaryIO
 
 from rowfeed._datasets.job_output import Record
 from rowfeed._errors import Error, JobError, printable
+from rowfeed._jobs.appends import Appends
 from rowfeed._jobs.assignment import get_worker_assignment
+from rowfeed._jobs.changes import START_OVER, as_json
 from rowfeed._jobs.engines import Engine, start_engine
-from rowfeed._jobs.folder import START_OVER, JobFolder, as_json
+from rowfeed._jobs.folder import JobFolder
 from rowfeed._jobs.job import Job, Receipt, Summary, Task, Work
 from rowfeed._jobs.options import JobOptions
-from rowfeed._jobs.progress import Progress
+from rowfeed._jobs.progress import Progress, say_nothing_ran
 from rowfeed._storage.listing import PathLike
 from rowfeed._storage.locate import locate
 
@@ -28,12 +30,27 @@ _STREAM_DIGITS = 8
 
 
 def run_job(job: Job, output: PathLike | None, options: JobOptions, checkpoint: PathLike | None = None) -> Summary:
-    """Receipts go to `checkpoint`, or else to `output`. With neither, nothing is recorded."""
+    """Run this worker's share. Receipts go to `checkpoint`, or else to `output`. With neither, there are none."""
     places = [
         locate(path, options.filesystem, options.storage_options) for path in (output, checkpoint) if path is not None
     ]
-    summary = Run(job, JobFolder(*places) if places else None, options).run()
+    if options.append and not (places and job.input_files):
+        raise ValueError("append=True needs files as the input, and an output or checkpoint that lists the old ones.")
+    appends = Appends.find(job, places, options) if places else None
+    if appends:
+        summary = _joined([Run(part, folder, options).run() for part, folder in appends.unfinished()])
+    else:
+        summary = Run(job, JobFolder(*places) if places else None, options).run()
+    if options.progress and summary.tasks_skipped and not summary.tasks_run:
+        say_nothing_ran(job.label or job.kind, str(summary.output), summary.complete)
     return summary if output is not None else replace(summary, output=None)
+
+
+def _joined(runs: Sequence[Summary]) -> Summary:
+    """Sum up the runs of one call, of which the last has the state of the whole output."""
+    ran, last = sum(run.tasks_run for run in runs), runs[-1]
+    skipped = last.tasks_skipped + last.tasks_run - ran if last.complete else sum(run.tasks_skipped for run in runs)
+    return replace(last, tasks_run=ran, tasks_skipped=skipped, seconds=sum(run.seconds for run in runs))
 
 
 @dataclass(frozen=True)
@@ -46,7 +63,7 @@ class _Call:
 
 
 class Run:
-    """One worker's pass over a job.
+    """Runs one worker's share of a job.
 
     With `alone_if_need_be`, it goes on to the other workers' tasks when its own are done. That is for a job
     whose output is needed at once: to wait for the others would be to hang if one of them never comes.
@@ -68,6 +85,8 @@ class Run:
         if folder:
             folder.claim(self._job, self._options.overwrite)
             manifest = folder.manifest()
+        if manifest:
+            self._on_reuse()
         if manifest is None or not self._job.inputs_are_pinned:
             try:
                 with self._resources:
@@ -87,6 +106,8 @@ class Run:
             folder.withdraw_manifest()
         tasks = job.tasks()
         self._finished = folder.finished_tasks() if folder else {}
+        if self._finished:
+            self._on_reuse()
         if isinstance(tasks, Sequence):
             self._run_sequence(tasks)
         else:
@@ -100,8 +121,12 @@ class Run:
                 spoilt = sorted(self._mine.keys() - self._finished.keys())
                 self._execute(_Call(number, self._digits, tasks[number]) for number in spoilt)
             self._finish(folder)
-        if self._options.num_workers == 1 and not folder.manifest():
+        if self._options.num_workers == 1 and folder.writes_manifest and not folder.manifest():
             raise JobError(f"Files in {folder} were changed or removed while the job ran. Run it again.")
+
+    def _on_reuse(self) -> None:
+        if self._job.code and not self._job.allow_changes:
+            self._job.code.warn_if_unchecked(str(self._folder))
 
     def _run_sequence(self, tasks: Sequence[Task]) -> None:
         self._count, self._digits = len(tasks), max(5, len(str(len(tasks) - 1)))
@@ -206,18 +231,19 @@ class Run:
     def _start_engine(self, most_tasks: int | None) -> Engine:
         setup = partial(_prepare, self._job.worker, self._folder)
         limit = min(filter(None, [most_tasks, self._job.most_workers]), default=None)
-        self._engine = start_engine(setup, self._options, self._job.on_threads, limit)
-        self._resources.callback(self._engine.close)
+        self._engine = engine = start_engine(setup, self._options, self._job.on_threads, limit)
+        self._resources.push(lambda kind, *_: engine.close(at_once=kind is KeyboardInterrupt))
         self._resources.callback(self._job.cancel)
-        return self._engine
+        return engine
 
     def _finish(self, folder: JobFolder) -> None:
         if len(self._finished) < self._count:
             return
         revisions = self._job.revisions([self._finished[number] for number in range(self._count)])
         self._execute(_Call(number, self._digits, task, again=True) for number, task in revisions)
-        final = [self._finished[number] for number in range(self._count)]
-        folder.write_manifest(final, _totals(final), self._job.details(final))
+        final = folder.with_earlier([self._finished[number] for number in range(self._count)])
+        if final is not None:
+            folder.write_manifest(final, _totals(final), self._job.details(final))
 
     def _progress(self, total: int | None, done: int) -> Progress:
         job, options = self._job, self._options
@@ -226,12 +252,13 @@ class Run:
 
     def _summary(self, manifest: Record | None, seconds: float) -> Summary:
         mine = [self._mine[number] for number in sorted(self._mine)]
+        earlier = self._folder.first_task if self._folder else 0
         details = manifest["details"] if manifest else self._job.details(mine)
         return Summary(
             output=self._folder.path if self._folder else None,
             complete=manifest is not None or (self._folder is None and self._options.num_workers == 1),
             tasks_run=len(self._ran),
-            tasks_skipped=len(mine) - len(self._ran) if mine or not manifest else len(manifest["parts"]),
+            tasks_skipped=earlier + len(mine) - len(self._ran) if mine or not manifest else len(manifest["parts"]),
             totals=manifest["totals"] if manifest else _totals(mine),
             failed=dict(details.get("failed", ())),
             seconds=seconds,
@@ -239,12 +266,12 @@ class Run:
         )
 
 
-def _prepare(make_work: Callable[[], Work], folder: JobFolder | None) -> Callable[..., Receipt]:
-    """Runs once in each worker."""
+def _prepare(make_work: Callable[..., Work], folder: JobFolder | None, *device: Any) -> Callable[..., Receipt]:
+    """Return the function that runs a task. Each worker calls this once."""
     if folder is None:
-        return partial(_run_unrecorded, make_work())
+        return partial(_run_unrecorded, make_work(*device))
     folder.check_claim()
-    return partial(folder.run_task, make_work())
+    return partial(folder.run_task, make_work(*device))
 
 
 def _run_unrecorded(work: Work, number: int, digits: int, task: Task, again: bool) -> Receipt:

@@ -45,7 +45,7 @@ class Mailbox:
         self._mapping: mmap.mmap | None = None
 
     def write(self, parts: Sequence[memoryview]) -> bytes:
-        """Returns the notice for the reader."""
+        """Write a message, and return the notice for the reader."""
         table = memoryview(struct.pack(f"{len(parts)}q", *map(len, parts)))
         size = len(table) + sum(map(len, parts))
         mapping, start = self._mapped(size), 0

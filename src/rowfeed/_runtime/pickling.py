@@ -36,7 +36,7 @@ class Codec:
         return unpickler.load()
 
     def portable(self, error: BaseException) -> Any:
-        """What loads as the error, or as the nearest thing to it that can cross."""
+        """Return what loads as the error, or as the nearest thing to it that can cross."""
         # Many exceptions pickle but do not load, since their arguments are not those of __init__.
         for candidate in (error, _Bare(error, vars(error)), _Bare(error, {})):
             with suppress(Exception):
@@ -45,16 +45,16 @@ class Codec:
         return RuntimeError("".join(traceback.format_exception_only(error)).strip())
 
 
-def dump_setup(setup: Callable[[], Any]) -> tuple[bytes, Codec]:
+def dump_setup(setups: list[Callable[[], Any]]) -> tuple[bytes, Codec]:
     file = io.BytesIO()
     pickler = _Pickler(file, {})
-    pickler.dump(setup)
+    pickler.dump(setups)
     classes = pickler.classes_by_value.copy()
     pickler.dump(classes)
     return file.getvalue(), Codec(classes)
 
 
-def load_setup(pickled: bytes) -> tuple[Callable[[], Any], Codec]:
+def load_setup(pickled: bytes) -> tuple[list[Callable[[], Any]], Codec]:
     unpickler = pickle.Unpickler(io.BytesIO(pickled))
     return unpickler.load(), Codec(unpickler.load())
 

@@ -1,7 +1,7 @@
 """The one process pool, for the loader's transforms and for jobs.
 
-The standard pools do not fit: they run an unguarded script again, send arrays through pipes, and
-give up on every task when one worker dies. Here each worker has a thread in the parent, which takes
+The standard pools and loky do not fit: they give up on every task when one worker dies, and their
+workers outlive a killed parent. Here each worker has a thread in the parent, its supervisor, which takes
 tasks from one queue and then waits on that worker alone. So a death has one known victim, and an
 idle pool uses no CPU.
 """
@@ -13,9 +13,10 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from rowfeed._errors import Error
@@ -23,11 +24,13 @@ from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.cores import share_of_cores
 from rowfeed._runtime.mailbox import Mailbox, nameless_file
 from rowfeed._runtime.pickling import Codec, dump_setup
-from rowfeed._runtime.spawn import Child, Launch
+from rowfeed._runtime.spawn import LaunchSettings, WorkerProcess
 from rowfeed._runtime.worker import IDLE_BUFFER_BYTES
 
+# Far more than a machine has cores.
+MOST_PROCESSES = 2048
 # How long an idle worker gets to end by itself.
-_GRACE_SECONDS = 1.0
+_GRACE_SECONDS = 0.5
 
 
 class WorkerDied(Error):
@@ -38,8 +41,8 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception from a worker. Its text is the traceback there."""
 
 
-class Running(NamedTuple):
-    worker: Child
+class BusyWorker(NamedTuple):
+    worker: WorkerProcess
     seconds: float
 
 
@@ -54,26 +57,28 @@ class ProcessPool:
         threads: For libraries such as BLAS, in each worker. The default is its share of the cores.
         variables: Additions to the workers' environment.
         ahead: Send a busy worker its next task too. That suits many short tasks.
+        arguments: One for each worker, which its `setup` is called with. A replacement gets the same one.
     """
 
     def __init__(
         self,
         size: int,
-        setup: Callable[[], Callable[..., Any]],
+        setup: Callable[..., Callable[..., Any]],
         *,
         threads: int | None = None,
         variables: Mapping[str, str] | None = None,
         ahead: bool = False,
+        arguments: Sequence[Any] = (),
     ) -> None:
         self.size, self._process = size, os.getpid()
-        pickled_setup, codec = dump_setup(setup)
-        launch = Launch(pickled_setup, threads or max(1, share_of_cores() // size), variables or {})
-        self._crew = crew = _Crew(launch, codec)
-        # The threads know only the crew, so a pool that is dropped ends its workers.
-        self._close = weakref.finalize(self, crew.close, self._process)
+        pickled_setup, codec = dump_setup([partial(setup, each) for each in arguments] or [setup] * size)
+        launch = LaunchSettings(pickled_setup, threads or max(1, share_of_cores() // size), variables or {})
+        self._state = state = _PoolState(launch, codec)
+        # The threads know only this state, so a pool that is dropped ends its workers.
+        self._close = weakref.finalize(self, state.close, self._process)
         try:
             for number in range(size):
-                crew.tenders.append(_Tender(crew, number, depth=1 + ahead))
+                state.supervisors.append(_Supervisor(state, number, depth=1 + ahead))
         except BaseException:
             self.close()
             raise
@@ -85,24 +90,24 @@ class ProcessPool:
 
     @property
     def usable(self) -> bool:
-        return not (self.forked or self._crew.closed)
+        return not (self.forked or self._state.closed)
 
     def submit(self, *args: Any) -> Future[Any]:
-        """The arguments are pickled later, so leave them unchanged. A task can be cancelled until it is sent."""
+        """Queue a task, which can be cancelled until it is sent. Its arguments are pickled only then."""
         if self.forked:
             raise RuntimeError("Worker processes cannot be used from a fork of the process that started them.")
         future: Future[Any] = Future()
-        self._crew.tasks.put((future, args))
-        if self._crew.closed:
-            self._crew.fail_queued()
+        self._state.tasks.put((future, args))
+        if self._state.closed:
+            self._state.fail_queued()
         return future
 
-    def running(self, future: Future[Any]) -> Running | None:
-        """The worker that this task waits for, and for how long it has given no answer."""
+    def running(self, future: Future[Any]) -> BusyWorker | None:
+        """Return the worker that this task waits for, and for how long it has given no answer."""
         busy = []
-        for tender in self._crew.tenders:
-            if (child := tender.child) and (tasks := tender.sent.copy()):
-                busy.append(Running(child, time.monotonic() - tender.since))
+        for supervisor in self._state.supervisors:
+            if (child := supervisor.child) and (tasks := supervisor.sent.copy()):
+                busy.append(BusyWorker(child, time.monotonic() - supervisor.since))
                 if any(sent.future is future for sent in tasks):
                     return busy[-1]
         # A task in the queue waits for any worker, so the one that answered last counts.
@@ -120,12 +125,14 @@ class ProcessPool:
         self.close()
 
 
-class _Crew:
-    def __init__(self, launch: Launch, codec: Codec) -> None:
+class _PoolState:
+    """What a pool shares with its supervisors."""
+
+    def __init__(self, launch: LaunchSettings, codec: Codec) -> None:
         self.launch, self.codec, self.buffers = launch, codec, BufferPool(IDLE_BUFFER_BYTES)
         # This queue is safe to use from the garbage collector. None wakes the threads when it is closed.
         self.tasks: queue.SimpleQueue[tuple[Future[Any], tuple[Any, ...]] | None] = queue.SimpleQueue()
-        self.tenders: list[_Tender] = []
+        self.supervisors: list[_Supervisor] = []
         self.closed = False
 
     def fail_queued(self) -> None:
@@ -141,13 +148,13 @@ class _Crew:
         self.closed = True
         self.fail_queued()
         for spare_idle in (True, False):
-            for tender in self.tenders:
-                if (child := tender.child) and not (spare_idle and tender.has_answered and not tender.sent):
+            for supervisor in self.supervisors:
+                if (child := supervisor.child) and not (spare_idle and supervisor.has_answered and not supervisor.sent):
                     child.kill()
-            deadline = time.monotonic() + (_GRACE_SECONDS if spare_idle else 5 * _GRACE_SECONDS)
-            for tender in self.tenders:
-                if tender.thread is not threading.current_thread():
-                    tender.thread.join(max(0.0, deadline - time.monotonic()))
+            deadline = time.monotonic() + (_GRACE_SECONDS if spare_idle else 10 * _GRACE_SECONDS)
+            for supervisor in self.supervisors:
+                if supervisor.thread is not threading.current_thread():
+                    supervisor.thread.join(max(0.0, deadline - time.monotonic()))
         self.buffers.close()
 
 
@@ -156,29 +163,29 @@ class _Sent(NamedTuple):
     notice: bytes
 
 
-class _Tender:
-    """The thread that serves one worker, and those that replace it."""
+class _Supervisor:
+    """A thread that sends tasks to one worker process, waits for its answers, and replaces it if it dies."""
 
-    def __init__(self, crew: _Crew, number: int, depth: int) -> None:
-        self._crew = crew
+    def __init__(self, state: _PoolState, number: int, depth: int) -> None:
+        self._state, self._number = state, number
         # The worker visits these in turn. The first belongs to the oldest task that was sent.
-        self._mailboxes = deque(Mailbox(nameless_file(), crew.buffers) for _ in range(depth))
+        self._mailboxes = deque(Mailbox(nameless_file(), state.buffers) for _ in range(depth))
         self.sent: deque[_Sent] = deque()
-        self.child: Child | None = None
+        self.child: WorkerProcess | None = None
         self.has_answered, self.since = False, 0.0
         self.thread = threading.Thread(target=self._run, name=f"rowfeed-process-{number}", daemon=True)
         self.thread.start()
 
     def _run(self) -> None:
-        crew = self._crew
+        state = self._state
         try:
             with suppress(OSError):  # the first task tries again, and reports it
                 self._spawn()
-            while not crew.closed:
-                if not self.sent or (len(self.sent) < len(self._mailboxes) and self._may_take_ahead()):
-                    self._take()
+            while not state.closed:
+                if not self.sent or (len(self.sent) < len(self._mailboxes) and self._may_send_ahead()):
+                    self._send_next()
                 else:
-                    self._settle_oldest()
+                    self._finish_oldest()
         finally:
             if self.child:
                 if self.sent or not self.has_answered:
@@ -188,21 +195,21 @@ class _Tender:
                 mailbox.close()
             while self.sent:
                 self.sent.popleft().future.set_exception(_closed())
-            crew.tasks.put(None)
+            state.tasks.put(None)
 
-    def _may_take_ahead(self) -> bool:
-        return self._crew.tasks.qsize() > sum(not tender.sent for tender in self._crew.tenders)
+    def _may_send_ahead(self) -> bool:
+        return self._state.tasks.qsize() > sum(not supervisor.sent for supervisor in self._state.supervisors)
 
-    def _take(self) -> None:
+    def _send_next(self) -> None:
         try:
-            task = self._crew.tasks.get(block=not self.sent)
+            task = self._state.tasks.get(block=not self.sent)
         except queue.Empty:
             return
         if task is None or not task[0].set_running_or_notify_cancel():
             return
         future, args = task
         try:
-            notice = self._mailboxes[len(self.sent)].write(self._crew.codec.encode(args))
+            notice = self._mailboxes[len(self.sent)].write(self._state.codec.encode(args))
         except Exception as error:
             future.set_exception(error)
             return
@@ -212,11 +219,11 @@ class _Tender:
         if self.child:
             self.child.notify(notice)
 
-    def _settle_oldest(self) -> None:
+    def _finish_oldest(self) -> None:
         try:
             value, remote_traceback = self._receive()
         except Exception as error:
-            value, failed = _closed() if self._crew.closed else error, True
+            value, failed = _closed() if self._state.closed else error, True
         else:
             if failed := remote_traceback is not None:
                 value.__cause__ = RemoteTraceback(f"in a worker process:\n\n{remote_traceback}")
@@ -229,22 +236,22 @@ class _Tender:
         child = self.child or self._spawn()
         if not (notice := child.next_notice()):
             self.child = None
-            raise WorkerDied(f"Worker process {child.pid} {_fate(child.end())}")
+            raise WorkerDied(f"Worker process {child.pid} {_how_it_ended(child.end())}")
         self.has_answered = True
-        return self._crew.codec.decode(self._mailboxes[0].read(notice))
+        return self._state.codec.decode(self._mailboxes[0].read(notice))
 
-    def _spawn(self) -> Child:
+    def _spawn(self) -> WorkerProcess:
         self.has_answered = False
-        self.child = child = Child(self._crew.launch, [mailbox.file for mailbox in self._mailboxes])
-        if self._crew.closed:
+        self.child = child = WorkerProcess(self._state.launch, [mailbox.file for mailbox in self._mailboxes])
+        if self._state.closed:
             child.kill()
-        child.introduce()
+        child.send_setup(self._number)
         for sent in self.sent:
             child.notify(sent.notice)
         return child
 
 
-def _fate(status: int) -> str:
+def _how_it_ended(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}."
     name = next((known.name for known in signal.Signals if known == -status), "a signal")

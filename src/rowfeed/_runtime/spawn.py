@@ -29,11 +29,11 @@ _THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
 )
 
-_children: "weakref.WeakSet[Child]" = weakref.WeakSet()
+_children: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
 _spawning = threading.RLock()
 
 
-class Launch:
+class LaunchSettings:
     """The parent's surroundings at one moment, so that a replacement starts as the first worker did."""
 
     def __init__(self, pickled_setup: bytes, threads: int, variables: Mapping[str, str]) -> None:
@@ -48,10 +48,10 @@ class Launch:
             self.environment[name] = given if given.isdecimal() and 0 < int(given) < threads else str(threads)
 
 
-class Child:
+class WorkerProcess:
     """A new interpreter, in a process group of its own, which a terminal's Ctrl-C does not reach."""
 
-    def __init__(self, launch: Launch, files: Sequence[io.FileIO]) -> None:
+    def __init__(self, launch: LaunchSettings, files: Sequence[io.FileIO]) -> None:
         self._launch = launch
         with _spawning:
             their_requests, self._requests = _pipe()
@@ -73,10 +73,10 @@ class Child:
             self.pid = self._process.pid
             _children.add(self)
 
-    def introduce(self) -> None:
+    def send_setup(self, number: int) -> None:
         """Send what the worker needs to begin. This waits for it if `setup` is large."""
         launch = self._launch
-        for value in ((launch.path, launch.argv, self._handles), launch.pickled_setup):
+        for value in ((launch.path, launch.argv, self._handles, number), launch.pickled_setup):
             rest = memoryview(pickle.dumps(value))
             with suppress(OSError):  # it died, which its first task will show
                 while rest:
@@ -87,7 +87,7 @@ class Child:
             self._requests.write(notice)
 
     def next_notice(self) -> bytes:
-        """Empty if the process has ended."""
+        """Wait for the notice of a reply. It is empty if the process has ended."""
         return self._replies.read(NOTICE.size)
 
     def print_stack(self) -> None:
@@ -95,7 +95,7 @@ class Child:
             self._process.send_signal(STACK_SIGNAL)
 
     def kill(self) -> None:
-        """The process, and any that it started."""
+        """Kill the process, and any that it started."""
         with suppress(OSError):
             if sys.platform == "win32":
                 self._process.kill()
@@ -111,7 +111,7 @@ class Child:
         return self._process.wait()
 
     def disown(self) -> None:
-        """In a fork of the parent, which must not keep the worker alive."""
+        """Let go of the worker in a fork of the parent, which must not keep it alive."""
         self._close_pipes()
         self._process.returncode = 0
 
@@ -126,7 +126,7 @@ def _pipe() -> tuple[io.FileIO, io.FileIO]:
 
 
 def _inheritance(files: Sequence[io.FileIO]) -> tuple[list[int], dict[str, Any]]:
-    """The numbers by which a child knows these files, and the options that make Popen pass them."""
+    """Return the numbers by which a child knows these files, and the options that make Popen pass them."""
     handles = [file.fileno() for file in files]
     if sys.platform == "win32":
         import msvcrt

@@ -19,15 +19,15 @@ from rowfeed._runtime.pickling import Codec, load_setup
 
 # The whole program of a worker. Unlike multiprocessing's, it never imports the parent's script.
 PROGRAM = (
-    "import pickle, sys; sys.path[:], sys.argv[:], handles = pickle.load(sys.stdin.buffer); "
-    "from rowfeed._runtime.worker import main; main(handles)"
+    "import pickle, sys; sys.path[:], sys.argv[:], handles, number = pickle.load(sys.stdin.buffer); "
+    "from rowfeed._runtime.worker import main; main(handles, number)"
 )
 # Makes a worker print its stack. Until the worker is ready for it, this signal is ignored.
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
 IDLE_BUFFER_BYTES = 64 << 20
 
 
-def main(handles: list[int]) -> NoReturn:
+def main(handles: list[int], number: int) -> NoReturn:
     status = 1
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -35,7 +35,7 @@ def main(handles: list[int]) -> NoReturn:
             faulthandler.enable()
             if STACK_SIGNAL:
                 faulthandler.register(STACK_SIGNAL, all_threads=False)
-        _serve(*map(_inherited, handles))
+        _serve(number, *map(_inherited, handles))
         status = 0
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else 1
@@ -49,7 +49,7 @@ def main(handles: list[int]) -> NoReturn:
         os._exit(status)
 
 
-def _serve(requests: int, replies: int, *files: int) -> None:
+def _serve(number: int, requests: int, replies: int, *files: int) -> None:
     pickled_setup = pickle.load(sys.stdin.buffer)
     _end_with_parent()
     if hasattr(os, "register_at_fork"):
@@ -60,9 +60,9 @@ def _serve(requests: int, replies: int, *files: int) -> None:
     mailboxes = [Mailbox(file, buffers) for file in files]
     codec, function = Codec(), None
     try:
-        setup, codec = load_setup(pickled_setup)
+        setups, codec = load_setup(pickled_setup)
         del pickled_setup
-        function = setup()
+        function = setups[number]()
     except Exception as error:
         failed_setup = _failure(codec, error)
     for mailbox in itertools.cycle(mailboxes):
@@ -74,7 +74,7 @@ def _serve(requests: int, replies: int, *files: int) -> None:
 
 
 def _answer(function: Callable[..., Any], codec: Codec, mailbox: Mailbox, notice: bytes) -> bytes:
-    """A reply is the result and None, or an exception and its traceback."""
+    """Run one task, and write the reply: the result and None, or an exception and its traceback."""
     try:
         result = function(*codec.decode(mailbox.read(notice)))
         try:
@@ -91,7 +91,7 @@ def _failure(codec: Codec, error: BaseException) -> list[memoryview]:
 
 
 def _end_with_parent() -> None:
-    """Only the parent holds the other end of stdin, which therefore closes however the parent ends."""
+    """Exit when stdin closes. Only the parent holds its other end, so that happens however the parent ends."""
     lifeline = os.dup(0)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)

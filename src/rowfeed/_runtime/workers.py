@@ -17,14 +17,14 @@ _ABANDONED = "The loader was closed while it was being read."
 
 
 class Workers:
-    """`argument` is the user's name for the code in `setup`."""
+    """A loader's process pool. Errors call the code in `setup` by the name of its `argument`."""
 
     def __init__(self, size: int, setup: Callable[[], Callable[..., Any]], argument: str) -> None:
         self.size, self._setup, self._argument = size, setup, argument
         self._pool: ProcessPool | None = None
 
     def open(self) -> "Tasks":
-        """Call it on the consumer's thread."""
+        """Start the workers if need be, and return a new group of tasks. Call it on the consumer's thread."""
         if self._pool is None or not self._pool.usable:
             # JAX would claim most of a GPU's memory in each worker.
             variables = {"JAX_PLATFORMS": "cpu"}

@@ -15,6 +15,7 @@ from rowfeed._loader.ranks import Ranks
 from rowfeed._loader.transforms import SeededCalls, keyed
 from rowfeed._order import hashing
 from rowfeed._runtime.arguments import flag, whole_number
+from rowfeed._runtime.processes import MOST_PROCESSES
 from rowfeed._runtime.workers import Tasks, Workers
 from rowfeed._storage.listing import list_paths
 from rowfeed.torch._frame_index import FrameIndex
@@ -54,6 +55,8 @@ class FileDataLoader:
         import_pandas()
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.num_workers = whole_number("num_workers", num_workers, minimum=0)
+        if self.num_workers > MOST_PROCESSES:
+            raise ValueError(f"num_workers must be at most {MOST_PROCESSES:,}, not {self.num_workers:,}.")
         self.prefetch_batches = whole_number("prefetch_batches", prefetch_batches, minimum=1)
         index = flag("index", index)
         given = {"file_reader": file_reader, "transform": transform}

@@ -1,35 +1,22 @@
-"""`rowfeed.preprocess`."""
+"""`rowfeed.preprocess`: checks its arguments, and makes the job."""
 
 import os
-import posixpath
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from rowfeed._datasets.job_output import Record
-from rowfeed._jobs.assignment import get_worker_assignment
-from rowfeed._jobs.fingerprints import dataset_fingerprints, fingerprint
-from rowfeed._jobs.folder import Place
+from rowfeed._errors import warn
 from rowfeed._jobs.inputs import column_names, list_inputs
-from rowfeed._jobs.job import Job, Receipt, Summary, Task
+from rowfeed._jobs.job import Summary
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import SUFFIX
-from rowfeed._jobs.preprocess.parts import Widening, schema_of, schema_text
-from rowfeed._jobs.preprocess.work import ItemPass, Pass
+from rowfeed._jobs.preprocess.tasks import PreprocessJob, item_job, row_job
+from rowfeed._jobs.preprocess.work import takes_device
 from rowfeed._jobs.runner import run_job
+from rowfeed._jobs.user_code.record import UserCode
 from rowfeed._runtime.arguments import flag, one_of, whole_number
 from rowfeed._storage.listing import PathLike
 from rowfeed._storage.locate import locate
-
-# The default tasks follow from these, so a change makes unfinished jobs start over.
-_TASKS, _MOST_TASKS = 128, 16_384
-_ITEMS_PER_TASK, _BYTES_PER_TASK = 1024, 64 << 20
-_ITEMS_PER_BATCH, _ROWS_PER_BATCH = 64, 1024
-
-# Code that runs in this process may change its own counters and caches, which does not make it another job.
-# For the fingerprints that such a run left behind, these are the ones that it started with.
-_before_running: dict[str, dict[str, str]] = {}
 
 
 def preprocess(
@@ -37,7 +24,7 @@ def preprocess(
     output: PathLike | None = None,
     *,
     fn: Callable[..., Any] | None = None,
-    setup: Callable[[], Any] | None = None,
+    setup: Callable[..., Any] | None = None,
     batch_size: int | None = None,
     columns: Sequence[str] | None = None,
     keep: Sequence[str] | Literal[True] | None = None,
@@ -47,6 +34,8 @@ def preprocess(
     on_error: str = "raise",
     seed: int = 0,
     allow_changes: bool = False,
+    append: bool = False,
+    devices: Sequence[Any] | None = None,
     processes: int | None = None,
     worker_id: int = 0,
     num_workers: int = 1,
@@ -72,7 +61,10 @@ def preprocess(
         task_size: Items or rows in a task: the most that a killed worker loses.
         on_error: "raise" stops at an item that fails. "skip" records it in the summary's `failed`.
         seed: Seeds the global generators of `random`, NumPy and torch, anew for each task.
-        allow_changes: Keep finished work although the code or the dataset's attributes have changed.
+        allow_changes: Keep finished work although the code, or a value that it uses, has changed.
+        append: Keep the finished output, and do only the input files that are new.
+        devices: Start one worker for each entry. A `setup` with a parameter `device` gets its worker's, and so
+            does a map-style dataset's method `setup(device)`.
         processes: How many. The default is one for each core, and 0 runs the job in this process.
         worker_id: Which of `num_workers` calls this is, where you start several, on any machines.
         engine: "local", or "ray" to run the tasks on a cluster, each with `ray_options`.
@@ -80,6 +72,8 @@ def preprocess(
     """
     options = JobOptions(
         processes=processes,
+        devices=devices,
+        append=append,
         worker_id=worker_id,
         num_workers=num_workers,
         engine=engine,
@@ -103,69 +97,19 @@ def preprocess(
         if misplaced := [name for name, value in given.items() if value is not None]:
             raise ValueError(f"{misplaced[0]} is for Parquet. A map-style dataset does its work in __getitem__.")
         job = _item_job(dataset, **common)
+        setup = getattr(dataset, "setup", None)
+    if devices is not None and not takes_device(setup):
+        warn("No worker is told which of the devices is its own, since there is no setup with a parameter 'device'.")
+    if output is None and checkpoint is None:
+        return job.run_unrecorded(options)
     job.allow_changes = flag("allow_changes", allow_changes)
-    return job.run(output, checkpoint, options)
-
-
-class _Preprocess(Job):
-    kind = "preprocess"
-    shown_counts = ("failed",)
-
-    def __init__(
-        self, work: Pass, size: int, task_size: int, inputs: Record, fingerprints: Callable[[], dict[str, str]]
-    ) -> None:
-        self.worker, self.inputs = work.start, inputs
-        self.suffixes = (SUFFIX,) if work.writes else ()
-        self.settings = {
-            "output": work.writes,
-            "task_size": task_size,
-            "batch_size": work.batch_size,
-            "seed": work.seed,
-        }
-        self._items, self._task_size, self._fingerprints = range(size), task_size, fingerprints
-        self._by_schema: dict[str, Receipt] = {}
-        self._output: Place | None = None
-
-    def run(self, output: PathLike | None, checkpoint: PathLike | None, options: JobOptions) -> Summary:
-        if output is None and checkpoint is None:
-            return self._run_unrecorded(options)
-        if output is not None:
-            self._output = locate(output, options.filesystem, options.storage_options)
-        code = self._fingerprints()
-        self.code = code = _before_running.get(str(code), code)
-        try:
-            return run_job(self, output, options, checkpoint)
-        finally:
-            if options.processes == 0 and (after := self._fingerprints()) != code:
-                _before_running[str(after)] = code
-
-    def _run_unrecorded(self, options: JobOptions) -> Summary:
-        """With no receipts to agree on, a worker's share can be exactly the items that are assigned to it."""
-        self._items = range(*get_worker_assignment(len(self._items), options.worker_id, options.num_workers))
-        summary = run_job(self, None, replace(options, worker_id=0, num_workers=1))
-        return replace(summary, complete=options.num_workers == 1)
-
-    def tasks(self) -> list[Task]:
-        spans = (self._items[start : start + self._task_size] for start in range(0, len(self._items), self._task_size))
-        return [Task({"start": span.start, "stop": span.stop}, len(span)) for span in spans]
-
-    def review(self, receipt: Receipt) -> None:
-        # Types that no schema can join should not wait for the end of the job to be noticed.
-        if receipt.files and self._by_schema.setdefault(receipt.details["schema"], receipt) is receipt:
-            schema_of([next(iter(self._by_schema.values())), receipt])
-
-    def revisions(self, receipts: Sequence[Receipt]) -> Iterator[tuple[int, Task]]:
-        if self._output is None:
-            return
-        store, folder = self._output
-        schema = schema_of(receipts)
-        for receipt in receipts:
-            for name in receipt.files if receipt.details["schema"] != schema_text(schema) else ():
-                widening = Widening(store, posixpath.join(folder, name), receipt, schema)
-                yield receipt.task, Task(receipt.input, 0, widening)
-
-    def details(self, receipts: Sequence[Receipt]) -> Record:
-        return {"failed": [each for receipt in receipts for each in receipt.details["failed"]]}
+    job.output = None if output is None else locate(output, filesystem, storage_options)
+    job.code = UserCode(job.roots)
+    try:
+        return run_job(job, output, options, checkpoint)
+    finally:
+        if options.processes == 0:
+            job.code.note_run()
 
 
 def _is_parquet(dataset: Any, has_fn: bool) -> bool:
@@ -178,19 +122,14 @@ def _is_parquet(dataset: Any, has_fn: bool) -> bool:
     return False
 
 
-def _item_job(dataset: Any, batch_size: int | None, task_size: int | None, **common: Any) -> _Preprocess:
+def _item_job(dataset: Any, **common: Any) -> PreprocessJob:
     if not (hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")) or isinstance(dataset, dict):
         advice = " Make an instance of it." if isinstance(dataset, type) else ""
         raise TypeError(
             "preprocess takes Parquet, or a map-style dataset with __len__ and __getitem__, "
             f"not a {type(dataset).__name__}.{advice}"
         )
-    size = len(dataset)
-    task_size = task_size or _task_size(size, max(_ITEMS_PER_TASK, size // _MOST_TASKS), batch_size)
-    work = ItemPass(dataset=dataset, batch_size=batch_size or _ITEMS_PER_BATCH, **common)
-    job = _Preprocess(work, size, task_size, {"items": size}, lambda: dataset_fingerprints(dataset))
-    job.unit = "items"
-    return job
+    return item_job(dataset, **common)
 
 
 def _row_job(
@@ -202,48 +141,21 @@ def _row_job(
     columns: Any,
     keep: Any,
     batch_format: str,
-    batch_size: int | None,
-    task_size: int | None,
     **common: Any,
-) -> _Preprocess:
-    from rowfeed._datasets.dataset import ParquetDataset
+) -> PreprocessJob:
+    from rowfeed._datasets.dataset import ParquetDataset, open_selection, selection_of
     from rowfeed._jobs.preprocess.from_arrow import BATCH_FORMATS
-    from rowfeed._jobs.preprocess.rows import RowPass
-    from rowfeed._jobs.row_ranges import RowRanges
 
     if not callable(fn):
         raise TypeError(f"Parquet needs fn, a function of a batch, not {fn!r}. To rewrite it as it is, use reshard.")
     if setup is not None and not callable(setup):
-        raise TypeError(f"setup must be a function with no arguments, not {setup!r}.")
+        raise TypeError(f"setup must be a function with no arguments, or only `device`, not {setup!r}.")
     if keep and output is None:
         raise ValueError("keep needs an output to write the columns to.")
     batch_format = one_of("batch_format", batch_format, BATCH_FORMATS)
     is_open = isinstance(source, ParquetDataset)
-    dataset = source if is_open else ParquetDataset._listed(list_inputs(source, output, options))
-    columns = dataset.schema.names if columns is None else column_names("columns", columns)
-    keep = dataset.schema.names if keep is True else column_names("keep", keep) if keep else []
-    ranges = RowRanges(dataset, list(dict.fromkeys(columns + keep)))
-    most_rows = max(1, int(_BYTES_PER_TASK / ranges.row_bytes().max(initial=1)))
-    task_size = task_size or _task_size(ranges.rows, most_rows, batch_size)
-    work = RowPass(
-        source=ranges,
-        columns=columns,
-        keep=keep,
-        fn=fn,
-        setup=setup,
-        batch_format=batch_format,
-        batch_size=batch_size or min(_ROWS_PER_BATCH, most_rows),
-        step=max(1, most_rows // 8),
-        **common,
-    )
-    job = _Preprocess(
-        work, ranges.rows, task_size, ranges.identity(), lambda: {"fn": fingerprint(fn), "setup": fingerprint(setup)}
-    )
-    job.settings |= {"columns": columns, "keep": keep, "batch_format": batch_format}
-    return job
-
-
-def _task_size(size: int, most: int, batch_size: int | None) -> int:
-    """Small enough to spread a small dataset, and a whole number of batches."""
-    rows, batch = max(1, min(-(-size // _TASKS), most)), batch_size or 1
-    return -(-rows // batch) * batch
+    selection = selection_of(source) if is_open else open_selection(list_inputs(source, output, options))
+    names = [column.name for column in selection.table.catalog.top_level]
+    columns = names if columns is None else column_names("columns", columns)
+    keep = names if keep is True else column_names("keep", keep) if keep else []
+    return row_job(selection, fn=fn, setup=setup, columns=columns, keep=keep, batch_format=batch_format, **common)

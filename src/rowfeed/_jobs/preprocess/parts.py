@@ -17,14 +17,14 @@ import pyarrow.parquet as pq
 from rowfeed._errors import JobError, printable
 from rowfeed._jobs.job import Create, Receipt, Result
 from rowfeed._jobs.parquet_parts import ROW_GROUP_BYTES, SUFFIX, serialized, write_parquet
-from rowfeed._jobs.schemas import common_schema, conform
+from rowfeed._parquet.widening import common_schema, conform
 from rowfeed._storage.files import Store, read_file
 
 _HELD_ROW_GROUPS = 8  # a task's further row groups wait in a temporary file
 
 
 def write_part(create: Create, tables: Iterable[pa.Table], even_if_empty: bool) -> tuple[int, str | None]:
-    """Returns the number of rows, and the schema as text if a file was written."""
+    """Write a task's file, and return the number of rows and the schema as text, or None if there is no file."""
     with ExitStack() as stack:
         held, schemas, empty = list[pa.Table](), list[pa.Schema](), list[pa.Schema]()
         spill, sizes = None, list[int]()
@@ -73,7 +73,7 @@ def schema_text(schema: pa.Schema) -> str:
 
 
 def _row_groups(tables: Iterable[pa.Table], empty: list[pa.Schema]) -> Iterator[pa.Table]:
-    """Joins small tables, and cuts large ones. Notes the schema of the first that has columns but no rows."""
+    """Join small tables, and cut large ones. Note the schema of the first that has columns but no rows."""
     held, size = list[pa.Table](), 0
     for table in tables:
         if not len(table):

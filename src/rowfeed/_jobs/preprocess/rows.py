@@ -11,24 +11,23 @@ from rowfeed._errors import DataError, JobError
 from rowfeed._jobs.parquet_parts import regrouped
 from rowfeed._jobs.preprocess.from_arrow import batch_maker
 from rowfeed._jobs.preprocess.to_arrow import columns_table
-from rowfeed._jobs.preprocess.work import Failures, Pass, error_text, failure, span
+from rowfeed._jobs.preprocess.work import Failures, RangeWork, error_text, failure, span
 from rowfeed._jobs.row_ranges import RowRanges
-from rowfeed._order.seeds import seeded
 from rowfeed._parquet import types
 
 
 @dataclass(kw_only=True)
-class RowPass(Pass):
+class RowWork(RangeWork):
     source: RowRanges  # of `columns` and `keep`
     columns: list[str]
     keep: list[str]
     fn: Callable[..., Any]
-    setup: Callable[[], Any] | None
+    setup: Callable[..., Any] | None
     batch_format: str
     step: int  # rows to read at a time
 
     def __post_init__(self) -> None:
-        table = self.source.dataset._table
+        table = self.source.selection.table
         # As in the loader, embeddings in plain lists of floats come as a matrix.
         self._dense = frozenset(
             column.name
@@ -39,13 +38,9 @@ class RowPass(Pass):
         )
         self._state: tuple[Any, ...] = ()
 
-    def start(self) -> Pass:
+    def start(self, *device: Any) -> RangeWork:
         if self.setup:
-            try:
-                with seeded(self.seed, -1):
-                    self._state = (self.setup(),)
-            except Exception as error:
-                raise failure("setup", error, can_skip=False) from error
+            self._state = (self.call_setup(self.setup, device),)
         return self
 
     def tables(self, start: int, stop: int, failed: Failures) -> Iterator[pa.Table]:

@@ -4,9 +4,10 @@ A pass that writes nothing needs no PyArrow, and starts sooner without it, so th
 """
 
 import errno
+import inspect
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,16 +19,25 @@ Failures = list[tuple[int, str]]
 
 
 @dataclass(kw_only=True)
-class Pass(ABC):
+class RangeWork(ABC):
     """Runs the user's code on ranges of items or rows."""
 
     batch_size: int
     writes: bool
     skips_errors: bool
     seed: int
+    first: int = 0  # the number of the first item, which in an append goes on from the finished output
 
-    def start(self) -> "Pass":
-        return self
+    @abstractmethod
+    def start(self, *device: Any) -> "RangeWork":
+        """Run the user's setup in this worker, which has a device if the job has any."""
+
+    def call_setup(self, setup: Callable[..., Any], device: tuple[Any, ...]) -> Any:
+        try:
+            with seeded(self.seed, -1):
+                return setup(device=device[0]) if device and takes_device(setup) else setup()
+        except Exception as error:
+            raise failure("setup", error, can_skip=False) from error
 
     def __call__(self, task: Task, create: Create) -> Result:
         if task.payload is not None:
@@ -35,22 +45,22 @@ class Pass(ABC):
             return widened
         start, stop = task.input["start"], task.input["stop"]
         failed, rows, schema = Failures(), 0, None
-        with seeded(self.seed, start):
+        with seeded(self.seed, self.first + start):
             tables = self.tables(start, stop, failed)
             if self.writes:
                 from rowfeed._jobs.preprocess.parts import write_part
 
                 # The first file is always there, so that a dataset with no rows left still has its columns.
-                rows, schema = write_part(create, tables, even_if_empty=start == 0)
+                rows, schema = write_part(create, tables, even_if_empty=self.first + start == 0)
             else:
                 for _ in tables:
                     pass
         counts = {"items": stop - start - len(failed), **({"rows": rows} if self.writes else {}), "failed": len(failed)}
-        return Result(counts, {"failed": failed, "schema": schema})
+        return Result(counts, {"failed": [(self.first + at, error) for at, error in failed], "schema": schema})
 
     @abstractmethod
     def tables(self, start: int, stop: int, failed: Failures) -> Iterator[Any]:
-        """The output of this range, if there is to be any. Skipped items are added to `failed`."""
+        """Yield the output of this range, if there is to be any, and add skipped items to `failed`."""
 
     def may_skip(self, error: Exception) -> bool:
         """A machine that is out of room is no fault of the item."""
@@ -59,8 +69,13 @@ class Pass(ABC):
 
 
 @dataclass(kw_only=True)
-class ItemPass(Pass):
+class ItemWork(RangeWork):
     dataset: Any
+
+    def start(self, *device: Any) -> RangeWork:
+        if device and takes_device(setup := getattr(self.dataset, "setup", None)):
+            self.call_setup(setup, device)  # type: ignore[arg-type]
+        return self
 
     def tables(self, start: int, stop: int, failed: Failures) -> Iterator[Any]:
         fetch = self._together if getattr(self.dataset, "__getitems__", None) else self._one_by_one
@@ -104,6 +119,13 @@ class ItemPass(Pass):
         if not self.may_skip(error):
             raise failure(f"Item {index}", error, can_skip=not self.skips_errors) from error
         failed.append((index, error_text(error)))
+
+
+def takes_device(setup: Any) -> bool:
+    try:
+        return "device" in inspect.signature(setup).parameters
+    except (TypeError, ValueError):  # None, or compiled code
+        return False
 
 
 def failure(what: str, error: Exception, can_skip: bool) -> JobError:

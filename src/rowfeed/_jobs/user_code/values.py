@@ -1,0 +1,187 @@
+"""Digests values by what they hold, so that equal ones get one digest in every process and on every machine.
+
+Hashing a pickle would not do that: its bytes depend on the order of sets and on which objects are shared.
+So this walks the pickle protocol itself, which lets it see into any object that could be sent to a worker.
+"""
+
+import copyreg
+import enum
+import functools
+import hashlib
+import inspect
+import sys
+import types
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rowfeed._jobs.fingerprints import spread
+from rowfeed._jobs.user_code.functions import short_digest
+from rowfeed._jobs.user_code.ownership import is_own_class, is_own_module
+from rowfeed._jobs.user_code.stand_ins import stand_in
+
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
+# One part may take this much work, which is a few seconds' worth, before the rest of it is only sampled.
+_BUDGET = 1 << 20
+_SCALARS_PER_UNIT, _BYTES_PER_UNIT = 16, 2048
+_LEAST_SAMPLE = 64
+_MOST_DEPTH = 100
+
+
+class ValueDigests(ABC):
+    """Digests data. A subclass says what stands for a function, a class or a module."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self._folders = folders  # left out of paths, since they differ between machines
+        self._known: dict[int, tuple[Any, str]] = {}  # by id, with the object, so that the id is not reused
+        self._open: dict[int, int] = {}  # the depth of each object that is being digested
+        self._left = _BUDGET
+        self._is_own_class: Callable[[type], bool] = functools.cache(is_own_class)
+        self._installed_objects: Callable[[type], dict[int, str]] = functools.cache(_installed_objects)
+
+    @abstractmethod
+    def describe_code(self, value: Any) -> Any:
+        """Return plain values that stand for a function, class or module."""
+
+    @abstractmethod
+    def report(self, problem: str) -> None:
+        """Note that the part in hand has something that its digest does not cover."""
+
+    def digest_part(self, value: Any) -> str:
+        self._left = _BUDGET
+        return short_digest(self.digest(value))
+
+    def digest(self, value: Any) -> str:
+        if type(value) in _SCALARS:
+            return self._text(value)
+        if known := self._known.get(id(value)):
+            return known[1]
+        if id(value) in self._open:
+            return f"<{len(self._open) - self._open[id(value)]} up>"
+        if len(self._open) > _MOST_DEPTH:
+            self.report("is nested too deeply")
+            return "<deep>"
+        self._left -= 1
+        self._open[id(value)] = len(self._open)
+        try:
+            text = self._describe(value)
+        except Exception:  # an object's own methods may raise anything
+            text = self._describe_opaque(value)
+        finally:
+            del self._open[id(value)]
+        self._known[id(value)] = value, (result := "#" + short_digest(text))
+        return result
+
+    def state_of(self, value: Any) -> tuple[Any, dict[str, Any]]:
+        """Split an object into how pickle would make it, and its attributes by name."""
+        reduce = copyreg.dispatch_table.get(type(value), lambda found: found.__reduce_ex__(4))
+        with warnings.catch_warnings(action="ignore"):
+            recipe = reduce(value)
+        if isinstance(recipe, str):  # a global's name
+            return recipe, {}
+        make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
+        if isinstance(state, tuple) and len(state) == 2 and hasattr(type(value), "__slots__"):
+            state = (state[0] or {}) | state[1] if all(isinstance(each, dict | None) for each in state) else state
+        attributes = {}
+        if type(state) is dict and all(isinstance(name, str) for name in state):
+            cached = {name for name in state if isinstance(getattr(type(value), name, None), functools.cached_property)}
+            attributes = {name: state[name] for name in sorted(state.keys() - cached)}
+            state = None
+        return [type(value), make, arguments, state, list(items or ()), list(pairs or ())], attributes
+
+    def _describe(self, value: Any) -> str:
+        kind = type(value)
+        if kind in (list, tuple):
+            return kind.__name__ + self._sequence(value)
+        if kind is dict:
+            return "dict" + self._sequence(list(value)) + self._sequence(list(value.values()))
+        if isinstance(value, set | frozenset):
+            return "set" + ",".join(sorted(map(self.digest, value))) + self._own_additions(value)
+        if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
+            return self._array(value) + self._own_additions(value)
+        if isinstance(value, pa.ChunkedArray):
+            return self._arrow(value)
+        if isinstance(value, type | types.FunctionType | types.ModuleType | types.BuiltinFunctionType):
+            return self._sequence(self.describe_code(value))
+        if isinstance(value, types.MethodType):
+            return self._sequence(["method", value.__func__, value.__self__])
+        if isinstance(value, enum.Enum):
+            return self._sequence([kind, value.name, value.value])
+        if name := self._installed_objects(kind).get(id(value)):
+            return name
+        if known := stand_in(value):
+            return self._sequence(known) + (self.digest(kind) if self._is_own_class(kind) else "")
+        is_installed = not self._is_own_class(kind) and kind is not functools.partial
+        if is_installed and inspect.getattr_static(value, "__wrapped__", None):
+            # A cache or compiler around a function holds what it has seen so far.
+            return self._sequence([kind, value.__wrapped__])
+        return self._sequence(self.state_of(value))
+
+    def _describe_opaque(self, value: Any) -> str:
+        kind = type(value)
+        self.report(f"holds a {kind.__name__}")
+        return self.digest(kind) + self._own_additions(value)
+
+    def _own_additions(self, value: Any) -> str:
+        """Digest the class and the attributes of an object whose class the user wrote."""
+        if not self._is_own_class(type(value)):
+            return ""
+        return self._sequence([type(value), sorted(getattr(value, "__dict__", {}).items())])
+
+    def _sequence(self, values: Sequence[Any]) -> str:
+        are_scalars = _SCALARS.issuperset(map(type, values))
+        if places := self._sample(values, _SCALARS_PER_UNIT if are_scalars else 1):
+            return f"{len(values)}{self._sequence([values[place] for place in places])}"
+        if not are_scalars:
+            return f"({','.join(map(self.digest, values))})"
+        self._left -= len(values) // _SCALARS_PER_UNIT
+        return ",".join(short_digest(self._text(values[at : at + 1024])) for at in range(0, len(values), 1024))
+
+    def _array(self, array: Any) -> str:
+        if array.dtype.hasobject:
+            return f"{array.shape}{self._sequence(array.ravel().tolist())}"
+        # In runs, so that an array that is mapped from a file is neither all read nor copied.
+        step = max(1, (_BYTES_PER_UNIT << 5) // max(array.itemsize, 1))
+        flat, starts = array.reshape(-1) if array.flags.c_contiguous else array.flat, range(0, array.size, step)
+        digest = hashlib.sha256()
+        for place in self._sample(starts, 1 / 32) or range(len(starts)):
+            digest.update(run := flat[starts[place] : starts[place] + step].tobytes())
+            self._left -= len(run) // _BYTES_PER_UNIT
+        return f"{array.dtype}{array.shape}{digest.hexdigest()}"
+
+    def _arrow(self, column: pa.ChunkedArray) -> str:
+        kind, size = column.type, len(column)
+        if (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and not column.null_count:
+            return self._array(column.to_numpy())
+        # A row costs one unit, and one more for every 128 bytes that Python would have to convert.
+        if places := self._sample(range(size), 1 / (1 + column.nbytes // (128 * size or 1))):
+            column = column.take(places)
+        self._left -= len(column)
+        runs = (column.slice(at, 1024).to_pylist() for at in range(0, len(column), 1024))
+        return f"{kind}{size}{[short_digest(self._text(run)) for run in runs]}"
+
+    def _sample(self, values: Collection[Any], per_unit: float) -> list[int] | None:
+        """Choose the places to digest if the budget does not cover all values."""
+        most = max(int(self._left * per_unit) // 2, _LEAST_SAMPLE)
+        if len(values) <= most:
+            return None
+        self.report("is so large that only a sample is compared")
+        return spread(len(values), max(most // 16, _LEAST_SAMPLE))
+
+    def _text(self, scalars: Any) -> str:
+        text = ascii(scalars)
+        for folder in self._folders:
+            text = text.replace(f"'{folder}/", "'.../").replace(f"'{folder}'", "'...'")
+        return text
+
+
+def _installed_objects(kind: type) -> dict[int, str]:
+    """Name the instances that a type's own installed module holds, such as `os.environ` and `random`'s generator."""
+    module = sys.modules.get(kind.__module__)
+    if module is None or is_own_module(module):
+        return {}
+    return {id(member): name for name, member in list(vars(module).items()) if type(member) is kind}
