@@ -5,7 +5,7 @@ BENCH_VENV ?= .venv-bench
 OLDEST_VENV ?= .venv-oldest
 CONSTRAINTS ?= constraints.txt
 BENCHMARKS := layouts engine snappy_speed memory remote scale processes torch_loaders jobs ray_from_torch \
-	first_run token_dataset tokenize_books tokenize_dataset
+	first_run token_dataset tokenize_books tokenize_chat tokenize_dataset
 HUB_TESTS := tests/storage/test_hub.py tests/text/test_opening.py
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
