@@ -55,11 +55,11 @@ def main() -> None:
         cold = np.array(
             [[first_batch(tree, data, tempfile.mkdtemp(dir=folder)) for tree in trees] for _ in range(options.rounds)]
         )
-        wait, cpu = np.median(cold[:, 0], axis=0)
+        wait, cpu = np.median(cold[:, 0], axis=0).tolist()
         report("First batch on an empty cache", wait, "s")
         if options.other:
             report("The same in the other tree", np.median(cold[:, 1, 0]), "s")
-            by_clock, by_cpu = 100 * np.median(cold[:, 0] / cold[:, 1], axis=0)
+            by_clock, by_cpu = (100 * np.median(cold[:, 0] / cold[:, 1], axis=0)).tolist()
             report("This tree's share of that time", by_clock, "%", most=70)
             report("This tree's share of its CPU time", by_cpu, "%")
         cache = tempfile.mkdtemp(dir=folder)
