@@ -8,7 +8,9 @@ import ssl
 import sys
 import time
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
+import certifi
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -131,7 +133,10 @@ class TestAws:
             options = s3.options | {"endpoint_url": s3.proxy.endpoint}
             with pytest.raises(rf.DataError, match="certificate is not trusted"):
                 authorization(s3, url, **options)
-            (tmp_path / "config").write_text(f"[default]\nca_bundle = {tmp_path / 'server.pem'}\n")
+            (tmp_path / "all.pem").write_bytes(
+                Path(certifi.where()).read_bytes() + (tmp_path / "server.pem").read_bytes()
+            )
+            (tmp_path / "config").write_text(f"[default]\nca_bundle = {tmp_path / 'all.pem'}\n")
             assert KEY in authorization(s3, url, **options)
 
     def test_a_container_gives_credentials(self, s3, url, issuer, monkeypatch):

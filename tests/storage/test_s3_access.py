@@ -105,6 +105,9 @@ def test_virtual_hosts_at_a_custom_endpoint(s3, data, tmp_path, monkeypatch, way
             "bucket in endpoint": {"virtual_hosted_style_request": True, "endpoint_url": f"http://{s3.name}.s3.test"},
         }[way]
     assert rows(s3, data) == [0, 1, 2]
+    # A forked process has PyArrow's client.
+    monkeypatch.setattr("rowfeed._storage.obstore_calls.was_forked", lambda: True)
+    assert rows(s3, f"{data}/part-1.parquet") == [2]
 
 
 def test_an_ip_address_has_no_virtual_hosts(s3, data):

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from rowfeed._runtime.parallel import pause
 from rowfeed._storage import obstore_calls as calls
-from rowfeed._storage.client import Cause, Client, Entry, Failure, secrets_in, without_secrets
+from rowfeed._storage.client import Cause, Client, Failure, FileInfo, secrets_in, without_secrets
 from rowfeed._storage.credentials import completed
 from rowfeed._storage.credentials.aws import with_bucket_in_host
 from rowfeed._storage.filesystems import ArrowClient
@@ -74,7 +74,7 @@ class BucketClient:
         )
         return ArrowClient(filesystem, self._timeout, prefix=self._root.removesuffix(self._bucket))
 
-    def stat(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> FileInfo | None:
         if not self._key(path):
             return None
         try:
@@ -87,13 +87,13 @@ class BucketClient:
         # Some servers show a folder as an empty object.
         if not meta["size"] and self.has_files(path):
             return None
-        return Entry(path, meta["size"], calls.version_of(meta))
+        return FileInfo(path, meta["size"], calls.version_of(meta))
 
     def has_files(self, folder: str) -> bool:
         with self._using("list", folder) as store:
             return bool(next(iter(store.list(self._key(folder) or None, chunk_size=1)), None))
 
-    def walk(self, folder: str) -> list[Entry]:
+    def walk(self, folder: str) -> list[FileInfo]:
         listed = []
         with self._using("list", folder) as store:
             for page in store.list(self._key(folder) or None, chunk_size=1000):
@@ -106,12 +106,12 @@ class BucketClient:
                 folders.add(parent)
                 parent = parent.rpartition("/")[0]
         return [
-            Entry(f"{self._root}/{meta['path']}", meta["size"], calls.version_of(meta))
+            FileInfo(f"{self._root}/{meta['path']}", meta["size"], calls.version_of(meta))
             for meta in listed
             if meta["size"] or meta["path"] not in folders
         ]
 
-    def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
+    def read(self, entry: FileInfo, start: int, stop: int, failures: int) -> Iterator[Any]:
         with self._using("read", entry.path) as store:
             yield from calls.read_range(store, self._key(entry.path), entry, start, stop, failures)
 

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 from rowfeed._errors import printable
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     """A file as a client lists it."""
 
     path: str
@@ -43,14 +43,14 @@ class Client(Protocol):
     @property
     def identity(self) -> str: ...
 
-    def stat(self, path: str) -> Entry | None: ...
+    def stat(self, path: str) -> FileInfo | None: ...
 
     def has_files(self, folder: str) -> bool: ...
 
-    def walk(self, folder: str) -> list[Entry]:
+    def walk(self, folder: str) -> list[FileInfo]:
         """List every file at any depth. A negative size means that the caller must `stat` that file."""
 
-    def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
+    def read(self, entry: FileInfo, start: int, stop: int, failures: int) -> Iterator[Any]:
         """Yield the range's bytes in order, from the entry's version of the file. They may end early.
 
         `failures` is the number of attempts at this range that have just failed.

@@ -15,7 +15,7 @@ from contextlib import nullcontext, suppress
 from typing import Any, BinaryIO, TypeVar
 
 from rowfeed._runtime.parallel import FOREVER, Cancelled, in_background
-from rowfeed._storage.client import Cause, Entry, Failure, secrets_in, without_secrets
+from rowfeed._storage.client import Cause, Failure, FileInfo, secrets_in, without_secrets
 from rowfeed._storage.headers import seconds_to_wait
 from rowfeed._storage.local import NO_ROOM, unfinished_name
 
@@ -46,21 +46,21 @@ class _FilesystemClient(ABC):
         self._filesystem, self._timeout, self._prefix = filesystem, timeout, prefix
         self._is_serial, self._secrets = False, list[str]()
 
-    def stat(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> FileInfo | None:
         found = self._attempt(lambda: self._stat(self._inner(path)), 2 * self._timeout)
-        return Entry(path, *found) if found else None
+        return FileInfo(path, *found) if found else None
 
     def has_files(self, folder: str) -> bool:
         return self._attempt(lambda: self._is_folder(self._inner(folder)), FOREVER)
 
-    def walk(self, folder: str) -> list[Entry]:
+    def walk(self, folder: str) -> list[FileInfo]:
         """List the files without sizes or versions, which a listing may give in another form than `stat` does."""
         return [
-            Entry(self._prefix + path, -1, "")
+            FileInfo(self._prefix + path, -1, "")
             for path in self._attempt(lambda: self._walk(self._inner(folder)), FOREVER)
         ]
 
-    def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
+    def read(self, entry: FileInfo, start: int, stop: int, failures: int) -> Iterator[Any]:
         path = self._inner(entry.path)
 
         def read_and_check() -> Any:

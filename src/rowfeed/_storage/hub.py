@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote, urljoin, urlsplit
 
 from rowfeed._runtime.parallel import Cancelled, in_background
-from rowfeed._storage.client import Cause, Entry, Failure
+from rowfeed._storage.client import Cause, Failure, FileInfo
 from rowfeed._storage.filesystems import failure_of
 from rowfeed._storage.obstore_calls import refuse_fork
 from rowfeed._storage.options import unknown_option
@@ -24,8 +24,8 @@ from rowfeed._storage.web import WebClient
 Result = TypeVar("Result")
 
 _MOST_REDIRECTS = 10
-# Servers refuse an expired signature with 400, 401, 403, 404 or 410.
-_STALE_LINK = (Cause.DENIED, Cause.EXPIRED, Cause.MISSING, Cause.REJECTED)
+# Servers refuse an expired signature with 400, 401, 403, 404 or 410. The file may also have moved to another host.
+_STALE_LINK = (Cause.DENIED, Cause.EXPIRED, Cause.MISSING, Cause.REJECTED, Cause.NO_CONNECTION)
 
 
 class HubClient:
@@ -43,7 +43,7 @@ class HubClient:
         self._endpoint = str(self._api.endpoint).rstrip("/")
         self._commits: dict[tuple[str, str, str | None], str] = {}
         # By folder, the files so far and the next page of a listing that failed midway.
-        self._unfinished: dict[str, tuple[list[Entry], str]] = {}
+        self._unfinished: dict[str, tuple[list[FileInfo], str]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HubClient, (self._options, self._timeout)
@@ -52,14 +52,14 @@ class HubClient:
     def identity(self) -> str:
         return str(self._api.endpoint)
 
-    def stat(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> FileInfo | None:
         found = self._look_up(path)
-        return Entry(path, found["size"], self._commit(path)) if found.get("type") == "file" else None
+        return FileInfo(path, found["size"], self._commit(path)) if found.get("type") == "file" else None
 
     def has_files(self, folder: str) -> bool:
         return not self._hub.parse_hf_uri(folder).path_in_repo or self._look_up(folder).get("type") == "directory"
 
-    def walk(self, folder: str) -> list[Entry]:
+    def walk(self, folder: str) -> list[FileInfo]:
         inner, commit = self._hub.parse_hf_uri(folder).path_in_repo, self._commit(folder)
         first = f"{self._api_url(folder, 'tree')}/{quote(inner, safe='')}".rstrip("/") + "?recursive=true"
         entries, url = self._unfinished.pop(folder, ([], first))
@@ -70,30 +70,31 @@ class HubClient:
                 self._unfinished[folder] = entries, url
                 raise
             entries += [
-                Entry(posixpath.join(folder.removesuffix(inner), found["path"]), found["size"], commit)
+                FileInfo(posixpath.join(folder.removesuffix(inner), found["path"]), found["size"], commit)
                 for found in page
                 if found["type"] == "file"
             ]
         return entries
 
-    def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
+    def read(self, entry: FileInfo, start: int, stop: int, failures: int) -> Iterator[Any]:
         refuse_fork()
         place = self._hub.parse_hf_uri(entry.path)
         url = self._hub.hf_hub_url(
             place.id, place.path_in_repo, repo_type=place.type, revision=entry.version, endpoint=self._endpoint
         )
         with _links_lock:
-            link = _link(url, self._headers(url).get("authorization"))
+            link = _link(url, self._headers(url).get("authorization"), self._timeout)
         web, is_new = link.client(lambda: self._resolve(url))
         try:
-            yield from web.read(Entry(web.path, entry.size, ""), start, stop, failures)
+            for chunk in web.read(FileInfo(web.path, entry.size, ""), start, stop, failures):
+                start += len(chunk)
+                yield chunk
         except Failure as failure:
             if failure.cause not in _STALE_LINK:
                 raise
             link.forget(web)
             if is_new:
                 raise
-            # Nothing was yielded, since a refusal comes before the first byte.
             yield from self.read(entry, start, stop, failures)
 
     def upload(self, path: str, content: BinaryIO) -> None:
@@ -203,5 +204,5 @@ _links_lock = threading.Lock()
 
 # Links belong to the process, since a job's worker unpickles a new client for each task.
 @functools.lru_cache(maxsize=1 << 15)
-def _link(url: str, authorization: str | None) -> _Link:
+def _link(url: str, authorization: str | None, timeout: float) -> _Link:
     return _Link()

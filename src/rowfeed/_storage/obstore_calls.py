@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from rowfeed._storage.client import Cause, Entry, Failure, without_secrets
+from rowfeed._storage.client import Cause, Failure, FileInfo, without_secrets
 from rowfeed._storage.headers import seconds_to_wait
 
 # Each chunk costs a return to Python. After a failure they are small, to keep what a slow link delivers.
@@ -78,13 +78,13 @@ def version_of(meta: Mapping[str, Any]) -> str:
     return str(int(meta["last_modified"].timestamp()) or "")
 
 
-def read_range(store: Any, key: str, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
+def read_range(store: Any, key: str, entry: FileInfo, start: int, stop: int, failures: int) -> Iterator[Any]:
     answer = store.get(key, options={"range": (start, stop)})
     check_version(entry, answer.meta)
     yield from answer.stream(_CHUNK_AFTER_FAILURE if failures else _CHUNK)
 
 
-def check_version(entry: Entry, meta: Mapping[str, Any]) -> None:
+def check_version(entry: FileInfo, meta: Mapping[str, Any]) -> None:
     if meta["size"] != entry.size or (entry.version and version_of(meta) != entry.version):
         raise Failure(Cause.CHANGED)
 

@@ -11,7 +11,7 @@ from rowfeed._runtime.parallel import in_background, ordered_map, pause
 from rowfeed._storage import obstore_calls
 from rowfeed._storage.buckets import BucketClient
 from rowfeed._storage.cache import Cache
-from rowfeed._storage.client import Cause, Client, Entry, Failure
+from rowfeed._storage.client import Cause, Client, Failure, FileInfo
 from rowfeed._storage.files import ByteRange, StoredFile
 from rowfeed._storage.local import room_for
 from rowfeed._storage.prefetch import RemoteHandle
@@ -50,7 +50,7 @@ class RemoteStore:
 
     def fetch(self, file: StoredFile, start: int, buffer: memoryview) -> None:
         """Fill the buffer from `start` on. Ctrl-C cannot interrupt this, so do not call it on the main thread."""
-        entry = Entry(file.path, file.size, file.version)
+        entry = FileInfo(file.path, file.size, file.version)
         # Without a version, a stale copy could not be told from a good one.
         if not self._cache or not file.version:
             self._download(entry, start, buffer)
@@ -85,7 +85,7 @@ class RemoteStore:
             self._forked_clients[os.getpid()] = self._own_client.after_fork()
         return self._forked_clients[os.getpid()]
 
-    def _stat(self, path: str) -> Entry | None:
+    def _stat(self, path: str) -> FileInfo | None:
         return self._ask("open", path, lambda client: client.stat(path))
 
     def _ask(self, action: str, path: str, request: Callable[[Client], Result]) -> Result | None:
@@ -106,7 +106,7 @@ class RemoteStore:
         with open(descriptor, "rb") as content:
             self._retries.run("write", path, lambda _: self._client.upload(path, content))
 
-    def _download(self, entry: Entry, start: int, buffer: memoryview) -> None:
+    def _download(self, entry: FileInfo, start: int, buffer: memoryview) -> None:
         done = 0
 
         def attempt(failures: int) -> None:

@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
 from rowfeed._runtime.parallel import pause
 from rowfeed._storage import obstore_calls as calls
-from rowfeed._storage.client import Cause, Entry, Failure, secrets_in
+from rowfeed._storage.client import Cause, Failure, FileInfo, secrets_in
 from rowfeed._storage.headers import refusal_headers
 
 _SIGNATURE = re.compile(r"(^|&)(x-amz-|x-goog-)?sig(nature)?=", re.IGNORECASE)
@@ -35,7 +35,7 @@ class WebClient:
             login = base64.b64encode(f"{unquote(self._url.username)}:{unquote(self._url.password or '')}".encode())
             headers = {"Authorization": f"Basic {login.decode()}"} | dict(options.get("default_headers", {}))
             self._options["default_headers"] = headers
-        self._copies: dict[Entry, IO[bytes]] = {}
+        self._copies: dict[FileInfo, IO[bytes]] = {}
         self._copying = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,7 +46,7 @@ class WebClient:
         # A signature changes from day to day. Any other query may choose the file.
         return "" if _SIGNATURE.search(self._url.query) else self._url.query
 
-    def stat(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> FileInfo | None:
         try:
             # A presigned URL allows no HEAD request.
             with self._translated():
@@ -58,15 +58,15 @@ class WebClient:
                 raise
             with self._translated():
                 meta = store.get(key).meta
-        return Entry(path, meta["size"], calls.version_of(meta))
+        return FileInfo(path, meta["size"], calls.version_of(meta))
 
     def has_files(self, folder: str) -> bool:
         return False
 
-    def walk(self, folder: str) -> list[Entry]:
+    def walk(self, folder: str) -> list[FileInfo]:
         return []
 
-    def read(self, entry: Entry, start: int, stop: int, failures: int) -> Iterator[Any]:
+    def read(self, entry: FileInfo, start: int, stop: int, failures: int) -> Iterator[Any]:
         if entry not in self._copies:
             try:
                 with self._translated():
@@ -87,7 +87,7 @@ class WebClient:
     def delete(self, path: str) -> None:
         raise Failure(Cause.REJECTED, "a web server is only read from")
 
-    def _download(self, entry: Entry) -> IO[bytes]:
+    def _download(self, entry: FileInfo) -> IO[bytes]:
         """Copy the whole file to a temporary one, for a server that sends no ranges."""
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         close = weakref.finalize(self, copy.close)
