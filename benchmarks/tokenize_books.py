@@ -1,7 +1,7 @@
 """`rowfeed.tokenize` with GPT-2 on the corpus's books, beside the libraries that it is built on.
 
-Each figure comes from a new process, so no word cache is warm. NumPy, PyArrow and rowfeed's own modules
-are imported before the clock starts. rowfeed's time is the whole call: importing and loading the tokenizer
+Each figure comes from a new process, so no word cache is warm. NumPy, PyArrow, Numba and rowfeed's own
+modules are imported before the clock starts. rowfeed's time is the whole call: importing and loading the tokenizer
 libraries, probing, reading Parquet, sampling, and writing to disk durably.
 """
 
@@ -26,9 +26,17 @@ TOKENIZER = "openai-community/gpt2"
 COLUMN = "book_text"
 EOS = 50256
 BARE = ("gigatoken", "tokie", "fastokens")
+# The `encode_batch` of tokenizers also computes offsets, which takes as long again.
+FASTEST_CALL = {
+    "tokenizers": "encode_batch_fast",
+    "gigatoken": "encode_batch",
+    "tokie": "encode_batch_flat",
+    "fastokens": "encode_batch_flat",
+}
 
 
 def run_rowfeed(books):
+    import rowfeed._jobs.tokenize.parquet  # noqa: F401  (the call itself would import it)
     from rowfeed import tokenize
 
     with tempfile.TemporaryDirectory() as output:
@@ -52,7 +60,7 @@ def run_bare(name, books):
     library = __import__(name)
     kind = library.Tokenizer
     tokenizer = kind(path) if name == "gigatoken" else kind.from_json(path) if name == "tokie" else kind.from_file(path)
-    encode = tokenizer.encode_batch if name in ("tokenizers", "gigatoken") else tokenizer.encode_batch_flat
+    encode = getattr(tokenizer, FASTEST_CALL[name])
     encode(["warm"])
     texts = [text for file in sorted(books.iterdir()) for text in pq.ParquetFile(file).read([COLUMN])[0].to_pylist()]
     called = time.perf_counter()
@@ -85,11 +93,11 @@ def report(label, value, target, met):
 
 def compare(files, scratch, repeats, times):
     books = copies(files, 1, scratch / "once")
-    ours, theirs = measure("rowfeed", books, repeats), measure("tokenizers", books, 1)
+    ours, theirs = measure("rowfeed", books, repeats), measure("tokenizers", books, repeats)
     assert ours["ids"] == theirs["ids"], "rowfeed's ids are not the reference's"
     size = ours["text_bytes"] / 1e6
     print(f"{size:.0f} MB: rowfeed {size / ours['whole']:.1f} MB/s by {ours['backend']}")
-    print(f"  tokenizers' encode_batch alone: {size / theirs['call']:.1f} MB/s")
+    print(f"  tokenizers' encode_batch_fast alone: {size / theirs['call']:.1f} MB/s")
     ratio = theirs["call"] / ours["whole"]
     report("rowfeed end to end, over that", f"{ratio:.1f} times", "10", ratio >= 10)
 

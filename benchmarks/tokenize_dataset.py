@@ -1,4 +1,4 @@
-"""`tokenize_dataset` with GPT-2 on the corpus's books, beside a queue of processes that each call `tokenizers`.
+"""`tokenize_dataset` with GPT-2 on the corpus's books, beside processes that call `tokenizers`' `encode_batch_fast`.
 
 Both turn one tf.data.Dataset into another, which Python then reads to its end. The queue's processes are
 running before its clock starts. rowfeed's time includes loading and probing a new tokenizer, so no word
@@ -35,15 +35,23 @@ def reference():
 
 
 def with_ids(book):
-    return book | {"input_ids": np.array(reference().encode(book["book_text"].decode()).ids, np.int64)}
+    # Unlike `encode`, this computes no offsets.
+    (encoding,) = reference().encode_batch_fast([book["book_text"].decode()])
+    return book | {"input_ids": np.array(encoding.ids, np.int64)}
 
 
-def through_processes(source, pool):
+def start_worker():
+    # There is a process for each core already.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    reference()
+
+
+def through_processes(source, pool, chunk):
     import tensorflow as tf  # here, so that the pool's processes need not import it
 
     signature = source.element_spec | {"input_ids": tf.TensorSpec([None], tf.int64)}
     return tf.data.Dataset.from_generator(
-        lambda: pool.imap(with_ids, source.as_numpy_iterator()), output_signature=signature
+        lambda: pool.imap(with_ids, source.as_numpy_iterator(), chunk), output_signature=signature
     )
 
 
@@ -58,7 +66,9 @@ def compare(name, texts, pool, target=None):
     import tensorflow as tf
 
     source = tf.data.Dataset.from_tensor_slices({"book_text": texts, "book_id": np.arange(len(texts))})
-    theirs, expected = timed(lambda: through_processes(source, pool))
+    # Short texts cross to the processes in chunks, which saves a round trip for each.
+    chunk = 64 if len(texts[0]) <= PASSAGE else 1
+    theirs, expected = min(timed(lambda: through_processes(source, pool, chunk)) for _ in range(2))
     ours, found = min(timed(lambda: rf.tensorflow.tokenize_dataset(source, TOKENIZER)) for _ in range(3))
     assert found == expected, "rowfeed's ids are not the reference's"
     size, ratio = sum(len(text.encode()) for text in texts) / 1e6, theirs / ours
@@ -78,7 +88,7 @@ def main():
     books = pq.read_table(Path(os.environ["ROWFEED_CORPUS"], "books"))["book_text"].to_pylist()
     books = [book[:100_000] for book in books[:4]] if quick else books
     passages = [book[start : start + PASSAGE] for book in books for start in range(0, len(book), PASSAGE)]
-    with multiprocessing.get_context("spawn").Pool(usable_cores(), reference) as pool:
+    with multiprocessing.get_context("spawn").Pool(usable_cores(), start_worker) as pool:
         pool.map(with_ids, [{"book_text": b"warm"}] * 100, chunksize=1)
         compare("books", books, pool, TARGET)
         compare("passages", passages, pool)

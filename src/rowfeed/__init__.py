@@ -29,6 +29,7 @@ __all__ = [
     "register_dataset",
     "reshard",
     "tokenize",
+    "tokenize_chat",
 ]
 
 # Names are imported at first use, so that a worker process loads only what its task needs.
@@ -42,7 +43,8 @@ _HOMES = {
     "preprocess": "_jobs.preprocess.job",
     "register_dataset": "_jobs.preprocess.registry",
     "reshard": "_jobs.reshard.arguments",
-    "tokenize": "_jobs.tokenize.job",
+    "tokenize": "_jobs.tokenize.text",
+    "tokenize_chat": "_jobs.tokenize.chat",
 }
 _ADAPTERS = ("ray", "tensorflow", "torch", "transformers")
 
@@ -55,7 +57,8 @@ if _typing.TYPE_CHECKING:
     from rowfeed._jobs.preprocess.job import preprocess
     from rowfeed._jobs.preprocess.registry import register_dataset
     from rowfeed._jobs.reshard.arguments import reshard
-    from rowfeed._jobs.tokenize.job import tokenize
+    from rowfeed._jobs.tokenize.chat import tokenize_chat
+    from rowfeed._jobs.tokenize.text import tokenize
     from rowfeed._loader.loader import Loader
 else:
 

@@ -87,7 +87,7 @@ def all_bytes(folder):
 def small_parts(monkeypatch):
     """A few kilobytes of text make several parts, of several blocks."""
     monkeypatch.setattr(spans, "_MIN_PART_BYTES", 4000)
-    for module in (lines, parquet, records, sources):
+    for module in (lines, parquet, records, sources, spans):
         monkeypatch.setattr(module, "BLOCK_BYTES", 1500)
 
 

@@ -1,5 +1,6 @@
 """`reshard` keeps every value, and its shuffle is uniform whatever the memory."""
 
+import json
 from collections import Counter
 
 import numpy as np
@@ -189,3 +190,12 @@ def test_the_command_does_what_the_function_does(tmp_path, capsys):
         assert main(["reshard", *arguments]) == 0
     assert "complete: 100 rows" in capsys.readouterr().out
     assert contents(tmp_path / "command") == contents(tmp_path / "function")
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_the_schemas_metadata_is_kept(tmp_path, shuffled):
+    features = b'{"info": {"features": {"label": {"names": ["cat", "dog"], "_type": "ClassLabel"}}}}'
+    pq.write_table(pa.table({"label": [0, 1]}, metadata={"huggingface": features}), tmp_path / "a.parquet")
+    reshard(tmp_path / "a.parquet", tmp_path / "out", shuffle=shuffled)
+    (part,) = (tmp_path / "out").glob("*.parquet")
+    assert json.loads(pq.read_schema(part).metadata[b"huggingface"]) == json.loads(features)

@@ -150,7 +150,7 @@ def test_wrong_parquet(tmp_path):
     with pytest.raises(rf.DataError, match="holds int64, not text"):
         ids_of(path, tmp_path, column="n")
     path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(rf.DataError, match=r"a\.parquet cannot be read as Parquet"):
+    with pytest.raises(rf.DataError, match=r"a\.parquet is cut short"):
         ids_of(path, tmp_path)
 
 

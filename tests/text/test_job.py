@@ -24,7 +24,7 @@ from tokenizers import Tokenizer, models
 
 import rowfeed as rf
 from rowfeed._cli.main import main
-from rowfeed._jobs.tokenize import job
+from rowfeed._jobs.tokenize import text as text_job
 
 pytestmark = pytest.mark.usefixtures("small_parts")
 TEXTS = documents(400)
@@ -45,14 +45,14 @@ def source(request, tmp_path):
 def test_a_stopped_job_goes_on_with_other_workers_to_the_same_bytes(tmp_path, source, options, monkeypatch):
     whole = tokenize(source, tmp_path / "whole", processes=3, **options)
     assert read_ids(tmp_path / "whole") == expected(TEXTS)
-    calls, valid = iter(range(1000)), job._Work._valid
+    calls, valid = iter(range(1000)), text_job._TextEncoder._valid
 
     def interrupt_once(*arguments):
         if next(calls) == 12:
             raise KeyboardInterrupt
         return valid(*arguments)
 
-    monkeypatch.setattr(job._Work, "_valid", interrupt_once)
+    monkeypatch.setattr(text_job._TextEncoder, "_valid", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         tokenize(source, tmp_path / "out", processes=0, **options)
     with pytest.raises(rf.DataError, match="unfinished"):
@@ -154,6 +154,14 @@ def test_megatron_core_reads_the_output(tmp_path):
     assert json.loads(result.stdout.splitlines()[-1]) == [expected(texts, end=()), expected(texts, wide)]
 
 
+def without_additions(folder):
+    """The folder's files, less what has been added to the records since the first release."""
+    files = {name: data for name, data in all_bytes(folder).items() if not name.startswith("_inputs")}
+    manifest = json.loads(files["_manifest.json"])
+    manifest["details"].pop("vocabulary", None)
+    return {**files, "_manifest.json": manifest}
+
+
 @pytest.mark.parametrize("options", [{"format": "megatron"}, {"format": "parquet", "keep": ["id"]}], ids=str)
 def test_frozen_output(tmp_path, options):
     """Output of version 1 must stay readable, count as finished, and be what is written."""
@@ -164,11 +172,29 @@ def test_frozen_output(tmp_path, options):
     assert tokenize(FROZEN / "input.jsonl", frozen, **arguments).tasks_run == 0
     tokenize(FROZEN / "input.jsonl", tmp_path / "new", **arguments)
     if options["format"] == "megatron":
-        assert all_bytes(tmp_path / "new") == all_bytes(frozen)
+        assert without_additions(tmp_path / "new") == without_additions(frozen)
     else:
         # A Parquet file's bytes name the version of PyArrow.
         assert read_table(tmp_path / "new") == read_table(frozen)
         assert read_table(frozen).schema.field("input_ids").type == pa.list_(pa.int32())
+
+
+def test_text_that_has_its_own_special_tokens(tmp_path):
+    starting = tiny_tokenizer(start_token=True)
+    tokenize(["<s>the"], tmp_path, starting, special_tokens=False, eos=False)
+    assert read_ids(tmp_path) == expected(["the"], starting, end=())
+    with pytest.raises(rf.JobError, match="special_tokens"):
+        tokenize(["<s>the"], tmp_path, starting, eos=False)
+
+
+def test_the_manifest_tells_vocabularies_apart_however_they_were_saved(tmp_path):
+    larger = tiny_tokenizer()
+    larger.add_tokens(["<new>"])
+    one, saved, other = (
+        tokenize(["a"], tmp_path / "out", tokenizer, backend="tokenizers", overwrite=True).details["vocabulary"]
+        for tokenizer in (TINY, save_tokenizer(tmp_path / "saved"), larger)
+    )
+    assert one == saved != other
 
 
 def test_command(tmp_path, capsys):
@@ -185,7 +211,7 @@ def test_command(tmp_path, capsys):
     assert capsys.readouterr().err.startswith("rowfeed: error: There is no file or folder")
 
 
-def test_plain_files_need_no_heavy_imports(tmp_path):
+def test_text_files_need_no_heavy_imports(tmp_path):
     TINY.save(str(tmp_path / "tokenizer.json"))
     script = """
         import sys, rowfeed
@@ -193,6 +219,5 @@ def test_plain_files_need_no_heavy_imports(tmp_path):
             rowfeed.tokenize(source, f"{sys.argv[1]}/out{number}", sys.argv[1], progress=False)
         print(sorted({"numba", "pandas", "torch", "transformers", "awkward"} & sys.modules.keys()))
     """
-    sources = write(tmp_path / "a.parquet", {"text": TEXTS}), write_jsonl(tmp_path / "a.jsonl", TEXTS)
-    result = run_python(script, tmp_path, *sources)
+    result = run_python(script, tmp_path, write_jsonl(tmp_path / "a.jsonl", TEXTS))
     assert result.stdout == "[]\n", result.stderr

@@ -1,4 +1,4 @@
-"""Checks of the arguments that say what a job reads."""
+"""Checks the arguments that say what a job reads."""
 
 import os
 import posixpath
@@ -12,7 +12,7 @@ from rowfeed._storage.locate import locate
 
 
 def list_inputs(paths: Paths, output: PathLike | None, options: JobOptions) -> list[Listing]:
-    """The input's files, less the job's own where its output lies inside the input's folder."""
+    """List the input's files, less the job's own where its output lies inside the input's folder."""
     listings = list_paths(paths, options.filesystem, options.storage_options)
     if output is None:
         return listings

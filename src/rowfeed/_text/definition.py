@@ -11,9 +11,9 @@ from typing import Any
 
 from rowfeed._errors import printable
 
-_TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_FILE = "tokenizer.json"
 # The files that may name the special tokens, the most trusted first.
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -39,7 +39,7 @@ def text_extra() -> Iterator[None]:
 
 def find_definition(spec: Any) -> Definition:
     if isinstance(spec, str | os.PathLike):
-        return _from_file(_find_file(spec), printable(os.fsdecode(spec)))
+        return _from_file(find_file(spec), printable(os.fsdecode(spec)))
     inner = getattr(spec, "backend_tokenizer", spec)
     if not hasattr(inner, "to_str"):
         raise TypeError(
@@ -55,17 +55,17 @@ def find_definition(spec: Any) -> Definition:
     return Definition(name, text, roles, getattr(inner, "encode_special_tokens", False))
 
 
-def _find_file(spec: str | os.PathLike[str]) -> Path:
+def find_file(spec: str | os.PathLike[str]) -> Path:
     path = Path(spec).expanduser()
     if os.fspath(spec) == "":
         raise ValueError("tokenizer is empty. Give a Hub name, a folder or a tokenizer.json.")
     if path.is_file():
         return path
-    if (path / _TOKENIZER_FILE).is_file():
-        return path / _TOKENIZER_FILE
+    if (path / TOKENIZER_FILE).is_file():
+        return path / TOKENIZER_FILE
     if path.is_dir():
         raise FileNotFoundError(
-            f"{printable(str(path))} holds no {_TOKENIZER_FILE}. To make one from other tokenizer files, "
+            f"{printable(str(path))} holds no {TOKENIZER_FILE}. To make one from other tokenizer files, "
             "load them with transformers' AutoTokenizer and call save_pretrained."
         )
     if isinstance(spec, str) and _HUB_NAME.fullmatch(spec) and not spec.endswith(".json"):
@@ -76,12 +76,12 @@ def _find_file(spec: str | os.PathLike[str]) -> Path:
 def _from_hub(name: str) -> Path:
     """A cached copy wins, so that a rerun has the same tokenizer and needs no network."""
     path = _cached(name) or _download(name)
-    if not path.with_name(_SETTINGS_FILES[0]).exists():
+    if not path.with_name(SETTINGS_FILES[0]).exists():
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError
 
         # The file whose presence is tested comes last, so that a broken download is taken up again.
-        for file in reversed(_SETTINGS_FILES):
+        for file in reversed(SETTINGS_FILES):
             with suppress(EntryNotFoundError):
                 hf_hub_download(name, file, revision=path.parent.name)
     return path
@@ -94,7 +94,7 @@ def _cached(name: str) -> Path | None:
 
     repository = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
     with suppress(OSError, ValueError):
-        path = repository / "snapshots" / (repository / "refs" / "main").read_text().strip() / _TOKENIZER_FILE
+        path = repository / "snapshots" / (repository / "refs" / "main").read_text().strip() / TOKENIZER_FILE
         return path if path.is_file() else None
     return None
 
@@ -103,11 +103,11 @@ def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, _TOKENIZER_FILE))
+        return Path(hf_hub_download(name, TOKENIZER_FILE))
     except Exception as error:
         reason = printable(str(error).strip().partition("\n")[0])
         raise FileNotFoundError(
-            f"{name} is not a file or folder here, and its {_TOKENIZER_FILE} did not come from the Hugging Face Hub: "
+            f"{name} is not a file or folder here, and its {TOKENIZER_FILE} did not come from the Hugging Face Hub: "
             f"{reason} Check the name; a private or gated model needs HF_TOKEN."
         ) from error
 
@@ -115,7 +115,7 @@ def _download(name: str) -> Path:
 def _from_file(path: Path, name: str) -> Definition:
     roles: dict[str, str | int | None] = {}
     # The settings beside a file of another name may belong to another tokenizer.
-    for file in _SETTINGS_FILES if path.name == _TOKENIZER_FILE else ():
+    for file in SETTINGS_FILES if path.name == TOKENIZER_FILE else ():
         settings = _read_settings(path.with_name(file))
         for role in ("eos", "pad"):
             for key in (f"{role}_token", f"{role}_token_id"):
@@ -124,7 +124,7 @@ def _from_file(path: Path, name: str) -> Definition:
     try:
         return Definition(name, path.read_bytes().decode("utf-8-sig"), roles)
     except UnicodeDecodeError:
-        raise ValueError(f"{name} is not a {_TOKENIZER_FILE}: it is not UTF-8 text.") from None
+        raise ValueError(f"{name} is not a {TOKENIZER_FILE}: it is not UTF-8 text.") from None
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

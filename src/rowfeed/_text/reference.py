@@ -34,13 +34,17 @@ class Reference:
             self.json = tokenizer.to_str()
         tokenizer.encode_special_tokens = definition.splits_special_tokens
         self.added_tokens: list[str] = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+        self.special_tokens: list[str] = [
+            token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special
+        ]
+        self.is_byte_level = "ByteLevel" in repr(tokenizer.pre_tokenizer) + repr(tokenizer.decoder)
         self.normalizes = tokenizer.normalizer is not None
         self.is_random = bool(getattr(tokenizer.model, "dropout", None))
         self.prefix, self.suffix = self._frame()
         self.largest_id: int = max([0, *tokenizer.get_vocab().values(), *self.prefix, *self.suffix])
 
     def encode(self, texts: Texts) -> Encoded:
-        """Without `prefix` and `suffix`, as every back end does."""
+        """Return the ids without `prefix` and `suffix`, as every back end does."""
         return Encoded.from_lists(self.encode_strings(texts.to_strings()))
 
     def encode_strings(self, texts: Sequence[str]) -> list[list[int]]:
@@ -51,6 +55,15 @@ class Reference:
             raise DataError(f"{self._definition.name} cannot encode a document: {printable(str(error))}") from error
         return [encoding.ids for encoding in encodings]
 
+    def token_offsets(self, text: str) -> list[tuple[int, int]]:
+        """Return the range of characters that each token stands for."""
+        offsets: list[tuple[int, int]] = self._tokenizer.encode(text, add_special_tokens=False).offsets
+        return offsets
+
+    def vocabulary(self) -> dict[str, int]:
+        vocabulary: dict[str, int] = self._tokenizer.get_vocab()
+        return vocabulary
+
     def find_id(self, token: str | int | None) -> int | None:
         if isinstance(token, str):
             found: int | None = self._tokenizer.token_to_id(token)
@@ -58,7 +71,7 @@ class Reference:
         return token if token is not None and 0 <= token <= self.largest_id else None
 
     def id_for(self, role: str) -> int | None:
-        """The id of the "eos" or "pad" token, if there is one."""
+        """Return the id of the "eos" or "pad" token, if there is one."""
         if role in self._definition.roles:
             return self.find_id(self._definition.roles[role])
         if role == "pad" and self._own_pad_id is not None:
@@ -69,7 +82,7 @@ class Reference:
         return found[0] if len(found) == 1 else None
 
     def _frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that the tokenizer puts before and after every document."""
+        """Return the special tokens that the tokenizer puts before and after every document."""
         marker = self._tokenizer.encode("", add_special_tokens=False)
         marker.pad(len(marker) + 1, pad_id=_NO_REAL_ID)
         ids = self._tokenizer.post_process(marker).ids

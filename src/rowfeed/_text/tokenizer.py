@@ -24,7 +24,7 @@ BACKEND_NAMES = (REFERENCE, *BACKENDS)
 
 
 def open_tokenizer(spec: Any, backend: str | None = None, *, eos_token: str | int | None = None) -> "Tokenizer":
-    """From a Hub name, a folder, a tokenizer.json, or an object of `tokenizers` or `transformers`."""
+    """Load a tokenizer from a Hub name, a folder, a tokenizer.json, or an object of `tokenizers` or `transformers`."""
     if backend is not None:
         one_of("backend", backend, BACKEND_NAMES)
     if isinstance(eos_token, bool) or not isinstance(eos_token, str | int | None):
@@ -40,7 +40,7 @@ class Tokenizer:
     def __init__(self, definition: Definition, backend: str | None, eos_token: str | int | None) -> None:
         self.definition = definition
         self._forced, self._eos_token = backend, eos_token
-        self._reference = reference = Reference(definition)
+        self.reference = reference = Reference(definition)
         self.eos_id = reference.id_for("eos") if eos_token is None else reference.find_id(eos_token)
         if eos_token is not None and self.eos_id is None:
             raise ValueError(f"eos_token={eos_token!r} is not in the vocabulary of {definition.name}.")
@@ -68,12 +68,20 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Changes with anything that changes the ids."""
+        """A hash that changes with anything that changes the ids, and also with how the tokenizer was saved."""
         option = b"split" if self.definition.splits_special_tokens else b""
         return hashlib.sha256(self.definition.json.encode() + option).hexdigest()
 
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        """A hash of the tokens and their ids. Where two tokenizers share it, an id means the same in both."""
+        vocabulary = self.reference.vocabulary()
+        tokens = sorted(vocabulary, key=vocabulary.__getitem__)
+        ids = np.array(sorted(vocabulary.values()), "<u4")
+        return hashlib.sha256("\0".join(tokens).encode() + ids.tobytes()).hexdigest()[:32]
+
     def as_reference(self) -> "Tokenizer":
-        """The same tokenizer, with no fast back end."""
+        """Return the same tokenizer, with no fast back end."""
         return Tokenizer(self.definition, REFERENCE, self._eos_token) if self._fast else self
 
     def require_eos(self) -> int:
@@ -84,16 +92,19 @@ class Tokenizer:
             )
         return self.eos_id
 
-    def encode(self, texts: pa.Array | pa.ChunkedArray | Texts, eos: bool = False) -> tuple[NDArray[Any], Offsets]:
-        """All documents' ids back to back, and where each starts and the last ends.
+    def encode(
+        self, texts: pa.Array | pa.ChunkedArray | Texts, eos: bool = False, special_tokens: bool = True
+    ) -> tuple[NDArray[Any], Offsets]:
+        """Return all documents' ids back to back, and where each starts and the last ends.
 
+        `special_tokens` are those that the tokenizer itself puts around a text.
         A null is an empty document. What is not UTF-8 becomes U+FFFD, with a warning.
         """
         documents = texts if isinstance(texts, Texts) else Texts.from_arrow(texts)
         if documents.first_invalid() is not None:
             warn("A document is not valid UTF-8. Its invalid bytes are tokenized as U+FFFD.")
             documents = documents.repaired()
-        prefix, suffix = self._reference.prefix, self._reference.suffix
+        prefix, suffix = (self.reference.prefix, self.reference.suffix) if special_tokens else ([], [])
         if eos and suffix[-1:] != [self.require_eos()]:
             suffix = [*suffix, self.require_eos()]
         before, after = np.array(prefix, self.dtype), np.array(suffix, self.dtype)
@@ -111,7 +122,7 @@ class Tokenizer:
         return np.concatenate(parts), offsets_of(lengths)
 
     def _encode_in_pieces(self, data: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
-        for start, stop, context_ids, forced in cut(data, self._reference):
+        for start, stop, context_ids, forced in cut(data, self.reference):
             if forced:
                 warn(
                     f"A document has over {size_text(UNBROKEN_BYTES)} with no break between words. It was cut "
@@ -126,7 +137,7 @@ class Tokenizer:
                 return fast.encode(texts)
             except Mismatch as mismatch:
                 self._give_up(f"{fast.name} disagreed with tokenizers on {self.definition.name}: {mismatch}.")
-        return self._reference.encode(texts)
+        return self.reference.encode(texts)
 
     def _give_up(self, disagreement: str) -> None:
         with self._lock:
@@ -140,7 +151,7 @@ class Tokenizer:
             return None
         for name in [self._forced] if self._forced else BACKENDS:
             try:
-                return CheckedBackend(name, self._reference)
+                return CheckedBackend(name, self.reference)
             # The reference itself fails on the probe if it has no token for unknown words.
             except (Mismatch, DataError) as reason:
                 if self._forced:
@@ -152,7 +163,7 @@ class Tokenizer:
 
 
 def _framed(encoded: Encoded, before: NDArray[Any], after: NDArray[Any]) -> NDArray[Any]:
-    """The ids with `before` and `after` around each document."""
+    """Return the ids with `before` and `after` around each document."""
     frame = np.concatenate([before, after])
     if not len(frame):
         return encoded.ids.astype(frame.dtype)

@@ -1,4 +1,4 @@
-"""What `reshard` reads: Parquet by ranges of rows, or CSV and JSON Lines as a stream."""
+"""Opens what `reshard` reads: Parquet by ranges of rows, or CSV and JSON Lines as a stream."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.dataset import ParquetDataset, open_selection, selection_of
 from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, printable
 from rowfeed._formats.csv_tables import CsvTables
@@ -45,7 +45,7 @@ class Input(Protocol):
     def measure(self) -> Shape: ...
 
     def by_rows(self, rows: int) -> Iterable[Task]:
-        """Tasks of this many rows, and at least one."""
+        """Return tasks of this many rows. There is at least one."""
 
     def by_bytes(self, size: int) -> Iterable[Task]: ...
 
@@ -69,9 +69,7 @@ def open_input(
     if misplaced := {"parquet": text.given().keys(), "jsonl": for_csv, "csv": ()}[form]:
         raise ValueError(f"{min(misplaced)} does not apply to the input, whose format is {form}.")
     if form == "parquet":
-        return _ParquetInput(
-            RowRanges(source if isinstance(source, ParquetDataset) else ParquetDataset._listed(listings), columns)
-        )
+        return _ParquetInput(RowRanges(open_selection(listings) if listings else selection_of(source), columns))
     return _TextInput(listings, form, columns, text, min(_BLOCK_BYTES, memory // 32 + 1), options.progress)
 
 
@@ -82,7 +80,9 @@ class _ParquetInput:
 
     def measure(self) -> Shape:
         self._row_bytes = self._ranges.row_bytes()
-        return Shape(self._ranges.schema, self._ranges.rows, int(self._row_bytes @ self._ranges.dataset._group_rows))
+        selection = self._ranges.selection
+        schema = self._ranges.schema.with_metadata(selection.table.schema_metadata())
+        return Shape(schema, self._ranges.rows, int(self._row_bytes @ selection.group_rows))
 
     def by_rows(self, rows: int) -> list[Task]:
         return self._tasks([*range(0, self._ranges.rows or 1, rows), self._ranges.rows])
@@ -95,7 +95,7 @@ class _ParquetInput:
 
 
 class _TextInput:
-    """Read twice: first for the types, which any row may change, and then for the values."""
+    """CSV or JSON Lines, read twice: first for the types, which any row may change, and then for the values."""
 
     ranges: RowRanges | None = None
 

@@ -41,7 +41,7 @@ def scatter(tables: Iterable[pa.Table], first_row: int, seed: int, buckets: int,
 def gather(
     chunks: Sequence[StoredFile], wanted: range, buckets: int, schema: pa.Schema, step: int
 ) -> Iterator[pa.Table]:
-    """The rows of these buckets in their final order, `step` at a time."""
+    """Yield the rows of these buckets in their final order, `step` at a time."""
 
     def read(chunk: StoredFile, start: int, stop: int) -> bytearray:
         if start == stop:
@@ -74,10 +74,8 @@ def _sorted(pieces: Iterable[bytearray], schema: pa.Schema, step: int) -> Iterat
 
 
 def _decoded(table: pa.Table) -> pa.Table:
-    """Each piece would repeat a dictionary, and views cannot be taken from. An ordered dictionary means something."""
-    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    """Decode dictionaries, which each piece would repeat. An ordered one stays, since its order means something."""
     kinds = [
         kind.value_type if pa.types.is_dictionary(kind) and not kind.ordered else kind for kind in table.schema.types
     ]
-    kinds = [plain[kind] if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind) else kind for kind in kinds]
     return table.cast(pa.schema(zip(table.column_names, kinds, strict=True)))

@@ -1,8 +1,6 @@
 """Decides which of the listed files hold the documents, and in which format."""
 
 import hashlib
-import posixpath
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +8,7 @@ from typing import TypeVar
 
 from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, printable, warn
-from rowfeed._formats.suffixes import Format, format_of, is_compressed, is_note
+from rowfeed._formats.suffixes import Format, format_of, is_compressed, is_note, is_other_table
 from rowfeed._formats.text import format_by_content
 from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._runtime.parallel import ordered_map
@@ -21,7 +19,6 @@ from rowfeed._storage.listing import Listing
 # they come late: .md ranks with all other files that start like text.
 _RANKS = (Format.PARQUET, Format.JSON_LINES, Format.TEXT, Format.JSON, Format.MARKDOWN)
 _READ_AS = {Format.JSON: Format.JSON_LINES, Format.MARKDOWN: Format.TEXT}
-_TABLE_FILE = re.compile(r"/_delta_log/|/\.hoodie|\.metadata\.json")
 
 Found = TypeVar("Found")
 
@@ -45,17 +42,6 @@ def fingerprint(files: Sequence[StoredFile], names: Sequence[str]) -> Record:
     return {"files": len(files), "bytes": sum(sizes), "names": listed, "content": content_digest(files)}
 
 
-def may_be_a_table(listing: Listing) -> bool:
-    """Whether a log may say which of the Parquet files count, as in Delta, Hudi and Iceberg."""
-    if any(_TABLE_FILE.search(file.path) for file in (*listing.files, *listing.hidden)):
-        return True
-    # The listing may be of a folder inside the table.
-    return "=" in posixpath.basename(listing.root) or any(
-        listing.files[0].store.is_folder(posixpath.join(folder, name))
-        for folder, name in ((listing.root, "_delta_log"), (posixpath.dirname(listing.root), "metadata"))
-    )
-
-
 def for_each(files: Sequence[StoredFile], read: Callable[[StoredFile], Found]) -> list[Found]:
     if all(file.store.is_local for file in files):
         return [read(file) for file in files]
@@ -74,7 +60,9 @@ def _choose(listing: Listing, encoding: str | None) -> tuple[Format, Listing]:
             "and rowfeed.tokenize takes any iterable of strings or dicts."
         )
     kind = _READ_AS.get(_RANKS[best], _RANKS[best])
-    if others := [file for file, rank in zip(files, ranks, strict=True) if rank != best]:
+    others = [file for file, rank in zip(files, ranks, strict=True) if rank != best]
+    # Opening Parquet warns of other tables.
+    if others := [file for file in others if not (kind is Format.PARQUET and is_other_table(file.path))]:
         warn(
             f"Only the {kind} files of {printable(listing.root)} are tokenized, not {len(others):,} other(s) such as "
             f"{others[0]}. To choose files yourself, give a pattern or a list."

@@ -1,131 +1,71 @@
-"""`rowfeed.tokenize`: its arguments, its job, and the work of one task."""
+"""The job that `tokenize` and `tokenize_chat` share. They differ in the encoder that they give it."""
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
 from rowfeed._datasets.job_output import Record
-from rowfeed._errors import DataError, JobError, warn
-from rowfeed._formats.text import check_encoding
+from rowfeed._errors import JobError, warn
 from rowfeed._jobs.inputs import column_names
 from rowfeed._jobs.job import Create, Job, Receipt, Result, Summary, Task
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.runner import run_job
-from rowfeed._jobs.tokenize.sources import open_source
 from rowfeed._jobs.tokenize.spans import Batch, Columns, Source, Span
-from rowfeed._jobs.tokenize.writers import IDS_COLUMN, SUFFIXES, Tokenized, write_lists, write_megatron
-from rowfeed._runtime.arguments import flag, one_of
+from rowfeed._jobs.tokenize.writers import SUFFIXES, Tokenized, write_lists, write_megatron
 from rowfeed._storage.listing import PathLike
-from rowfeed._text.texts import Texts
-from rowfeed._text.tokenizer import REFERENCE, Tokenizer, open_tokenizer
+from rowfeed._text.tokenizer import REFERENCE, Tokenizer
 
 # Of the token files' layout, and of how the input is divided among them.
 VERSION = 1
-INVALID_UTF8 = ("error", "replace")
 
 
-def tokenize(
-    source: Any,
-    output: PathLike,
-    tokenizer: Any,
-    *,
-    column: str = "text",
-    eos: bool = True,
-    format: str = "megatron",
-    keep: str | Sequence[str] | pa.Schema = (),
-    eos_token: str | int | None = None,
-    lines: bool = False,
-    encoding: str | None = None,
-    invalid_utf8: str = "error",
-    backend: str | None = None,
-    processes: int | None = None,
-    worker_id: int = 0,
-    num_workers: int = 1,
-    engine: str = "local",
-    ray_options: Mapping[str, Any] | None = None,
-    overwrite: bool = False,
-    progress: bool = True,
-    filesystem: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Summary:
-    """Turn text into token files, in input order. Run it again to go on after a crash.
+class Encoder(Protocol):
+    """Turns a batch of documents into tokens. It is pickled for worker processes."""
 
-    The ids are those of Hugging Face's `tokenizers`, from the fastest library that agrees with it.
+    @property
+    def format(self) -> str: ...
 
-    Args:
-        source: Parquet, JSON Lines or text files, as a file, folder, pattern or URL or a list of
-            them; a ParquetDataset; or any iterable of strings or dicts.
-        output: The folder to write.
-        tokenizer: A Hub name, a folder, a tokenizer.json, or a `tokenizers` or `transformers` object.
-        column: The column or key that holds the text.
-        eos: End each document with the end token, unless the tokenizer does so itself.
-        format: "megatron" for `.bin`/`.idx` pairs, or "parquet" for a list column `input_ids`.
-        keep: Input columns to write beside `input_ids`: their names, or a schema to set their types too.
-        eos_token: The end token or its id, in place of the tokenizer's own.
-        lines: In text files, each line is a document, and not each file.
-        encoding: For JSON Lines and text files. The default is UTF-8, and a byte order mark overrules it.
-        invalid_utf8: "error" stops at a document that is not UTF-8. "replace" puts U+FFFD for its bad bytes.
-        backend: "tokenizers", "gigatoken", "tokie" or "fastokens", to force that library.
-        processes: Tasks at once; by default one for each core. On one machine they are threads.
-        worker_id, num_workers: Share the job among processes that you start, on any machines.
-        engine: "local", or "ray" for a cluster. `ray_options` go to each Ray task.
-        overwrite: Delete the job's earlier work, and start over.
-        progress: Show progress on standard error.
-        filesystem, storage_options: As for ParquetDataset; for both input and output.
+    @property
+    def list_columns(self) -> tuple[str, ...]:
+        """The names of the output's columns that have a value for each token."""
 
-    Returns:
-        A summary, with `complete`, `totals` of documents and tokens, and `details["backend"]`.
-    """
-    options = JobOptions(
-        processes=processes,
-        worker_id=worker_id,
-        num_workers=num_workers,
-        engine=engine,
-        ray_options=ray_options,
-        overwrite=overwrite,
-        progress=progress,
-        filesystem=filesystem,
-        storage_options=storage_options,
-    )
-    settings = _Settings(
-        one_of("format", format, list(SUFFIXES)), flag("eos", eos), one_of("invalid_utf8", invalid_utf8, INVALID_UTF8)
-    )
-    columns = _columns(column, keep, format)
-    if eos_token is not None and not eos:
-        raise ValueError("eos_token has no effect with eos=False. Leave out one of them.")
-    opened = open_tokenizer(tokenizer, backend, eos_token=eos_token)
-    if eos:
-        opened.require_eos()
-    documents = open_source(source, output, columns, flag("lines", lines), check_encoding(encoding), options)
-    try:
-        return run_job(_TokenizeJob(documents, opened, settings), output, options)
-    finally:
-        if documents.columns.ranges:
-            documents.columns.ranges.close()
+    @property
+    def releases_gil(self) -> bool: ...
+
+    def settings(self, tokenizer: Tokenizer) -> Record:
+        """Return what a rerun must match."""
+
+    def counts(self) -> Counter[str]:
+        """Return the totals that `encode` adds to, all zero."""
+
+    def encode(self, batch: Batch, tokenizer: Tokenizer, counts: Counter[str]) -> Tokenized: ...
 
 
-def _columns(column: Any, keep: Any, format: str) -> Columns:
+def input_columns(column: Any, keep: Any, written: Sequence[str]) -> Columns:
+    """Check the arguments that name columns. `written` are those that the output has anyway."""
     if not isinstance(column, str):
         raise TypeError(f"column must be a column's name, not {column!r}.")
     schema = keep.remove_metadata() if isinstance(keep, pa.Schema) else None
     names = column_names("keep", keep if schema is None else schema.names) if keep else []
-    if names and format != "parquet":
-        raise ValueError("Megatron's files hold only tokens. To keep columns, pass format='parquet'.")
-    if IDS_COLUMN in names:
-        raise ValueError(f"keep must not name {IDS_COLUMN!r}, which the output has already.")
+    for name in written:
+        if name in names:
+            raise ValueError(f"keep must not name {name!r}, which the output has already.")
     return Columns(column, tuple(names), schema if names else pa.schema([]))
 
 
-@dataclass(frozen=True)
-class _Settings:
-    format: str
-    eos: bool
-    invalid_utf8: str
+def run_tokenizing(
+    source: Source, output: PathLike, tokenizer: Tokenizer, encoder: Encoder, options: JobOptions
+) -> Summary:
+    try:
+        return run_job(_TokenizeJob(tokenizer, encoder, source), output, options)
+    finally:
+        if source.columns.ranges:
+            source.columns.ranges.close()
 
 
 @dataclass(frozen=True)
@@ -140,26 +80,28 @@ class _TokenizeJob(Job):
     kind = "tokenize"
     unit = "bytes"
     shown_counts = ("tokens",)
-    on_threads = True
 
-    def __init__(self, source: Source, tokenizer: Tokenizer, settings: _Settings) -> None:
+    def __init__(self, tokenizer: Tokenizer, encoder: Encoder, source: Source) -> None:
         self._source, self._tokenizer = source, tokenizer
-        self.suffixes = SUFFIXES[settings.format]
+        self.suffixes = SUFFIXES[encoder.format]
+        # A single task is done before a process would have started.
+        self.on_threads = encoder.releases_gil or source.is_one_task
+        if source.input_files:
+            self.input_files = source.input_files(partial(_TokenizeJob, tokenizer, encoder))
         self.inputs, self.total = source.identity, source.size
         self.inputs_are_pinned = source.stream is None
-        # The back end and `invalid_utf8` are left out: they change no finished part, so a rerun may change them.
+        # The back end is left out: it changes no finished part, so a rerun may change it.
         self.settings = {
             "version": VERSION,
-            "format": settings.format,
+            "format": encoder.format,
             "column": source.columns.text,
             "keep": {field.name: str(field.type) for field in source.columns.schema or ()},
             "tokenizer": tokenizer.digest,
             "vocab_size": tokenizer.vocab_size,
-            "dtype": tokenizer.dtype.name if settings.format == "megatron" else "int32",
-            "eos": settings.eos,
-            "eos_id": tokenizer.eos_id if settings.eos else None,
+            "dtype": tokenizer.dtype.name if encoder.format == "megatron" else "int32",
+            **encoder.settings(tokenizer),
         }
-        self._work = _Work(tokenizer, settings, source.columns)
+        self._work = _TokenizeWork(tokenizer, encoder, source.columns)
         self.worker = partial(_itself, self._work)
 
     def tasks(self) -> Iterable[Task]:
@@ -171,7 +113,7 @@ class _TokenizeJob(Job):
     def revisions(self, receipts: Sequence[Receipt]) -> Iterator[tuple[int, Task]]:
         """A back end that was wrong once may have been wrong where no sample looked, so all its parts are redone."""
         disagreement = _disagreement(receipts)
-        suspect = {each.task: each for each in receipts if each.details.get("backend") != REFERENCE}
+        suspect = {each.task: each for each in receipts if each.details.get("backend", REFERENCE) != REFERENCE}
         if not disagreement or not suspect:
             return
         if not self._source.can_be_read_again:
@@ -194,11 +136,12 @@ class _TokenizeJob(Job):
 
     def details(self, receipts: Sequence[Receipt]) -> Record:
         name = self._tokenizer.definition.name
-        backends = sorted({str(each.details.get("backend")) for each in receipts}) or [self._tokenizer.backend]
+        backends = sorted({each.details["backend"] for each in receipts if "backend" in each.details})
         return {
             # A path would differ from machine to machine.
             "tokenizer_name": None if os.path.exists(os.path.expanduser(name)) else name,
-            "backend": "+".join(backends),
+            "vocabulary": self._tokenizer.vocabulary_digest,
+            "backend": "+".join(backends) or self._tokenizer.backend,
             "disagreement": _disagreement(receipts),
         }
 
@@ -207,14 +150,14 @@ def _disagreement(receipts: Iterable[Receipt]) -> str | None:
     return next((str(found) for each in receipts if (found := each.details.get("disagreement"))), None)
 
 
-def _itself(work: "_Work") -> "_Work":
+def _itself(work: "_TokenizeWork") -> "_TokenizeWork":
     return work
 
 
 @dataclass
-class _Work:
+class _TokenizeWork:
     tokenizer: Tokenizer
-    settings: _Settings
+    encoder: Encoder
     columns: Columns
     cancelled: bool = False
 
@@ -222,12 +165,12 @@ class _Work:
         redo = task.payload if isinstance(task.payload, _Redo) else None
         tokenizer = self._reference if redo else self.tokenizer
         backend = tokenizer.backend
-        counts = Counter(documents=0, tokens=0, text_bytes=0, nulls=0, repaired=0)
+        counts = self.encoder.counts()
         batches = self._tokenize(redo.spans if redo else task.payload, tokenizer, counts)
-        if self.settings.format == "megatron":
+        if self.encoder.format == "megatron":
             write_megatron(batches, create, tokenizer.dtype)
         else:
-            write_lists(batches, create, self.columns.schema)
+            write_lists(batches, create, self.columns.schema, self.encoder.list_columns)
         disagreement = redo.disagreement if redo else tokenizer.disagreement
         return Result(counts, {"backend": backend, **({"disagreement": disagreement} if disagreement else {})})
 
@@ -240,21 +183,4 @@ class _Work:
             for block in span.blocks(self.columns):
                 if self.cancelled:
                     raise JobError("The job was stopped.")
-                batch = block.parse(self.columns)
-                texts = self._valid(batch, counts)
-                ids, offsets = tokenizer.encode(texts, self.settings.eos)
-                counts.update(documents=len(texts), tokens=len(ids), text_bytes=len(texts.data), nulls=batch.nulls)
-                yield Tokenized(ids, offsets, batch.kept)
-
-    def _valid(self, batch: Batch, counts: Counter[str]) -> Texts:
-        row = batch.texts.first_invalid()
-        if row is None:
-            return batch.texts
-        if self.settings.invalid_utf8 == "error":
-            raise DataError(
-                f"{batch.place(row)} is not valid UTF-8: {batch.texts.describe_invalid(row)}. Give the file's encoding "
-                "(--encoding), or pass invalid_utf8='replace' (--invalid-utf8 replace) to read such bytes as U+FFFD."
-            )
-        texts = batch.texts.repaired()
-        counts["repaired"] += sum(old != new for old, new in zip(batch.texts.to_bytes(), texts.to_bytes(), strict=True))
-        return texts
+                yield self.encoder.encode(block.parse(self.columns), tokenizer, counts)

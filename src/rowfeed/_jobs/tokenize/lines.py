@@ -57,7 +57,7 @@ def _place_of_line(block: TextBlock, row: int) -> str:
 
 def _json_batch(block: TextBlock, columns: Columns) -> Batch:
     place = partial(place_of_record, block)
-    if not columns.keep:
+    if not columns.keep and not columns.is_chat:
         table = parse_with_arrow(block, pa.schema([(columns.text, pa.string())]), infer_others=False)
         # PyArrow cannot tell a null from a missing key.
         if table is not None and not table[0].null_count:

@@ -1,118 +1,165 @@
-"""Plain Parquet files, read by PyArrow alone: importing the loader's kernels takes as long as 100 MB of text."""
+"""Divides Parquet into spans. The rows come from the one reader that datasets have.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+Whole files are divided at their row groups, and a dataset, whose filter may leave any number of rows in a row
+group, by its rows. Jobs that have begun depend on the edges and sizes that both ways give, so they may not change.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby, pairwise
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from rowfeed._datasets.job_output import Record
+from rowfeed._datasets.selection import Selection
 from rowfeed._errors import DataError, printable
-from rowfeed._jobs.tokenize.records import Place
-from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Block, Columns, part_bytes, runs
-from rowfeed._storage.file_object import FileObject
+from rowfeed._jobs.input_files import selection_files
+from rowfeed._jobs.job import InputFiles, Job
+from rowfeed._jobs.parquet_parts import regrouped
+from rowfeed._jobs.row_ranges import RowRanges
+from rowfeed._jobs.tokenize.records import Place, chats_as_json, missing_column
+from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Block, Columns, Source, part_bytes, runs
 from rowfeed._storage.files import StoredFile
 from rowfeed._text.texts import Texts, holds_text
 
+DATASET = "Parquet dataset"
 # A footer does not show how large repeated documents are once they are decoded.
 _MAX_BLOCK_ROWS = 1 << 13
 
 
 @dataclass(frozen=True)
-class RowGroups:
-    file: StoredFile
-    groups: list[int]
-    first_row: int
-    rows: int
+class RowSpan:
+    start: int
+    stop: int
     size: int
+    first_in_file: int | None = None  # the number of its first row, if it is whole row groups of one file
 
     def blocks(self, columns: Columns) -> Iterator[Block]:
-        done = 0
-        with _opened(self.file) as reader:
-            for rows in reader.iter_batches(
-                block_rows(self.rows, self.size), self.groups, columns.names, use_threads=False
-            ):
-                parse = partial(arrow_batch, rows, partial(self._place, done))
-                yield Block(parse, rows.nbytes, self.size * len(rows) // self.rows)
-                done += len(rows)
-        if done != self.rows:
-            raise DataError(f"{self.file} holds fewer rows than its footer says. Restore the file, or leave it out.")
-
-    def _place(self, done: int, row: int) -> str:
-        return f"{self.file}, row {self.first_row + done + row:,}"
-
-
-def plain_spans(files: Sequence[StoredFile], columns: Columns) -> tuple[list[RowGroups], Columns] | None:
-    """None if the files lack a column, or differ in its type. It then takes a ParquetDataset to read them."""
-    names = columns.names
-    found: list[pa.DataType] | None = None
-    groups: list[list[tuple[int, int, int]]] = []  # for each file and row group: its number, rows and bytes
-    for file in files:
-        with _opened(file) as reader:
-            schema = reader.schema_arrow
-            if any(schema.names.count(name) != 1 for name in names):
-                return None
-            kinds = [schema.field(name).type for name in names]
-            if kinds != (found := found or kinds):
-                return None
-            groups.append(list(_row_groups(reader, names)))
-    assert found
-    columns = with_arrow_types(str(files[0]), pa.schema(dict(zip(names, found, strict=True))), columns)
-    size = part_bytes(sum(size for of_file in groups for _, _, size in of_file))
-    spans = []
-    for file, of_file in zip(files, groups, strict=True):
-        first_row = 0
-        for run in runs(of_file, lambda group: group[2], lambda _: size):
-            numbers, rows, sizes = zip(*run, strict=True)
-            spans.append(RowGroups(file, list(numbers), first_row, sum(rows), sum(sizes)))
-            first_row += sum(rows)
-    return spans, columns
+        ranges, start, rows = columns.ranges, self.start, self.stop - self.start
+        assert ranges
+        step = min(max(BLOCK_BYTES * rows // max(self.size, 1), 1), _MAX_BLOCK_ROWS)
+        tables = ranges.read(start, self.stop, step)
+        for table in tables if self.first_in_file is None else regrouped(tables, step):
+            if self.first_in_file is None:
+                place, nbytes = partial(_place_in_dataset, ranges.place(start), start), table.nbytes
+            else:
+                file = ranges.selection.table.index.file_of(ranges.selection.group_of(start))
+                place = partial(_place_in_file, file, self.first_in_file + start - self.start)
+                nbytes = sum(map(_decoded_bytes, table.columns))
+            yield Block(partial(_batch, table, place), nbytes, self.size * len(table) // rows)
+            start += len(table)
 
 
-def block_rows(rows: int, size: int) -> int:
-    return min(max(BLOCK_BYTES * rows // max(size, 1), 1), _MAX_BLOCK_ROWS)
+def dataset_source(selection: Selection, columns: Columns) -> Source:
+    """Return the documents of a dataset, in spans of about equal size."""
+    columns = _opened(selection, columns)
+    ranges = columns.ranges
+    assert ranges
+    row_bytes = ranges.row_bytes()
+    total = int(np.dot(row_bytes, selection.group_rows))
+    cuts = ranges.cuts(row_bytes, part_bytes(total))
+    spans = [RowSpan(start, stop, min(total, part_bytes(total))) for start, stop in pairwise(cuts)]
+
+    def input_files(job_for: Callable[[Source], Job]) -> InputFiles:
+        return selection_files(selection, lambda some: job_for(dataset_source(some, columns)))
+
+    return Source(columns, {"source": DATASET, **ranges.identity()}, spans, input_files=input_files)
 
 
-def with_arrow_types(place: str, schema: pa.Schema, columns: Columns) -> Columns:
-    if not holds_text(kind := schema.field(columns.text).type):
+def files_source(selection: Selection, columns: Columns, identify: Callable[[Sequence[StoredFile]], Record]) -> Source:
+    """Return the documents of whole files, in spans of row groups."""
+    columns, index = _opened(selection, columns), selection.table.index
+    assert columns.ranges
+    paths = [column.path for column in columns.ranges.columns]
+    sizes = {
+        group: max(sum(int(index.chunks_in(group, path)["raw_size"].sum()) for path in paths), 8 * int(rows))
+        for group, rows in enumerate(selection.group_rows)
+        if rows
+    }
+    span_bytes, spans = part_bytes(sum(sizes.values())), list[RowSpan]()
+    for _, groups in groupby(sizes, index.file.__getitem__):
+        first = 0
+        for run in runs(groups, sizes.__getitem__, lambda _: span_bytes):
+            start, stop = int(selection.edges[run[0]]), int(selection.edges[run[-1] + 1])
+            spans.append(RowSpan(start, stop, sum(sizes[group] for group in run), first))
+            first += stop - start
+
+    def input_files(job_for: Callable[[Source], Job]) -> InputFiles:
+        def job_for_files(files: Sequence[StoredFile]) -> Job:
+            identity = identify(files)
+            narrow = selection_files(selection, lambda some: job_for(files_source(some, columns, lambda _: identity)))
+            return narrow.job_for(files)
+
+        return InputFiles(index.files, job_for_files)
+
+    return Source(columns, identify(index.files), spans, input_files=input_files)
+
+
+def _opened(selection: Selection, columns: Columns) -> Columns:
+    """Check the columns, and return them with a reader and the kept ones' types."""
+    catalog, place = selection.table.catalog, str(selection.table.index.files[0])
+    present = [column.name for column in catalog.top_level]
+    for name in columns.names(present):
+        try:
+            catalog.find(name)
+        except ValueError:
+            raise missing_column(place, name, present, columns) from None
+    ranges = RowRanges(selection, columns.names(present))
+    if not columns.is_chat and not holds_text(kind := ranges.schema.field(columns.text).type):
         raise DataError(
             f"The column {columns.text!r} of {place} holds {printable(str(kind))}, not text. Check column= (--column)."
         )
-    if columns.schema is not None:
-        return columns
-    return replace(columns, schema=pa.schema((name, schema.field(name).type) for name in columns.keep))
+    kept = pa.schema((name, ranges.schema.field(name).type) for name in columns.keep)
+    return replace(columns, ranges=ranges, schema=kept if columns.schema is None else columns.schema)
 
 
-def arrow_batch(rows: pa.RecordBatch | pa.Table, place: Place, columns: Columns) -> Batch:
-    texts = rows.column(columns.text)
+def _batch(rows: pa.Table, place: Place, columns: Columns) -> Batch:
     try:
-        kept = [_cast(rows.column(field.name), field.type) for field in columns.schema or ()]
+        kept = [_cast(rows[field.name].combine_chunks(), field.type) for field in columns.schema or ()]
     except pa.ArrowException as error:
         raise DataError(f"From {place(0)} on, a kept column does not fit its type: {printable(str(error))}") from None
-    return Batch(Texts.from_arrow(texts), texts.null_count, kept, place)
+    if not columns.is_chat:
+        return Batch(Texts.from_arrow(rows[columns.text]), rows[columns.text].null_count, kept, place)
+    chats = rows.select(columns.document_columns(rows.column_names))
+    records = chats.to_pylist(maps_as_pydicts="lossy")
+    if any(_has_null_fields(chunk) for column in chats.columns for chunk in column.chunks):
+        records = [{name: _without_nulls(value) for name, value in record.items()} for record in records]
+    return Batch(Texts.of(chats_as_json(records, columns, place)), 0, kept, place)
+
+
+def _has_null_fields(array: pa.Array) -> bool:
+    if pa.types.is_struct(array.type):
+        return any(field.null_count or _has_null_fields(field) for field in array.flatten())
+    return hasattr(array, "flatten") and not pa.types.is_map(array.type) and _has_null_fields(array.flatten())
+
+
+def _without_nulls(value: Any) -> Any:
+    """A struct has the fields of all rows, so one tool's call would get the others' arguments, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     return array if array.type == kind else array.cast(kind)
 
 
-def _row_groups(reader: pq.ParquetFile, names: Sequence[str]) -> Iterator[tuple[int, int, int]]:
-    leaves = [leaf for leaf, path in enumerate(reader.reader.column_paths) if path[0] in names]
-    for number in range(reader.num_row_groups):
-        group = reader.metadata.row_group(number)
-        if group.num_rows:
-            size = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
-            yield number, group.num_rows, max(size, 8 * group.num_rows)
+def _decoded_bytes(column: pa.ChunkedArray) -> int:
+    """Return the size that PyArrow gives these values if it decodes them in one step. Receipts hold it."""
+    if column.num_chunks == 1:
+        return int(column.nbytes)
+    joined = column.combine_chunks()
+    # Joining drops the validity bitmap if there are no nulls.
+    dropped = not joined.null_count and column.chunk(0).buffers()[0] is not None and pa.types.is_primitive(column.type)
+    return int(joined.nbytes) + (-(-len(joined) // 8) if dropped else 0)
 
 
-@contextmanager
-def _opened(file: StoredFile) -> Iterator[pq.ParquetFile]:
-    with FileObject(file) as source:
-        try:
-            yield pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise DataError(
-                f"{file} cannot be read as Parquet: {printable(str(error).strip())} Restore the file, or leave it out."
-            ) from error
+def _place_in_dataset(group: str, start: int, row: int) -> str:
+    return f"Row {start + row:,} of the dataset, in {group},"
+
+
+def _place_in_file(file: StoredFile, start: int, row: int) -> str:
+    return f"{file}, row {start + row:,}"

@@ -1,6 +1,8 @@
-"""Documents that come as Python values: the items of an iterable, or parsed lines of JSON."""
+"""Reads documents that come as Python values: the items of an iterable, or parsed lines of JSON."""
 
+import dataclasses
 import hashlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -31,7 +33,9 @@ def iterable_source(items: Iterable[Any], columns: Columns, can_be_read_again: b
     def stream() -> Iterator[Block]:
         return unread.pop() if unread else _blocks(items, columns)
 
-    return Source(columns, {"source": "iterable"}, stream=stream, can_be_read_again=can_be_read_again)
+    return Source(
+        columns, {"source": "iterable"}, stream=stream, can_be_read_again=can_be_read_again, first_block=first
+    )
 
 
 def with_types_of(batch: Batch | None, columns: Columns) -> Columns:
@@ -42,8 +46,10 @@ def with_types_of(batch: Batch | None, columns: Columns) -> Columns:
 
 
 def to_batch(records: Sequence[Any], columns: Columns, place: Place) -> Batch:
-    """From dicts, or from the documents themselves."""
-    values = _column(records, columns.text, columns, place)
+    """Return a batch of dicts, or of the documents themselves."""
+    values: list[Any] = (
+        chats_as_json(records, columns, place) if columns.is_chat else _column(records, columns.text, columns, place)
+    )
     for row, value in enumerate(values):
         if not isinstance(value, str | bytes | None):
             raise DataError(
@@ -54,9 +60,42 @@ def to_batch(records: Sequence[Any], columns: Columns, place: Place) -> Batch:
     return Batch(Texts.of(value or b"" for value in values), values.count(None), kept, place)
 
 
+def chats_as_json(records: Sequence[Any], columns: Columns, place: Place) -> list[str]:
+    """Return each conversation's columns as JSON, so that a template sees only plain values."""
+    texts = []
+    for row, record in enumerate(records):
+        record = record if isinstance(record, Mapping) else {columns.text: record}
+        # A row with a prompt and a completion may have a null under "messages", where other rows have messages.
+        filled = [name for name, value in record.items() if value is not None]
+        if not (names := columns.document_columns(filled) or columns.document_columns(record)):
+            raise missing_column(place(row), columns.text, record, columns)
+        try:
+            texts.append(_TO_JSON({name: record[name] for name in names}))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise DataError(f"{place(row)} has a conversation that is not plain data: {error}.") from None
+    return texts
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        return value.tolist()
+    if hasattr(value, "model_dump"):  # Pydantic's models, such as the messages of OpenAI's client
+        return value.model_dump()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+_TO_JSON = json.JSONEncoder(default=_plain).encode
+
+
 def missing_column(place: str, name: str, names: Iterable[Any], columns: Columns) -> DataError:
     known = [str(each) for each in names]
     argument = "column= (--column)" if name == columns.text else "keep= (--keep)"
+    if columns.is_chat and name == columns.text:
+        argument += ". Columns 'prompt' and 'completion' are read too"
     return DataError(
         f"{place} has no column {name!r}, only {printable(', '.join(known[:20])) or 'none at all'}."
         f"{suggestion(name, known)} Check {argument}."
@@ -90,15 +129,18 @@ def _to_arrow(values: list[Any], name: str, schema: pa.Schema | None, place: Pla
 
 
 def _blocks(items: Iterable[Any], columns: Columns) -> Iterator[Block]:
-    names, first = columns.names, 0
+    first = 0
 
     def copied(item: Any) -> Any:
         # A generator may fill the same dict again, and other columns may be large.
         if isinstance(item, str) or not isinstance(item, Mapping):
             return item
+        names = columns.names(item)
         return {name: item[name] for name in names} if all(name in item for name in names) else dict(item)
 
     def size_of(item: Any) -> int:
+        if columns.is_chat:
+            return _BYTES_PER_ITEM + _text_length(item)
         values = item.values() if isinstance(item, dict) else [item]
         return _BYTES_PER_ITEM + sum(len(value) for value in values if isinstance(value, str | bytes))
 
@@ -107,6 +149,12 @@ def _blocks(items: Iterable[Any], columns: Columns) -> Iterator[Block]:
         columns, first = with_types_of(batch, columns), first + len(run)
         nbytes = len(batch.texts.data) + _BYTES_PER_ITEM * len(run) + sum(array.nbytes for array in batch.kept)
         yield Block(partial(_as_it_is, batch), nbytes, len(batch.texts.data), _digest(batch))
+
+
+def _text_length(value: Any) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_text_length, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else _BYTES_PER_ITEM
 
 
 def _digest(batch: Batch) -> str:

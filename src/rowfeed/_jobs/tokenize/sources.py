@@ -1,9 +1,10 @@
 """Turns the `source` argument, whatever it is, into spans of documents."""
 
 import os
+import posixpath
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -11,20 +12,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowfeed._datasets.job_output import check_finished
-from rowfeed._errors import printable
+from rowfeed._datasets.job_output import JOB, Record, finished_files, read_record
+from rowfeed._errors import DataError, printable
 from rowfeed._formats.suffixes import Format, format_of
 from rowfeed._formats.text import is_splittable
 from rowfeed._jobs.inputs import list_inputs
+from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.tokenize import files as formats
 from rowfeed._jobs.tokenize.lines import LineSpan
-from rowfeed._jobs.tokenize.parquet import plain_spans
 from rowfeed._jobs.tokenize.records import iterable_source, with_types_of
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Columns, Source, Span, part_bytes, runs
 from rowfeed._jobs.tokenize.text_files import TextFiles
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
+from rowfeed._storage.locate import locate
 
 _STORE_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|file)://\S+")
 _MORE_THAN_A_WORD = re.compile(r"\w[/.]\w")
@@ -37,9 +39,9 @@ def open_source(
 ) -> Source:
     # If the module was never imported, this cannot be one of its datasets.
     if (module := sys.modules.get("rowfeed._datasets.dataset")) and isinstance(source, module.ParquetDataset):
-        from rowfeed._jobs.tokenize.datasets import dataset_source
+        from rowfeed._jobs.tokenize.parquet import dataset_source
 
-        return dataset_source(source, columns)
+        return dataset_source(module.selection_of(source), columns)
     if isinstance(source, str | os.PathLike):
         source = [source]
     elif isinstance(source, Iterator) and not hasattr(source, "schema"):
@@ -50,7 +52,16 @@ def open_source(
         source = list(source)
     elif not (isinstance(source, list | tuple) and _are_paths(source, options)):
         return iterable_source(_Items(source), columns, not isinstance(source, pa.RecordBatchReader))
-    return _file_source(list_inputs(source, output, options), columns, lines, encoding)
+    found = [finished_files(listing) for listing in list_inputs(source, output, options)]
+    kind, listings = formats.choose_files(found, encoding)
+    if kind is Format.PARQUET:
+        if encoding:
+            raise ValueError("encoding does not apply to the input, whose format is Parquet.")
+        return _parquet_source(found, output, columns, options)
+    files = [file for listing in listings for file in listing.files]
+    if kind is Format.TEXT and columns.is_chat:
+        raise DataError(f"{files[0]} is plain text, but conversations come as Parquet or JSON Lines.")
+    return _text_source(kind, files, relative_names(listings, files), columns, lines, encoding)
 
 
 def _are_paths(items: Sequence[Any], options: JobOptions) -> bool:
@@ -81,7 +92,7 @@ def _looks_like_a_path(text: str) -> bool:
 
 
 class _Items:
-    """The documents of anything that is iterable, a table or map-style."""
+    """Iterates over the documents of anything that is iterable, a table or map-style."""
 
     def __init__(self, source: Any) -> None:
         if isinstance(source, Mapping):
@@ -115,32 +126,48 @@ def _in_python(rows: pa.RecordBatch | pa.Array) -> Iterator[Any]:
         yield from rows[start : start + _ROWS_AT_ONCE].to_pylist()
 
 
-def _file_source(found: Sequence[Listing], columns: Columns, lines: bool, encoding: str | None) -> Source:
-    for listing in found:
-        check_finished(listing)
-    kind, listings = formats.choose_files(found, encoding)
-    files = [file for listing in listings for file in listing.files]
-    names = relative_names(listings, files)
-    spans: Sequence[Span]
-    if kind == Format.PARQUET:
-        if encoding:
-            raise ValueError("encoding does not apply to the input, whose format is Parquet.")
-        plain = None if any(map(formats.may_be_a_table, found)) else plain_spans(files, columns)
-        if plain is None:
-            from rowfeed._datasets.dataset import ParquetDataset
-            from rowfeed._jobs.tokenize.datasets import dataset_source
+def _parquet_source(listings: Sequence[Listing], output: PathLike, columns: Columns, options: JobOptions) -> Source:
+    # Only Parquet needs the kernels, whose import takes as long as tokenizing 100 MB.
+    from rowfeed._datasets.dataset import open_selection
+    from rowfeed._jobs.tokenize.parquet import DATASET, dataset_source, files_source
 
-            return dataset_source(ParquetDataset._listed(found), columns)
-        spans, columns = plain
-    else:
-        spans = _text_spans(kind, files, names, lines, encoding)
-        if columns.schema is None:
-            batches = (block.parse(columns) for span in spans for block in span.blocks(columns))
-            columns = with_types_of(next((batch for batch in batches if len(batch.texts)), None), columns)
-    unit = {"documents": "lines" if lines else "files"} if kind == Format.TEXT else {}
-    # Like every setting that was added after the first release, it is recorded only when it is given.
-    given = {"encoding": encoding} if encoding else {}
-    return Source(columns, {"source": kind.value, **unit, **given, **formats.fingerprint(files, names)}, spans)
+    selection = open_selection(listings)
+    # A job goes on in the way that it began.
+    store, folder = locate(output, options.filesystem, options.storage_options)
+    begun = None if options.overwrite else read_record(store, posixpath.join(folder, JOB), "job")
+    if selection.table.live_rows or (begun or {}).get("inputs", {}).get("source") == DATASET:
+        return dataset_source(selection, columns)
+    files = selection.table.index.files
+    names = dict(zip(files, relative_names(listings, files), strict=True))
+
+    def identify(some: Sequence[StoredFile]) -> Record:
+        return {"source": Format.PARQUET.value, **formats.fingerprint(some, [names[file] for file in some])}
+
+    return files_source(selection, columns, identify)
+
+
+def _text_source(
+    kind: Format, files: list[StoredFile], names: list[str], columns: Columns, lines: bool, encoding: str | None
+) -> Source:
+    spans = _text_spans(kind, files, names, lines, encoding)
+    identity: Record = {"source": kind.value}
+    if kind is Format.TEXT:
+        identity["documents"] = "lines" if lines else "files"
+    if encoding:
+        identity["encoding"] = encoding
+    source = Source(columns, identity | formats.fingerprint(files, names), spans)
+    if columns.schema is None:
+        columns = with_types_of(source.first_batch(), columns)
+
+    def input_files(job_for: Callable[[Source], Job]) -> InputFiles:
+        name_of = dict(zip(files, names, strict=True))
+
+        def job_for_files(some: Sequence[StoredFile]) -> Job:
+            return job_for(_text_source(kind, list(some), [name_of[file] for file in some], columns, lines, encoding))
+
+        return InputFiles(files, job_for_files)
+
+    return replace(source, columns=columns, input_files=input_files)
 
 
 def _text_spans(

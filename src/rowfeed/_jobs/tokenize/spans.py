@@ -1,18 +1,19 @@
-"""How any source of documents is divided into tasks.
+"""Divides any source of documents into tasks.
 
 A source is a row of spans: row groups, byte ranges, compressed files. A task is a run of spans,
 which its worker reads by itself, a block at a time. Where one span would be too much of the work,
 or the source can only be iterated, the caller's process reads the blocks and hands them out instead.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import pyarrow as pa
 
 from rowfeed._datasets.job_output import Record
-from rowfeed._jobs.job import Task
+from rowfeed._jobs.job import InputFiles, Job, Task
+from rowfeed._text.chat.messages import chat_columns
 from rowfeed._text.texts import Texts
 
 if TYPE_CHECKING:
@@ -39,10 +40,18 @@ class Columns:
     # The kept columns' types. The source fills them in, unless the user gave them.
     schema: pa.Schema | None = None
     ranges: "RowRanges | None" = None  # where the source is a ParquetDataset
+    # The documents are conversations. A batch's texts are then JSON: an object of each one's columns.
+    is_chat: bool = False
 
-    @property
-    def names(self) -> list[str]:
-        return list(dict.fromkeys([self.text, *self.keep]))
+    def document_columns(self, present: Collection[Any]) -> list[str]:
+        """Return those of the present columns that make up a document, or an empty list if it lacks one."""
+        if self.is_chat:
+            return chat_columns(self.text, present)
+        return [self.text] if self.text in present else []
+
+    def names(self, present: Collection[Any]) -> list[str]:
+        """Return the columns to read, which may include some that are not present."""
+        return list(dict.fromkeys([*(self.document_columns(present) or [self.text]), *self.keep]))
 
 
 @dataclass(frozen=True)
@@ -82,13 +91,28 @@ class Source:
     spans: Sequence[Span] = ()
     stream: Callable[[], Iterator[Block]] | None = None
     can_be_read_again: bool = True
+    # Describes the files for `append`, given a way to make the job for a source.
+    input_files: Callable[[Callable[["Source"], Job]], InputFiles] | None = None
+    first_block: Block | None = None  # of the stream
+
+    @property
+    def is_one_task(self) -> bool:
+        if self.stream:
+            return not self.first_block or self.first_block.nbytes < BLOCK_BYTES // 2
+        return (self.size or 0) <= _MIN_PART_BYTES
+
+    def first_batch(self) -> Batch | None:
+        """Return the first documents, without using up a stream."""
+        spans = [self.first_block] if self.first_block else self.spans
+        batches = (block.parse(self.columns) for span in spans for block in span.blocks(self.columns))
+        return next((batch for batch in batches if len(batch.texts)), None)
 
     @property
     def size(self) -> int | None:
         return None if self.stream else sum(span.size for span in self.spans)
 
     def tasks(self) -> Iterable[Task]:
-        """Each has a list of spans as its payload."""
+        """Return the tasks, each with a list of spans as its payload."""
         if self.stream:
             return _handed_out(self.stream())
         total = self.size or 0
@@ -108,7 +132,7 @@ def part_bytes(total: int) -> int:
 
 
 def runs(items: Iterable[Item], size_of: Callable[[Item], int], enough: Callable[[int], int]) -> Iterator[list[Item]]:
-    """Consecutive items, until their sizes reach `enough(the size of all earlier runs)`."""
+    """Yield runs of consecutive items, each until their sizes reach `enough(the size of all earlier runs)`."""
     run: list[Item] = []
     done = size = 0
     for item in items:

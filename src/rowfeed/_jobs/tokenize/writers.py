@@ -1,4 +1,4 @@
-"""The two output formats, which docs/tokenizing.md describes."""
+"""Writes the two output formats, which docs/tokenizing.md describes."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,19 +15,20 @@ from rowfeed._text.megatron import MAX_DOCUMENT_TOKENS, write_index
 from rowfeed._text.texts import Offsets, batch_bounds
 
 SUFFIXES = {"megatron": (".bin", ".idx"), "parquet": (".parquet",)}
-IDS_COLUMN = "input_ids"
+IDS_COLUMN, LABELS_COLUMN = "input_ids", "labels"
 
 
 class Tokenized(NamedTuple):
     ids: NDArray[Any]
     offsets: Offsets
     kept: Sequence[pa.Array]
+    labels: NDArray[np.int32] | None = None
 
 
 def write_megatron(batches: Iterable[Tokenized], create: Create, dtype: np.dtype[Any]) -> None:
     """A part with no tokens gets no files, since Megatron cannot map an empty one."""
     tokens, lengths = None, []
-    for ids, offsets, _ in batches:
+    for ids, offsets, *_ in batches:
         lengths.append(np.diff(offsets))
         if len(ids):
             tokens = tokens or create(".bin")
@@ -36,9 +37,9 @@ def write_megatron(batches: Iterable[Tokenized], create: Create, dtype: np.dtype
         write_index(create(".idx"), np.concatenate(lengths), dtype)
 
 
-def write_lists(batches: Iterable[Tokenized], create: Create, kept: pa.Schema) -> None:
+def write_lists(batches: Iterable[Tokenized], create: Create, kept: pa.Schema, lists: Sequence[str]) -> None:
     # Parquet stores narrower integers in 32 bits as well, and many readers have no unsigned types.
-    schema = kept.append(pa.field(IDS_COLUMN, pa.list_(pa.int32())))
+    schema = pa.schema([*kept, *(pa.field(name, pa.list_(pa.int32())) for name in lists)])
     rows = (some for batch in batches for some in _record_batches(batch, schema))
     groups = runs(rows, lambda some: some.nbytes, lambda _: ROW_GROUP_BYTES // 2)
     write_parquet(create(".parquet"), schema, map(pa.Table.from_batches, groups), "snappy")
@@ -49,9 +50,10 @@ def _record_batches(batch: Tokenized, schema: pa.Schema) -> Iterable[pa.RecordBa
         offsets = batch.offsets[start : stop + 1] - batch.offsets[start]
         if offsets[-1] > MAX_DOCUMENT_TOKENS:
             raise DataError(f"A document has {offsets[-1]:,} tokens, more than a list can hold. Split it.")
-        ids = batch.ids[batch.offsets[start] : batch.offsets[stop]]
-        lists = pa.ListArray.from_arrays(_as_int32(offsets), _as_int32(ids))
-        yield pa.RecordBatch.from_arrays([*(array[start:stop] for array in batch.kept), lists], schema=schema)
+        tokens = slice(batch.offsets[start], batch.offsets[stop])
+        flat = [values[tokens] for values in (batch.ids, batch.labels) if values is not None]
+        lists = [pa.ListArray.from_arrays(_as_int32(offsets), _as_int32(values)) for values in flat]
+        yield pa.RecordBatch.from_arrays([*(array[start:stop] for array in batch.kept), *lists], schema=schema)
 
 
 def _as_int32(values: NDArray[Any]) -> pa.Array:

@@ -1,0 +1,295 @@
+"""`tokenize_chat`, against transformers and the real templates that TRL ships."""
+
+import importlib.util
+import json
+import re
+from itertools import groupby
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+from support import write
+from text_support import all_bytes, documents, read_table
+from tokenizer_support import END, SMOLLM, START, T5, cached_folder, save_tokenizer, tiny_tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+import rowfeed as rf
+from rowfeed._cli.main import main
+
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+CHATML = (TEMPLATES / "smollm2.jinja").read_text()
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **others):
+    return {"role": "assistant", "content": content, **others}
+
+
+def call(**arguments):
+    return assistant("", tool_calls=[{"type": "function", "function": {"name": "look", "arguments": arguments}}])
+
+
+ECHO = "<|im_end|>\n<|im_start|>assistant\n[/INST]<|eot_id|><start_of_turn>model\n"
+CHATS = [
+    [user("Hi"), assistant("Hello")],
+    [{"role": "system", "content": "Be brief."}, user("the"), assistant("the"), user("the"), assistant("the")],
+    [user("  spaces \n"), assistant("  both\nends \n"), user("and?"), assistant("")],
+    [user("中文🙂"), assistant("é中文🙂"), user("🙂"), assistant("🙂:\n\n1. 2+2=4,  12345"), user("unanswered")],
+    [user(ECHO), assistant(f"a{ECHO}b"), user("assistant"), assistant("assistant\nuser")],
+    [message for text in documents(12, words=5) for message in (user(text), assistant(f"So {text}"))],
+]
+TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks <up> é", "parameters": {}}}]
+WITH_TOOLS = [user("Weather?"), call(city="Zürich"), {"role": "tool", "content": "SUNNY"}, assistant("Fine.")]
+
+
+def tokenizer_for(template):
+    """A byte-level tokenizer that adds a start token, and has the template's markers as special tokens."""
+    tokenizer = tiny_tokenizer(start_token=True)
+    tokenizer.add_special_tokens(sorted(set(re.findall(r"<\|\w+\|>|<\w+_of_turn>|\[/?INST\]", template))))
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=START, eos_token=END, chat_template=template)
+
+
+@pytest.fixture(scope="module")
+def chatml():
+    return tokenizer_for(CHATML)
+
+
+@pytest.fixture
+def run(tmp_path, chatml):
+    def run(source, tokenizer=chatml, **options):
+        defaults = {"backend": "tokenizers", "overwrite": True, "progress": False}
+        rf.tokenize_chat(source, tmp_path / "out", tokenizer, **{**defaults, **options})
+        return read_table(tmp_path / "out").to_pylist()
+
+    return run
+
+
+def learned(row, tokenizer):
+    """The text of each run of labels."""
+    assert all(label in (-100, token) for token, label in zip(row["input_ids"], row["labels"], strict=True))
+    return [tokenizer.decode(list(ids)) for has_label, ids in groupby(row["labels"], (-100).__ne__) if has_label]
+
+
+def as_transformers(tokenizer, messages, **options):
+    found = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True, **options)
+    labels = [token if mask else -100 for token, mask in zip(found["input_ids"], found["assistant_masks"], strict=True)]
+    return {"input_ids": found["input_ids"], "labels": labels}
+
+
+@pytest.mark.parametrize(
+    ("family", "answer"),
+    [
+        ("smollm2", lambda text: f"{text}<|im_end|>"),
+        ("qwen2_5", lambda text: f"{text}<|im_end|>"),
+        ("llama3", lambda text: f"{text.strip()}<|eot_id|>"),
+        ("llama3_1", lambda text: f"{text.strip()}<|eot_id|>"),
+        ("gemma3", lambda text: f"{text.strip()}<end_of_turn>"),
+        ("phi3", lambda text: f"{text}<|end|>"),
+        ("mistral", lambda text: f" {text}{END}"),
+        ("deepseekv3", lambda text: f"{text}<\uff5cend▁of▁sentence\uff5c>"),
+    ],
+)
+def test_templates_without_generation_tags(run, family, answer):
+    tokenizer = tokenizer_for((TEMPLATES / f"{family}.jinja").read_text())
+    for chat, row in zip(CHATS, run(CHATS, tokenizer), strict=True):
+        assert row["input_ids"] == tokenizer.apply_chat_template(chat)["input_ids"]
+        assert learned(row, tokenizer) == [answer(each["content"]) for each in chat if each["role"] == "assistant"]
+
+
+@pytest.mark.parametrize("family", ["smollm2", "llama3_1", "qwen3", "phi3", "gemma4", "gptoss", "glm4moe"])
+def test_templates_with_generation_tags_give_the_mask_of_transformers(run, family):
+    tokenizer = tokenizer_for((TEMPLATES / f"{family}_training.jinja").read_text())
+    rows = [*({"messages": chat} for chat in CHATS), {"messages": WITH_TOOLS, "tools": TOOLS}]
+    assert run(rows, tokenizer) == [as_transformers(tokenizer, row["messages"], tools=row.get("tools")) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("qwen2_5", ['<tool_call>\n{"name": "look", "arguments": {"city": "Zürich"}}\n</tool_call><|im_end|>']),
+        ("llama3_1", ['{"name": "look", "parameters": {"city": "Zürich"}}<|eot_id|>', "Fine.<|eot_id|>"]),
+        # It rebuilds the list of messages.
+        ("mistral_large_4", [f'[TOOL_CALLS]look[ARGS]{{"city": "Zürich"}}{END}', f"Fine.{END}"]),
+    ],
+)
+def test_tool_calls_are_learned_and_responses_are_not(run, family, expected):
+    tokenizer = tokenizer_for((TEMPLATES / f"{family}.jinja").read_text())
+    (row,) = run([{"messages": WITH_TOOLS, "tools": json.dumps(TOOLS)}], tokenizer)
+    assert row["input_ids"] == tokenizer.apply_chat_template(WITH_TOOLS, tools=TOOLS)["input_ids"]
+    first, last = learned(row, tokenizer)
+    assert [first, last][: len(expected)] == expected
+    assert last.startswith("Fine.")
+
+
+def test_a_template_that_drops_earlier_reasoning(run):
+    tokenizer = tokenizer_for((TEMPLATES / "qwen3.jinja").read_text())
+    chat = [user("a"), assistant("b", reasoning="first"), user("c"), assistant("d", reasoning="second")]
+    plain = {"messages": CHATS[0], "chat_template_kwargs": {"enable_thinking": False}}
+    thinking, not_thinking = run([{"messages": chat}, plain], tokenizer)
+    assert thinking["input_ids"] == tokenizer.apply_chat_template(chat)["input_ids"]
+    assert learned(thinking, tokenizer) == ["b<|im_end|>", "<think>\nsecond\n</think>\n\nd<|im_end|>"]
+    assert learned(not_thinking, tokenizer) == ["Hello<|im_end|>"]
+
+
+def test_a_token_that_spans_the_header_and_the_answer_has_a_label(run, chatml):
+    (row,) = run([[user("a"), assistant("\n")]])
+    assert learned(row, chatml) == ["\n\n<|im_end|>"]
+
+
+def test_a_turn_that_the_next_speakers_token_ends(run):
+    tokenizer = tokenizer_for((TEMPLATES / "glm4moe.jinja").read_text())
+    (row,) = run([[user("a"), assistant("b"), user("c")]], tokenizer)
+    assert learned(row, tokenizer) == ["\n<think></think>\nb<|user|>"]
+
+
+def test_a_real_chat_model_by_its_name(run):
+    tokenizer = AutoTokenizer.from_pretrained(cached_folder(SMOLLM))
+    # The vocabulary lacks the byte 4, so this conversation's tokens do not spell it out.
+    chats = [*CHATS, [user("a\x04é"), assistant("b\x04c"), user("d"), assistant("e")]]
+    rows = run(chats, SMOLLM, backend=None)
+    assert [row["input_ids"] for row in rows] == tokenizer.apply_chat_template(chats)["input_ids"]
+    # TRL's tags take in the line end after the turn too.
+    tagged = (TEMPLATES / "smollm2_training.jinja").read_text().replace("'<|im_end|>\\n' }}\n        {%- endg", "@")
+    tagged = tagged.replace("@eneration %}", "'<|im_end|>' }}{% endgeneration %}{{ '\\n' }}")
+    assert rows == [as_transformers(tokenizer, chat, chat_template=tagged) for chat in chats]
+
+
+def test_a_tokenizer_that_normalizes(run):
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(cached_folder(T5) / "tokenizer.json"), eos_token="</s>")
+    tokenizer.chat_template = (TEMPLATES / "phi3_training.jinja").read_text()
+    chats = [*CHATS, [user("ﬁ ™"), assistant("ﬁne  …")]]
+    assert run(chats, tokenizer) == [as_transformers(tokenizer, chat) for chat in chats]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages | map(attribute='content') | join('\n') }}",
+        "{% for m in messages %}{{ m.content }} {% endfor %}",
+        "{% for m in messages %}{{ m.role }}: {{ messages[0].content }}{{ m.content }}.{% endfor %}",
+        "{% macro all() %}{% for m in messages %}{{ m.role }}: {{ m.content }}.{% endfor %}{% endmacro %}{{ all() }}",
+        "{% macro a() %}A: {% generation %}{{ messages[1].content }}{% endgeneration %}{% endmacro %}{{ a() }}",
+    ],
+)
+def test_turns_that_cannot_be_told_apart_and_the_advised_repairs(tmp_path, run, template):
+    with pytest.raises(rf.DataError, match=r"Item 0 has turns that cannot be told apart.*template="):
+        run(CHATS[:1], template=template)
+    assert not (tmp_path / "out").exists()
+    (row,) = run(CHATS[:1], template=template, loss="all", overwrite=False)
+    assert row["labels"] == row["input_ids"]
+
+
+def test_tool_responses_inside_the_assistants_turn_are_refused(run):
+    with pytest.raises(rf.DataError, match=r"Item 1 .*a tool's response.*template="):
+        run([CHATS[0], WITH_TOOLS], template=TEMPLATES / "gemma4.jinja")
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ messages.__class__.__base__.__subclasses__() }}", "{{ messages.append(1) }}"], ids=range(2)
+)
+def test_a_template_runs_in_the_sandbox(run, template):
+    with pytest.raises(rf.DataError, match="SecurityError"):
+        run(CHATS, template=template, loss="all")
+
+
+def test_every_layout_gives_the_same_rows(tmp_path, run):
+    chats = [[user(text), assistant(text[::-1])] for text in documents(3)]
+    speaker = {"user": "human", "assistant": "gpt"}
+    layouts = [
+        [{"messages": chat} for chat in chats],
+        [{"messages": json.dumps(chat)} for chat in chats],
+        [{"conversations": [{"from": speaker[m["role"]], "value": m["content"]} for m in chat]} for chat in chats],
+        [{"prompt": question["content"], "completion": answer["content"]} for question, answer in chats],
+        [{"prompt": chat[:1], "completion": chat[1:]} for chat in chats],
+    ]
+    expected = [{"id": number, **row} for number, row in enumerate(run(chats))]
+    for layout in layouts:
+        rows = [{"id": number, **row} for number, row in enumerate(layout)]
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        parquet = write(tmp_path / "a.parquet", pa.Table.from_pylist(rows))
+        for source in (rows, tmp_path / "a.jsonl", parquet, pa.Table.from_pylist(rows)):
+            assert run(source, keep="id") == expected
+    assert run(rf.ParquetDataset(parquet, where=pc.field("id") > 0), keep="id") == expected[1:]
+
+
+def test_parquet_does_not_give_a_call_the_arguments_of_others(tmp_path, run):
+    rows = [{"turns": [user("a"), call(city="Lima")]}, {"turns": [user("b"), call(day=3)]}]
+    options = {"column": "turns", "template": TEMPLATES / "qwen2_5.jinja"}
+    assert run(write(tmp_path / "a.parquet", pa.Table.from_pylist(rows)), **options) == run(rows, **options)
+
+
+@pytest.mark.parametrize("template", ["llama3.jinja", "llama3_training.jinja"])
+def test_answers_inside_a_prompt_are_not_learned(run, template):
+    tokenizer = tokenizer_for((TEMPLATES / template).read_text())
+    (row,) = run([{"prompt": [user("a"), assistant("b"), user("c")], "completion": [assistant("d")]}], tokenizer)
+    assert learned(row, tokenizer) == ["d<|eot_id|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"mesages": []}, "has no column 'messages'.*Did you mean"),
+        ({"messages": None}, "has no messages"),
+        ({"messages": "Hello"}, "has the text 'Hello'"),
+        ({"messages": [user("a"), 5]}, "has 5 as message 1"),
+        ({"messages": [{"speaker": "a", "content": "b"}]}, "has no role in message 0"),
+        ({"messages": [user("a"), assistant(None)]}, "has no content in message 1"),
+        ({"messages": [user(5)]}, "has content of type int"),
+        ({"messages": [{"from": "narrator", "value": "a"}]}, "has 'narrator' as 'from'"),
+        ({"messages": [user("a"), user("b")]}, "is refused by the chat template: Conversation roles must alternate"),
+        ({"messages": [user("\ud83d"), assistant("a")]}, "is not valid UTF-8"),
+    ],
+)
+def test_a_bad_conversation_is_named(tmp_path, run, row, message):
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, [{"messages": CHATS[0]}] * 300 + [row])))
+    with pytest.raises(rf.DataError, match=rf"a\.jsonl, line 301 {message}"):
+        run(tmp_path / "a.jsonl", template=TEMPLATES / "gemma.jinja")
+
+
+def test_conversations_with_nothing_to_learn_are_counted(run):
+    with pytest.warns(rf.RowfeedWarning, match="1 of 2 conversations have nothing to learn"):
+        rows = run([[user("a")], CHATS[0]])
+    assert set(rows[0]["labels"]) == {-100}
+
+
+def test_where_a_template_is_found(tmp_path, run, chatml):
+    expected = run(CHATS, save_tokenizer(tmp_path / "a", chatml.backend_tokenizer, chat_template=CHATML))
+    chatml.save_pretrained(tmp_path / "b")
+    assert (tmp_path / "b/chat_template.jinja").exists()
+    assert run(CHATS, tmp_path / "b") == expected == run(CHATS)
+    named = save_tokenizer(tmp_path / "c", chatml.backend_tokenizer, chat_template=[{"name": "x", "template": CHATML}])
+    with pytest.raises(ValueError, match=r"no default chat template, only x.*template="):
+        run(CHATS, named)
+    assert run(CHATS, named, template="x") == expected
+    with pytest.raises(FileNotFoundError, match="neither Jinja text nor a file"):
+        run(CHATS, template="chatml")
+    with pytest.raises(ValueError, match="not valid Jinja at line 1"):
+        run(CHATS, template="{% for %}")
+
+
+@pytest.mark.usefixtures("small_parts")
+def test_the_command_gives_the_same_bytes_in_processes_and_refuses_other_settings(tmp_path, chatml, capsys):
+    chatml.save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in CHATS * 8))
+
+    def command(output, *flags):
+        paths = [str(tmp_path / name) for name in ("a.jsonl", output, "tokenizer")]
+        return main(["tokenize", *paths[:2], "--tokenizer", paths[2], "--backend=tokenizers", *flags])
+
+    assert command("one", "--chat", "--processes=0") == command("two", "--chat", "--processes=2") == 0
+    assert len(list((tmp_path / "one").glob("*.parquet"))) > 2
+    one, two = (read_table(tmp_path / name) for name in ("one", "two"))
+    assert one == two
+    assert all_bytes(tmp_path / "one")["_rowfeed_job.json"] == all_bytes(tmp_path / "two")["_rowfeed_job.json"]
+    assert [command("one", *flags) for flags in (["--chat", "--loss=all"], ["--chat", "--lines"], ["--loss=all"])] == [
+        1
+    ] * 3
+    assert re.search(
+        "other settings.*--lines does not go with --chat.*--loss needs --chat", capsys.readouterr().err, re.S
+    )
+    batch = next(iter(rf.Loader(rf.TokenDataset(tmp_path / "one", 256), 1, output="numpy")))
+    assert batch["labels"][0].tolist() == pc.list_flatten(one["labels"]).to_pylist()[:256]
