@@ -22,6 +22,7 @@ from rowfeed._jobs.parquet_parts import regrouped
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._jobs.tokenize.records import Place, chats_as_json, missing_column
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Block, Columns, Source, part_bytes, runs
+from rowfeed._parquet import types
 from rowfeed._storage.files import StoredFile
 from rowfeed._text.texts import Texts, holds_text
 
@@ -149,12 +150,18 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 def _decoded_bytes(column: pa.ChunkedArray) -> int:
     """Return the size that PyArrow gives these values if it decodes them in one step. Receipts hold it."""
-    if column.num_chunks == 1:
-        return int(column.nbytes)
-    joined = column.combine_chunks()
-    # Joining drops the validity bitmap if there are no nulls.
-    dropped = not joined.null_count and column.chunk(0).buffers()[0] is not None and pa.types.is_primitive(column.type)
-    return int(joined.nbytes) + (-(-len(joined) // 8) if dropped else 0)
+    joined = pa.concat_arrays(column.chunks)
+    return int(joined.nbytes) + _dropped_bitmaps(joined, column.chunk(0))
+
+
+def _dropped_bitmaps(joined: pa.Array, piece: pa.Array) -> int:
+    """PyArrow gives nullable numbers a validity bitmap even if none is null, and joining arrays drops it."""
+    if pa.types.is_struct(joined.type):
+        return sum(_dropped_bitmaps(joined.field(n), piece.field(n)) for n in range(joined.type.num_fields))
+    if types.is_list(joined.type):
+        return _dropped_bitmaps(joined.values, piece.values)
+    had_one = pa.types.is_primitive(joined.type) and piece.buffers()[0] is not None
+    return -(-len(joined) // 8) if had_one and not joined.null_count else 0
 
 
 def _place_in_dataset(group: str, start: int, row: int) -> str:
