@@ -4,13 +4,14 @@ Such a pickle holds caches, addresses or a layout in memory, which differ althou
 Types are matched by name, so that none of these packages has to be imported.
 """
 
+import itertools
 import json
 from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 
-from rowfeed._jobs.user_code.ownership import package_of
+from rowfeed._jobs.user_code.ownership import is_own_class, package_of
 
 
 class Opaque(Exception):
@@ -21,14 +22,20 @@ class Opaque(Exception):
 _LIVE_PACKAGES = {"threading", "multiprocessing", "queue", "concurrent", "asyncio", "tempfile", "botocore", "ray"}
 
 
-def stand_in(value: Any) -> tuple[str, Any] | None:
-    """Return the name of the value's known type and a plainer value in its place, or None for other types."""
-    if package_of(type(value)) in _LIVE_PACKAGES:
-        raise Opaque
-    for kind in type(value).__mro__:
-        if simplify := _STAND_INS.get(name := f"{package_of(kind)}.{kind.__name__}"):
-            return name, simplify(value)
+def stand_in_for(kind: type) -> tuple[str, Callable[[Any], Any]] | None:
+    """Return the name of a known type and a function that makes its values plainer, or None for other types."""
+    # The user's own package may be called `datasets` too.
+    for base in itertools.filterfalse(is_own_class, kind.__mro__):
+        name = f"{package_of(base)}.{base.__name__}"
+        if base is kind and package_of(base) in _LIVE_PACKAGES:
+            return name, _refuse
+        if name in _STAND_INS:
+            return name, _STAND_INS[name]
     return None
+
+
+def _refuse(value: Any) -> None:
+    raise Opaque
 
 
 def _nothing(value: Any) -> None:

@@ -22,7 +22,7 @@ import pyarrow as pa
 from rowfeed._jobs.fingerprints import spread
 from rowfeed._jobs.user_code.functions import short_digest
 from rowfeed._jobs.user_code.ownership import is_own_class, is_own_module
-from rowfeed._jobs.user_code.stand_ins import stand_in
+from rowfeed._jobs.user_code.stand_ins import stand_in_for
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
 # One part may take this much work, which is a few seconds' worth, before the rest of it is only sampled.
@@ -41,6 +41,7 @@ class ValueDigests(ABC):
         self._open: dict[int, int] = {}  # the depth of each object that is being digested
         self._left = _BUDGET
         self._is_own_class: Callable[[type], bool] = functools.cache(is_own_class)
+        self._stand_in_for: Callable[[type], Any] = functools.cache(stand_in_for)
         self._installed_objects: Callable[[type], dict[int, str]] = functools.cache(_installed_objects)
 
     @abstractmethod
@@ -113,8 +114,8 @@ class ValueDigests(ABC):
             return self._sequence([kind, value.name, value.value])
         if name := self._installed_objects(kind).get(id(value)):
             return name
-        if known := stand_in(value):
-            return self._sequence(known) + (self.digest(kind) if self._is_own_class(kind) else "")
+        if known := self._stand_in_for(kind):
+            return self._sequence((known[0], known[1](value))) + (self.digest(kind) if self._is_own_class(kind) else "")
         is_installed = not self._is_own_class(kind) and kind is not functools.partial
         if is_installed and inspect.getattr_static(value, "__wrapped__", None):
             # A cache or compiler around a function holds what it has seen so far.

@@ -17,7 +17,6 @@ from typing import Any
 
 from rowfeed._jobs.user_code.functions import CodeDigests, module_source, short_digest, uses
 from rowfeed._jobs.user_code.ownership import is_own_class, is_own_function, is_own_module, module_name, package_of
-from rowfeed._jobs.user_code.stand_ins import stand_in
 from rowfeed._jobs.user_code.values import ValueDigests
 
 # With these, a function can run code that nothing in it names.
@@ -89,7 +88,7 @@ class CodeWalk(ValueDigests):
             rest, attributes = [root.func, root.args], dict(sorted(root.keywords.items()))
         else:
             try:
-                if not is_own_class(type(root)) or isinstance(root, type) or stand_in(root):
+                if not is_own_class(type(root)) or isinstance(root, type) or self._stand_in_for(type(root)):
                     return root
                 rest, attributes = self.state_of(root)
                 self._known[id(root)] = root, name
