@@ -11,7 +11,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.csv
 import pytest
-from support import ids, loader_threads, write, write_ids
+from support import ids, loader_threads, run_python, write, write_ids
 
 import rowfeed as rf
 from rowfeed.torch import FileDataLoader
@@ -157,6 +157,29 @@ def test_close_ends_a_pass(data):
     assert not loader_threads()
     with pytest.raises(RuntimeError, match="was closed"):
         next(batches)
+
+
+def test_close_from_a_transform_ends_the_pass(data):
+    loader = FileDataLoader(data, 10, 0, transform=lambda frame: loader.close())
+    with pytest.raises(RuntimeError, match="was closed"):
+        list(loader)
+    assert not loader_threads()
+
+
+def test_leaving_the_interpreter_during_a_pass_and_a_job_prints_nothing(data):
+    script = """
+        import signal, sys, threading, time, psutil, rowfeed
+        from rowfeed.torch import FileDataLoader
+
+        options = {"fn": lambda batch: signal.pause(), "processes": 1, "progress": False}
+        threading.Thread(target=rowfeed.preprocess, args=sys.argv[1:], kwargs=options, daemon=True).start()
+        while not psutil.Process().children():
+            time.sleep(0.01)
+        loader = FileDataLoader(sys.argv[1], 10, transform=lambda frame: len(frame))
+        print(loader.get())
+    """
+    done = run_python(script, data)
+    assert (done.stdout, done.stderr) == ("10\n", "")
 
 
 def test_no_paths_and_empty_files(tmp_path):

@@ -3,6 +3,7 @@
 All state is in the job's folder, so any number of these may run at once, on any machines.
 """
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -95,6 +96,11 @@ class Run:
                 # A worker that finished the job meanwhile has removed temporary files that this one needed.
                 if manifest or not folder or not self._job.inputs_are_pinned or not folder.manifest():
                     raise
+            except RuntimeError:
+                # The interpreter has closed the pools on its way out. A daemon thread then ends in silence.
+                if threading.current_thread().daemon and not threading.main_thread().is_alive():
+                    raise SystemExit from None
+                raise
             manifest = folder.manifest() if folder else None
         if folder and manifest:
             folder.tidy()

@@ -53,6 +53,9 @@ class Workers:
 class Tasks:
     """The tasks of one reader, which are abandoned together. Any thread may use it."""
 
+    # A generator that is collected at exit may call `abandon` when this module's globals are gone.
+    _is_exiting = staticmethod(sys.is_finalizing)
+
     def __init__(self, pool: ProcessPool) -> None:
         self._pool = pool
         self._wanted: set[Future[Any]] = set()
@@ -83,7 +86,7 @@ class Tasks:
 
     def abandon(self) -> None:
         """Drop the tasks that have not started, and wake all who wait."""
-        if self._pool.forked or self._abandoned.done():
+        if self._is_exiting() or self._pool.forked or self._abandoned.done():
             return
         self._abandoned.set_result(None)
         wanted, self._wanted = self._wanted.copy(), set()

@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -148,12 +148,15 @@ class _FramePass:
     def __init__(self, steps: Steps) -> None:
         self._steps, self._broken = steps, False
         self._peeked: Future[Any] | None = None
+        # At exit, this closes the generator while the modules that it uses are still there.
+        self._close_steps = weakref.finalize(self, _close_if_idle, weakref.ref(steps))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         if self._broken:
+            self._steps.close()
             raise RuntimeError("This pass was closed or has failed. For a new one, iterate over the loader again.")
         peeked, self._peeked = self._peeked, None
         try:
@@ -179,7 +182,13 @@ class _FramePass:
 
     def close(self) -> None:
         self._broken, self._peeked = True, None
-        self._steps.close()
+        self._close_steps()
+
+
+def _close_if_idle(reference: Callable[[], Steps | None]) -> None:
+    with suppress(ValueError):  # another thread is in it, and will find the pass closed
+        if steps := reference():
+            steps.close()
 
 
 @dataclass(frozen=True)
