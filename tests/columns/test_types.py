@@ -1,6 +1,7 @@
 """What each type becomes with no spec: the table in docs/columns.md."""
 
 import datetime as dt
+import functools
 from decimal import Decimal
 
 import numpy as np
@@ -185,3 +186,17 @@ def test_nulls_mask_adds_a_mask_to_each_nullable_integer_and_bool(tmp_path):
     batch = one_batch(path, nulls="mask")
     assert list(batch) == ["a", "a_mask", "b", "b_mask", "f", "r"]
     assert (batch["b"].tolist(), batch["b_mask"].tolist()) == ([False, True], [False, True])
+
+
+@pytest.mark.parametrize(
+    ("spec", "options"),
+    [
+        (rf.Padded, {"length": 10**12}),
+        (functools.partial(rf.Tokens, tokenizer="unused"), {"length": 10**12}),
+        (rf.Column, {"shape": (10**6, -1, 10**6)}),
+        (rf.Category, {"buckets": 10**30}),
+    ],
+)
+def test_an_absurd_size_names_the_argument_and_the_limit(spec, options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be at most [0-9,]+, not 1,000,000,000,000"):
+        spec("x", **options)

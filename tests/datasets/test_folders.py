@@ -2,6 +2,7 @@
 
 import csv
 import pickle
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -219,3 +220,51 @@ def test_the_output_of_an_unfinished_job_is_refused(tmp_path):
     for path in (output, output / "*.parquet", tmp_path):
         with pytest.raises(rf.DataError, match="unfinished output of a job"):
             rf.ParquetDataset(path)
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        (["data/train-00000-of-00002", "data/train-00001-of-00002", "data/test-00000-of-00001"], "data/train-*"),
+        (["train/0", "train/test-1", "validation/0"], "train"),
+        (["en/x_train", "de/y_train", "en/x_val"], "*/*train*"),
+        (["[a]/train", "b/c/train", "test"], "**/train.*"),
+    ],
+)
+def test_splits_in_one_folder_give_a_pattern_that_works(tmp_path, names, pattern):
+    for number, name in enumerate(names):
+        write(tmp_path / f"{name}.parquet", {"id": [number]})
+    with pytest.warns(rf.RowfeedWarning, match=re.escape(f"'{tmp_path / pattern}'")):
+        assert len(rf.ParquetDataset(tmp_path)) == 3
+    assert sorted(ids(loader(tmp_path / pattern, 9))) == [0, 1]
+    assert len(rf.ParquetDataset([tmp_path / pattern, tmp_path / f"{names[2]}.parquet"])) == 3
+
+
+@pytest.mark.parametrize("names", [["split=train/0", "split=test/0"], ["trains", "latest"], ["test-0", "dev-0"]])
+def test_other_names_are_no_splits(tmp_path, names):
+    for name in names:
+        write(tmp_path / f"{name}.parquet", {"id": [0]})
+    assert len(rf.ParquetDataset(tmp_path)) == 2
+
+
+def test_unrelated_tables_in_subfolders_are_named(tmp_path):
+    frames = {"action": [[0.5]], "timestamp": [0.0], "index": [0], "episode_index": [0], "task_index": [0]}
+    write(tmp_path / "data/chunk-000/file-000.parquet", frames)
+    write(tmp_path / "meta/episodes/chunk-000/file-000.parquet", {"episode_index": [0], "length": [1]})
+    write(tmp_path / "meta/tasks.parquet", {"task_index": [0], "task": ["pick"]})
+    with pytest.raises(rf.DataError, match=r"unrelated tables: .*/data has .*/meta has .*such as '.*/data'") as caught:
+        loader(tmp_path, 2, columns=[rf.Column("index", fill=0)])
+    assert "fill=" not in str(caught.value)
+    assert len(rf.ParquetDataset(tmp_path / "data")) == 1
+    assert len(rf.ParquetDataset([tmp_path / "data", tmp_path / "meta/tasks.parquet"])) == 2
+
+
+def test_a_hidden_folder_that_holds_data_warns(tmp_path):
+    for name in ("2023", "_temporary/0", "_spark_metadata", ".git", "__MACOSX/_2024"):
+        write(tmp_path / name / "0.parquet", {"id": [0]})
+    rf.reshard(tmp_path / "2023", tmp_path / "_output", processes=0)
+    assert len(rf.ParquetDataset(tmp_path)) == 1
+    write(tmp_path / "_2024/0.parquet", {"id": [1]})
+    with pytest.warns(rf.RowfeedWarning, match="_2024 holds Parquet files"):
+        assert len(rf.ParquetDataset(tmp_path)) == 1
+    assert len(rf.ParquetDataset([tmp_path / "2023", tmp_path / "_2024"])) == 2

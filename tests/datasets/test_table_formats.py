@@ -3,10 +3,12 @@
 import base64
 import datetime
 import json
+import os
 import pickle
 import shutil
 import struct
 import sys
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -234,3 +236,91 @@ def test_hudi_is_refused(tmp_path, inside):
         (tmp_path / "table" / name).write_text("a=b")
     with pytest.raises(rf.DataError, match=r"Apache Hudi table.*Export"):
         rf.ParquetDataset(tmp_path / "table" / inside)
+
+
+def change_type(folder, old, new, *other_features):
+    """Commit a change of the type of "x" as Spark does, since deltalake does not write one."""
+    metadata, features = actions(folder, "metaData")[-1], ["typeWidening", "timestampNtz", *other_features]
+    schema = json.loads(metadata["schemaString"].replace(f'"{old}"', f'"{new}"'))
+    schema["fields"][0]["metadata"] = {"delta.typeChanges": [{"fromType": old, "toType": new}]}
+    protocol = {"minReaderVersion": 3, "minWriterVersion": 7, "readerFeatures": features, "writerFeatures": features}
+    changes = {"schemaString": json.dumps(schema), "configuration": {"delta.enableTypeWidening": "true"}}
+    commit(folder, {"protocol": protocol}, {"metaData": metadata | changes})
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "value", "old", "new", "expected"),
+    [
+        (pa.int8(), -128, "byte", "long", -128),
+        (pa.int16(), -3, "short", "integer", -3),
+        (pa.int32(), 2**31 - 1, "integer", "double", 2.0**31 - 1),
+        (pa.float32(), 0.5, "float", "double", 0.5),
+        (pa.date32(), datetime.date(9999, 1, 2), "date", "timestamp_ntz", datetime.datetime(9999, 1, 2)),
+        (pa.decimal128(5, 2), Decimal("1.25"), "decimal(5,2)", "decimal(20,4)", Decimal("1.25")),
+        (pa.int32(), 2**31 - 1, "integer", "decimal(12,2)", Decimal(2**31 - 1)),
+        (pa.int64(), -(2**63), "long", "decimal(20,0)", Decimal(-(2**63))),
+    ],
+)
+def test_widened_types(tmp_path, nested, kind, value, old, new, expected):
+    wrap = (lambda each: [{"a": each}]) if nested else (lambda each: each)
+    array = pa.array([wrap(value), None], pa.list_(pa.struct({"a": kind})) if nested else kind)
+    deltalake.write_deltalake(tmp_path, pa.table({"x": array}))
+    change_type(tmp_path, old, new)
+    assert one_batch(tmp_path, output="arrow")["x"].to_pylist() == [wrap(expected), None]
+    if not nested:
+        assert len(rf.ParquetDataset(tmp_path, where=pc.field("x") == rf.ParquetDataset(tmp_path).head()["x"][0])) == 1
+        number = pa.scalar(expected).value if kind == pa.date32() else float(expected)
+        assert one_batch(tmp_path, [rf.Column("x", fill=0)])["x"].tolist() == [number, 0]
+
+
+@pytest.mark.parametrize(("value", "old", "new"), [(0.1, "double", "float"), ("1", "string", "long")])
+def test_another_change_of_type_is_refused_by_name(tmp_path, value, old, new):
+    deltalake.write_deltalake(tmp_path, pa.table({"x": [value], "id": [0]}))
+    change_type(tmp_path, old, new)
+    with pytest.raises(rf.DataError, match=r"'x' is (float|int64) in the table's log, but .* no widening"):
+        one_batch(tmp_path)
+    assert ids(loader(tmp_path, 9, columns=["id"])) == [0]
+
+
+@pytest.mark.parametrize("name", ["table", "100%25"], ids=["in place", "through a copy of the log"])
+def test_a_widened_type_beside_deletion_vectors(tmp_path, name):
+    table = pa.table({"x": pa.array(range(4), pa.int32())})
+    deltalake.write_deltalake(tmp_path / "written", table, configuration=WITH_VECTORS)
+    folder = shutil.copytree(tmp_path / "written", tmp_path / name)
+    change_type(folder, "integer", "double", "deletionVectors")
+    delete_by_vector(folder, [1])
+    before = sorted(folder.rglob("*"))
+    assert one_batch(folder)["x"].tolist() == [0.0, 2.0, 3.0]
+    assert len(rf.ParquetDataset(folder, version=1)) == 4
+    assert sorted(folder.rglob("*")) == before
+
+
+def test_the_log_gives_int96_its_unit(tmp_path):
+    end = datetime.datetime(9999, 12, 31, tzinfo=datetime.UTC)
+    deltalake.write_deltalake(tmp_path, table := pa.table({"at": [end]}))
+    write(next(tmp_path.glob("*.parquet")), table, use_deprecated_int96_timestamps=True, store_schema=False)
+    assert rows(tmp_path) == [{"at": end}]
+
+
+@pytest.mark.parametrize("name", ["table", "100%25"], ids=["in place", "through a copy of the log"])
+def test_an_older_version_resumes_after_a_write(tmp_path, name):
+    written, folder = tmp_path / "written", tmp_path / name
+    for start in (0, 5):
+        deltalake.write_deltalake(written, pa.table({"id": range(start, start + 5)}), mode="append")
+    first = loader(written, 2, shuffle=True)
+    start = ids(first.steps(2))
+    deltalake.write_deltalake(written, pa.table({"id": [99], "new": [1]}), mode="overwrite", schema_mode="overwrite")
+    deltalake.DeltaTable(written).create_checkpoint()
+    shutil.copytree(written, folder)
+    second = loader(rf.ParquetDataset(folder, version=1), 2, shuffle=True)
+    second.load_state_dict(first.state_dict())
+    assert sorted(start + ids(second)) == list(range(10))
+    assert [len(rf.ParquetDataset(folder, version=version)) for version in (0, 2, None)] == [5, 1, 1]
+    with pytest.raises(rf.DataError, match="version=3"):
+        rf.ParquetDataset(folder, version=3)
+    os.remove(rf.ParquetDataset(folder, version=0).files[0])
+    with pytest.raises(rf.DataError, match=r"VACUUM.*version 1"):
+        rf.ParquetDataset(folder, version=1)
+    with pytest.raises(ValueError, match="needs the folder of a Delta table"):
+        rf.ParquetDataset(write(tmp_path / "plain/0.parquet", {"id": [0]}).parent, version=0)

@@ -6,22 +6,25 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rowfeed._columns.specs import Category, Column, RowIndex, Spec, Stack
+from rowfeed._datasets.catalog import PANDAS_INDEX as PANDAS_INDEX
 from rowfeed._datasets.catalog import Catalog, SourceColumn
+from rowfeed._errors import warn
 from rowfeed._runtime.arguments import suggestion
 
 Columns = Iterable[str | Spec] | Mapping[str, str | Spec] | None
 
 _WILDCARD = re.compile(r"[*?\[]")
-PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
 def choices(catalog: Catalog, columns: Columns, keep_structs: bool) -> Iterator[tuple[str, SourceColumn | Spec]]:
-    """Each key, with its spec or, where it has none, its column."""
+    """Yield each key, with its spec or, where it has none, its column."""
     if columns is None:
         for column in catalog.top_level if keep_structs else catalog.flattened(catalog.top_level):
             yield column.name, column
         return
     for key, choice in keyed(columns):
+        if isinstance(choice, Stack):
+            _warn_of_partition_keys(catalog, choice)
         if isinstance(choice, Spec):
             yield key, choice
         elif (column := catalog.find(choice)).is_struct and not keep_structs:
@@ -54,6 +57,18 @@ def _own_key(item: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"columns must hold names or specs, not {item!r}.")
     return name
+
+
+def _warn_of_partition_keys(catalog: Catalog, stack: Stack) -> None:
+    """Warn if a pattern takes in a partition key, which whoever looked at a file's columns did not see."""
+    given = [stack.names] if isinstance(stack.names, str) else [getattr(each, "name", each) for each in stack.names]
+    if keys := {column.name for column in catalog.top_level if column.by_file is not None}.difference(given):
+        for member in stack_members(catalog, stack):
+            if isinstance(member, Column) and member.name in keys:
+                warn(
+                    f"{stack!r} takes in {member.name!r}, which is a partition key from the folders' names. "
+                    f"Give exclude={member.name!r}, or list it by name to keep it."
+                )
 
 
 def stack_members(catalog: Catalog, stack: Stack) -> list[Column | Category | RowIndex]:

@@ -1,5 +1,6 @@
 """Column specs: how a user says what a batch holds. They check their arguments and nothing more."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
@@ -9,6 +10,9 @@ import numpy as np
 from rowfeed._runtime.arguments import flag, one_of, whole_number
 
 Mask = bool | str
+# One row of this many int64 takes 2 GiB.
+MAX_ROW_VALUES = 1 << 28
+MAX_BUCKETS = 1 << 62
 
 
 class Spec:
@@ -52,7 +56,9 @@ class Column(Spec):
         self._set(dtype=_dtype(self.dtype), mask=_mask("mask", self.mask))
         if self.shape is not None:
             sizes = self.shape if isinstance(self.shape, Iterable) else [self.shape]
-            self._set(shape=tuple(whole_number("Each size in shape", size, minimum=-1) for size in sizes))
+            shape = tuple(whole_number("Each size in shape", size, minimum=-1) for size in sizes)
+            _at_most("The product of shape", math.prod([max(size, 1) for size in shape]), MAX_ROW_VALUES)
+            self._set(shape=shape)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -180,7 +186,9 @@ class Category(Spec):
             raise TypeError("vocabulary must be a list, since its order gives the ids.")
         if self.buckets is not None:
             reserves_zero = self.vocabulary is None and self.unknown == "zero"
-            self._set(buckets=whole_number("buckets", self.buckets, minimum=1 + reserves_zero))
+            self._set(
+                buckets=_at_most("buckets", whole_number("buckets", self.buckets, 1 + reserves_zero), MAX_BUCKETS)
+            )
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -229,9 +237,15 @@ def _check_name(where: str, name: Any) -> None:
 
 def _check_padding(spec: Padded | Tokens) -> None:
     if spec.length is not None:
-        spec._set(length=whole_number("length", spec.length, minimum=1))
+        spec._set(length=_at_most("length", whole_number("length", spec.length, minimum=1), MAX_ROW_VALUES))
     one_of("side", spec.side, ("right", "left"))
     one_of("keep", spec.keep, ("first", "last"))
+
+
+def _at_most(name: str, number: int, limit: int) -> int:
+    if number > limit:
+        raise ValueError(f"{name} must be at most {limit:,}, not {number:,}.")
+    return number
 
 
 def _mask(name: str, value: Any) -> Mask:

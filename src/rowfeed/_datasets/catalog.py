@@ -2,32 +2,34 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
 
-from rowfeed._errors import DataError
+from rowfeed._datasets.matching import Matcher, with_wide_codes
+from rowfeed._errors import DataError, warn
 from rowfeed._parquet import types
 from rowfeed._parquet.index import Index
-from rowfeed._parquet.schema import ColumnPath, FileSchema
-from rowfeed._parquet.widening import widen
+from rowfeed._parquet.schema import ColumnPath
+from rowfeed._parquet.widening import is_widening
 from rowfeed._runtime.arguments import suggestion
 
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
 @dataclass(frozen=True, eq=False)
 class SourceColumn:
+    """A top-level column, a struct's field or a partition key, over all files."""
+
     path: ColumnPath
     type: pa.DataType
     nullable: bool
     conflict: str | None = None  # why its files' types do not fit together
     absence: str | None = None  # which file lacks it
     by_file: pa.Array | None = None  # a partition key's value for each file
+    is_stray_index: bool = False  # pandas saved it in only some files, so it is read only by name
     narrow_type: pa.DataType | None = None  # before its dictionaries' codes were widened
 
     @property
@@ -39,35 +41,36 @@ class SourceColumn:
         return pa.types.is_struct(self.type) and not types.is_spark_vector(self.type)
 
 
-@dataclass(frozen=True)
-class Declaration:
-    """A table's columns as its log gives them. That overrules the files and their folders' names."""
-
-    schema: pa.Schema
-    partitions: dict[str, pa.Array]  # for each key, its value for each file
-
-
 class Catalog:
-    def __init__(self, index: Index, names: Sequence[str], declaration: Declaration | None = None) -> None:
-        columns = _declared(declaration, (), declaration.schema, False) if declaration else _found(index, names)
+    """Finds columns by name.
+
+    Args:
+        index: The files.
+        keys: The partition keys.
+        declared: A table's schema as its log gives it, which overrules the files' own.
+    """
+
+    def __init__(self, index: Index, keys: Mapping[str, SourceColumn], declared: pa.Schema | None = None) -> None:
+        columns = _found(index, keys) if declared is None else _declared(index, keys, (), declared, False)
         self._by_path = {column.path: column for column in columns}
         # A column that is really called "a.b" wins over field b of struct a.
         deepest_first = sorted(self._by_path.values(), key=lambda column: -len(column.path))
         self._by_name = {column.name: column for column in deepest_first}
         self._children: dict[ColumnPath, list[SourceColumn]] = defaultdict(list)
         for path, column in self._by_path.items():
-            self._children[path[:-1]].append(column)
+            if not column.is_stray_index:
+                self._children[path[:-1]].append(column)
         self.top_level = self.children(())
 
     def children(self, parent: ColumnPath) -> list[SourceColumn]:
         return self._children[parent]
 
     def leaves(self, column: SourceColumn) -> list[SourceColumn]:
-        """The fields of a struct at any depth, or else the column itself."""
+        """Return the fields of a struct at any depth, or else the column itself."""
         return [leaf for child in self.children(column.path) for leaf in self.leaves(child)] or [column]
 
     def flattened(self, columns: Sequence[SourceColumn]) -> list[SourceColumn]:
-        """The columns, with each struct replaced by its fields."""
+        """Return the columns, with each struct replaced by its fields."""
         result = []
         for column in columns:
             if column.is_struct:
@@ -77,11 +80,11 @@ class Catalog:
         return result
 
     def at(self, path: ColumnPath) -> SourceColumn:
-        """The column at this path, or else the one that the path names."""
+        """Return the column at this path, or else the one that the path names."""
         return self._by_path.get(path) or self.find(".".join(path))
 
     def matching(self, patterns: Sequence[str] | None) -> list[SourceColumn]:
-        """The columns that names or glob patterns stand for, or else all, with structs as their fields."""
+        """Return the columns that names or glob patterns stand for, or else all, with structs as their fields."""
         flat, result = self.flattened(self.top_level), list[SourceColumn]()
         for pattern in patterns or ():
             # A column that really has this name wins over its reading as a pattern.
@@ -98,80 +101,51 @@ class Catalog:
 
 
 def usable(column: SourceColumn, absent_is_null: bool = False) -> SourceColumn:
+    """Return a column that is about to be read, or raise the `DataError` that says why it cannot be."""
     problem = column.conflict or (None if absent_is_null else column.absence)
     if problem:
         raise DataError(problem)
     return column
 
 
-def _found(index: Index, names: Sequence[str]) -> Iterator[SourceColumn]:
-    # A file with no rows says nothing about the data, unless all are like that.
-    used = np.unique(index.schema[index.rows > 0]).tolist() or range(len(index.schemas))
-    schemas = [index.schemas[number] for number in used]
-    paths = dict.fromkeys(path for schema in schemas for path in schema.nodes)
-    yield from (_match(index, schemas, path) for path in paths)
-    for key, by_file in _partitions(names).items():
-        # A column in the files wins over a folder's name, which only repeats it.
-        if (key,) not in paths:
-            yield SourceColumn((key,), by_file.type, by_file.null_count > 0, by_file=by_file)
+def _found(index: Index, keys: Mapping[str, SourceColumn]) -> Iterator[SourceColumn]:
+    matcher, found = Matcher(index), dict[ColumnPath, SourceColumn]()
+    for path in dict.fromkeys(path for schema in matcher.schemas for path in schema.nodes):
+        parent, holders = found.get(path[:-1]), matcher.holders(path)
+        if len(path) > 1 and not (parent and (parent.conflict or pa.types.is_struct(parent.type))):
+            continue  # a field of a struct that was only a writer's guess
+        kind, conflict = matcher.common_type(path)
+        nullable = len(holders) < len(matcher.schemas) or any(schema.nodes[path].nullable for schema in holders)
+        column = SourceColumn(path, kind, nullable, conflict, matcher.absence(path))
+        if len(index.rows) > 1 and (wider := with_wide_codes(kind)) != kind:
+            column = replace(column, type=wider, narrow_type=kind)
+        if PANDAS_INDEX.fullmatch(column.name):
+            column = replace(column, is_stray_index=bool(column.absence or conflict))
+        elif column.absence and all(column.name in schema.pandas_indexes for schema in holders):
+            warn(f"pandas saved the index {column.name!r} in only some files, so it is read only if it is named.")
+            column = replace(column, is_stray_index=True)
+        found[path] = column
+    yield from found.values()
+    # A column in the files wins over a folder's name, which only repeats it.
+    yield from (key for key in keys.values() if key.path not in found)
 
 
 def _declared(
-    declaration: Declaration, parent: ColumnPath, fields: Iterable[pa.Field], nullable: bool
+    index: Index, keys: Mapping[str, SourceColumn], parent: ColumnPath, fields: Iterable[pa.Field], nullable: bool
 ) -> Iterator[SourceColumn]:
-    """A file that lacks one of these columns is older than it, and has nulls there."""
+    """Yield a log's columns. A file that lacks one is older than it, and has nulls there."""
     for field in fields:
-        path, by_file = (*parent, field.name), None if parent else declaration.partitions.get(field.name)
-        has_nulls = nullable or field.nullable if by_file is None else by_file.null_count > 0
-        yield SourceColumn(path, field.type, has_nulls, by_file=by_file)
+        if not parent and field.name in keys:
+            yield keys[field.name]
+            continue
+        path, conflict = (*parent, field.name), None
+        for schema in index.schemas:
+            if path in schema.nodes and not is_widening(schema.nodes[path].type, field.type):
+                conflict = (
+                    f"Column {'.'.join(path)!r} is {field.type} in the table's log, but {schema.nodes[path].type} in "
+                    f"{index.first_file_with(schema)}, and that change of type is no widening. Rewrite the table, or "
+                    "leave the column out of columns=."
+                )
+        yield SourceColumn(path, field.type, nullable or field.nullable, conflict)
         if pa.types.is_struct(field.type):
-            yield from _declared(declaration, path, field.type, has_nulls)
-
-
-def _match(index: Index, schemas: Sequence[FileSchema], path: ColumnPath) -> SourceColumn:
-    name = ".".join(path)
-    holders = [schema for schema in schemas if path in schema.nodes]
-    kind, witness, conflict, absence = pa.null(), holders[0], None, None
-    for schema in holders:
-        its_kind = schema.nodes[path].type
-        unified = widen(kind, its_kind)
-        if path in schema.repeated_names:
-            conflict = f"{index.first_file_with(schema)} has two columns named {name!r}. Leave it out of columns=."
-        elif unified is None:
-            conflict = (
-                f"Column {name!r} is {witness.nodes[path].type} in {index.first_file_with(witness)}, but {its_kind} in "
-                f"{index.first_file_with(schema)}. Rewrite one of them, or give the Loader the path and other columns=."
-            )
-        elif unified != kind:
-            kind, witness = unified, schema
-    for schema in schemas:
-        parents = [schema.nodes.get(path[:depth]) for depth in range(1, len(path))]
-        if path not in schema.nodes and not any(node and pa.types.is_null(node.type) for node in parents):
-            absence = (
-                f"Column {name!r} is in {index.first_file_with(holders[0])}, but not in "
-                f"{index.first_file_with(schema)}. Leave it out of columns=, or give it fill= or mask= for its nulls."
-            )
-    nullable = len(holders) < len(schemas) or any(schema.nodes[path].nullable for schema in holders)
-    return SourceColumn(path, kind, nullable, conflict, absence)
-
-
-def _partitions(names: Sequence[str]) -> dict[str, pa.Array]:
-    """For each key of folders named key=value, its value for each file."""
-    by_key: dict[str, list[str | None]] = defaultdict(lambda: [None] * len(names))
-    for number, name in enumerate(names):
-        for folder in name.split("/")[:-1]:
-            key, equals, value = folder.partition("=")
-            if key and equals:
-                by_key[unquote(key)][number] = None if value == _HIVE_NULL else unquote(value)
-    return {key: _typed(values) for key, values in by_key.items()}
-
-
-def _typed(values: list[str | None]) -> pa.Array:
-    """Integers if all are, as PyArrow and Spark infer them, and otherwise strings."""
-    present = {value for value in values if value is not None}
-    if not present or not all(re.fullmatch(r"-?[0-9]{1,18}", value) for value in present):
-        return pa.array(values, pa.string())
-    if len({int(value) for value in present}) < len(present):
-        return pa.array(values, pa.string())  # 01 and 1 would become one value
-    small = all(abs(int(value)) < 1 << 31 for value in present)
-    return pa.array([None if value is None else int(value) for value in values], pa.int32() if small else pa.int64())
+            yield from _declared(index, keys, path, field.type, nullable or field.nullable)

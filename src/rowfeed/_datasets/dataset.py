@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._datasets import summaries
+from rowfeed._datasets.catalog import usable
+from rowfeed._datasets.files import ListedFiles
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import FileTable
 from rowfeed._errors import printable, warn
@@ -30,6 +32,7 @@ class ParquetDataset:
         cache: A folder in which to keep what is fetched, or a folder and its size cap.
         int96_unit: The unit in which to read the INT96 times of Spark, Hive and Impala. Nanoseconds reach only
             from 1677 to 2262, so give `"us"` for dates such as 9999-12-31. A Delta table has its own unit.
+        version: The version of a Delta table to read. The default is its latest.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class ParquetDataset:
         storage_options: Mapping[str, Any] | None = None,
         cache: Any = None,
         int96_unit: str = "ns",
+        version: int | None = None,
     ) -> None:
         if where is not None and not isinstance(where, pc.Expression):
             raise TypeError(
@@ -48,8 +52,9 @@ class ParquetDataset:
                 "pyarrow.parquet.filters_to_expression makes one from a list of tuples."
             )
         unit = one_of("int96_unit", int96_unit, INT96_UNITS)
-        everything = Selection.of(FileTable(list_paths(paths, filesystem, storage_options, cache), int96_unit=unit))
-        self._selection = everything if where is None else everything.where(where)
+        version = None if version is None else whole_number("version", version, minimum=0)
+        listed = ListedFiles(list_paths(paths, filesystem, storage_options, cache), unit, version)
+        self._selection = Selection.of(FileTable(listed)) if where is None else Selection.matching(listed, where)
 
     @classmethod
     def _of(cls, source: "ParquetDataset | Paths", files: slice = slice(None)) -> "ParquetDataset":
@@ -63,17 +68,30 @@ class ParquetDataset:
         return dataset
 
     def __len__(self) -> int:
-        return int(self._group_rows.sum())
+        return int(self._selection.group_rows.sum())
 
     @property
     def schema(self) -> pa.Schema:
         """The columns' types over all files, with Hive partition keys last."""
         return pa.schema(
-            pa.field(column.name, column.type, column.nullable) for column in self._table.catalog.top_level
+            pa.field(column.name, column.type, column.nullable) for column in self._selection.table.catalog.top_level
         )
 
+    @property
+    def files(self) -> list[str]:
+        """The paths of the Parquet files, in order, without those in partitions that `where` excludes."""
+        return [file.path for file in self._selection.table.index.files]
+
+    def head(self, n: int = 5) -> pa.Table:
+        """Return the first `n` rows as an Arrow table. A column that a file lacks is null there."""
+        rows, selection = whole_number("n", n, minimum=0), self._selection
+        columns = [usable(column, absent_is_null=True) for column in selection.table.catalog.top_level]
+        tables = list(selection.read(range(rows), columns, table_rows=rows))
+        chunks = ([chunk for table in tables for chunk in table.column(at).chunks] for at in range(len(columns)))
+        return pa.table(list(map(pa.chunked_array, chunks, self.schema.types)), schema=self.schema)
+
     def split(self, fraction: float, *, by: str | Sequence[str] | None = None, seed: int = 0) -> tuple[Self, Self]:
-        """Two datasets: the rest, and about `fraction` of the rows.
+        """Return two datasets: the rest, and about `fraction` of the rows.
 
         Args:
             fraction: The chance that a row, or a value of `by`, goes to the second dataset.
@@ -92,7 +110,7 @@ class ParquetDataset:
         return rest, part
 
     def describe(self, columns: str | Iterable[str] | None = None) -> summaries.Description:
-        """For each column, a dict of its `count`, `nulls`, `nans`, `min`, `max`, `mean` and `std`.
+        """Return, for each column, a dict of its `count`, `nulls`, `nans`, `min`, `max`, `mean` and `std`.
 
         The result's attributes `mean` and `std` are what `Stack(mean=, std=)` takes.
 
@@ -102,7 +120,7 @@ class ParquetDataset:
         return summaries.describe(self._selection, columns)
 
     def vocabulary(self, column: str, *, min_count: int = 1, max_size: int | None = None) -> list[Any]:
-        """A column's distinct values, or those of its lists, sorted and without null: what `Category` takes.
+        """Return a column's distinct values, or those of its lists, sorted and without null, for `Category`.
 
         Args:
             column: Its name.
@@ -113,7 +131,7 @@ class ParquetDataset:
         return summaries.vocabulary(self._selection, column, whole_number("min_count", min_count, minimum=1), max_size)
 
     def __repr__(self) -> str:
-        index = self._table.index
+        index = self._selection.table.index
         sizes = f"{len(self):,} rows, {len(index.rows):,} row groups, {len(index.files):,} files"
         return f"ParquetDataset({sizes}{printable(f', {self._selection.text}') if self._selection.steps else ''})"
 
@@ -143,4 +161,4 @@ def selection_of(source: ParquetDataset | Selection | Paths) -> Selection:
 
 def open_selection(listings: Sequence[Listing], files: slice = slice(None)) -> Selection:
     """Return all rows of listed paths, or of some of their files."""
-    return Selection.of(FileTable(listings, files))
+    return Selection.of(FileTable(ListedFiles(listings), files))

@@ -1,9 +1,10 @@
 """Delta tables: `deltalake` reads the log, and rowfeed the files that it names."""
 
+import json
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._datasets import bitmaps
-from rowfeed._datasets.catalog import Declaration
 from rowfeed._errors import DataError, printable
+from rowfeed._parquet import types
 from rowfeed._parquet.footer import Footer
 from rowfeed._parquet.index import Index
 from rowfeed._parquet.schema import FileSchema
@@ -36,7 +37,7 @@ _REWRITE = "Export the table to plain Parquet, and give that folder."
 
 @dataclass(frozen=True)
 class _Snapshot:
-    """A table's latest version."""
+    """One version of a table."""
 
     root: str
     schema: pa.Schema
@@ -49,7 +50,8 @@ class _Snapshot:
 class DeltaFiles:
     """What the logs say of a dataset's files. It is false if none lies in a Delta table."""
 
-    def __init__(self) -> None:
+    def __init__(self, version: int | None) -> None:
+        self._version = version  # None for the latest
         self._by_root: dict[str, _Snapshot] = {}
         self._by_path: dict[str, _Snapshot] = {}
 
@@ -57,28 +59,36 @@ class DeltaFiles:
         return bool(self._by_root)
 
     def add(self, listing: Listing, roots: Sequence[str]) -> list[StoredFile]:
-        """The listing's files, without those in these tables that are not live."""
+        """Return the listing's files, without those in these tables that are not live."""
         store, listed = listing.files[0].store, {file.path: file for file in listing.files}
         files = [file for file in listing.files if not file.path.startswith(tuple(f"{root}/" for root in roots))]
         for root in roots:
             if root not in self._by_root:
-                self._by_root[root] = _read_snapshot(store, root)
+                self._by_root[root] = _read_snapshot(store, root, self._version)
             snapshot = self._by_root[root]
             live = [path for path in snapshot.numbers if path.startswith(f"{listing.root.rstrip('/')}/")]
             if unlisted := set(live) - set(listed):
                 # Either a pattern left them out, or they are gone.
                 for path in sorted(unlisted - {file.path for file in store.walk(listing.root)})[:1]:
+                    repair = "Restore it, or open the dataset again if the table was being written."
+                    if self._version is not None:
+                        repair = f"VACUUM may have deleted the files of version {self._version}. Give a later one."
                     raise DataError(
-                        f"{printable(path)} is part of the Delta table {printable(root)}, but is missing. "
-                        "Restore it, or open the dataset again if the table was being written."
+                        f"{printable(path)} is part of the Delta table {printable(root)}, but is missing. {repair}"
                     )
             files += [listed[path] for path in live if path in listed]
             self._by_path.update(dict.fromkeys(live, snapshot))
         if not files:
-            raise DataError(f"{printable(listing.root)} holds no rows of its Delta table's latest version.")
+            which = "latest version" if self._version is None else f"version {self._version}"
+            raise DataError(f"{printable(listing.root)} holds no rows of its Delta table's {which}.")
         return sorted(files, key=lambda file: natural_order(file.path))
 
-    def declaration(self, files: Sequence[StoredFile]) -> Declaration:
+    @property
+    def schema(self) -> pa.Schema:
+        return next(iter(self._by_root.values())).schema
+
+    def partitions(self, files: Sequence[StoredFile]) -> dict[str, pa.Array]:
+        """Return each partition key's value for each file, all of which must lie in tables that are alike."""
         first = next(iter(self._by_root.values()))
         for file in files:
             snapshot = self._by_path.get(file.path)
@@ -88,14 +98,13 @@ class DeltaFiles:
                     "table of the same schema and partition columns. Open them separately, and join them with Mix."
                 )
         places = [(self._by_path[file.path], self._by_path[file.path].numbers[file.path]) for file in files]
-        partitions = {
+        return {
             key: pa.concat_arrays([snapshot.partitions[key].slice(number, 1) for snapshot, number in places])
             for key in first.partitions
         }
-        return Declaration(first.schema, partitions)
 
     def renamed(self, files: Sequence[StoredFile], footers: Sequence[Footer]) -> list[Footer]:
-        """The footers, with the names that the table gives their columns."""
+        """Return the footers, with the names that the table gives their columns."""
         schemas: dict[tuple[str, FileSchema], FileSchema] = {}
         result = []
         for file, footer in zip(files, footers, strict=True):
@@ -108,7 +117,7 @@ class DeltaFiles:
         return result
 
     def live_rows(self, index: Index) -> dict[int, bytes]:
-        """For each row group with deleted rows, a shrunk bitmap of the others."""
+        """Return, for each row group with deleted rows, a shrunk bitmap of the others."""
         result = {}
         for number, file in enumerate(index.files):
             live = self._by_path[file.path].live_rows.get(file.path)
@@ -125,7 +134,7 @@ class DeltaFiles:
         return result
 
 
-def _read_snapshot(store: Store, root: str) -> _Snapshot:
+def _read_snapshot(store: Store, root: str, version: int | None) -> _Snapshot:
     name = printable(root)
     try:
         import deltalake
@@ -134,16 +143,28 @@ def _read_snapshot(store: Store, root: str) -> _Snapshot:
             f"{name} is a Delta table, whose files also hold rows that were deleted or replaced. "
             "Reading it needs deltalake: pip install 'rowfeed[delta]'."
         ) from error
-    with _readable_log(store, root) as folder:
+    with ExitStack() as copies:
+        # A copy lets any store serve a table, with its own credentials and retries. deltalake also
+        # misreads a local path that has a percent sign.
+        in_place = store.is_local and "%" not in root
+        folder = root if in_place else copies.enter_context(_copy_of_log(store, root, version))
         try:
-            table = deltalake.DeltaTable(folder)
+            table = deltalake.DeltaTable(folder, version)
             features, metadata = table.protocol().reader_features or [], table.metadata()
-            schema = pa.schema(table.schema().to_arrow())
-            added, vectors = pa.table(table.get_add_actions(flatten=False)), pa.table(table.deletion_vectors())
-            uri = unquote(table.table_uri).rstrip("/")
+            schema, added = pa.schema(table.schema().to_arrow()), pa.table(table.get_add_actions(flatten=False))
+            with_vectors = table
+            if any(map(_is_type_widening, features)):
+                folder = copies.enter_context(_copy_of_log(store, root, table.version())) if in_place else folder
+                _drop_type_widening(folder, table)
+                with_vectors = deltalake.DeltaTable(folder, table.version() + 1)
+            vectors = pa.table(with_vectors.deletion_vectors())
+            uri = unquote(with_vectors.table_uri).rstrip("/")
         except Exception as error:  # deltalake raises plain Exception too
             problem = " ".join(str(error).replace(folder, root).split())
-            raise DataError(f"The log of the Delta table {name} cannot be read: {printable(problem)}") from error
+            at = "" if version is None else f" at version={version}"
+            raise DataError(f"The log of the Delta table {name} cannot be read{at}: {printable(problem)}") from error
+    if version is not None and table.version() != version:
+        raise DataError(f"The Delta table {name} has no version={version}. Its latest is {table.version()}.")
     for feature in features:
         if feature.lower().removesuffix("-preview") not in _KNOWN_FEATURES:
             raise DataError(f"The Delta table {name} uses {feature!r}, which rowfeed does not read. {_REWRITE}")
@@ -159,7 +180,7 @@ def _read_snapshot(store: Store, root: str) -> _Snapshot:
     keys = metadata.partition_columns if len(added) else []
     return _Snapshot(
         root,
-        pa.schema(field.remove_metadata() for field in schema),
+        pa.schema(pa.field(field.name, types.plain_form(field.type), field.nullable) for field in schema),
         _logical_names(name, schema, metadata.configuration.get("delta.columnMapping.mode", "none").lower()),
         {path_of(path): number for number, path in enumerate(added["path"].to_pylist() if len(added) else [])},
         {key: added["partition"].combine_chunks().field(key).cast(schema.field(key).type) for key in keys},
@@ -189,21 +210,33 @@ def _inner(kind: pa.DataType) -> Iterator[Any]:
         yield from _inner(field.type)
 
 
-@contextmanager
-def _readable_log(store: Store, root: str) -> Iterator[str]:
-    """A local folder with the table's log and deletion vectors.
+def _is_type_widening(feature: str) -> bool:
+    return feature.lower().startswith("typewidening")
 
-    A copy lets any store serve a table, with its own credentials and retries. deltalake also
-    misreads a local path that has a percent sign.
-    """
-    if store.is_local and "%" not in root:
-        yield root
-        return
+
+def _drop_type_widening(copy: str, table: Any) -> None:
+    """Add a version without that feature to a copy of the log. With it, deltalake gives no deletion vectors."""
+    protocol = table.protocol()
+    action = {
+        "minReaderVersion": protocol.min_reader_version,
+        "minWriterVersion": protocol.min_writer_version,
+        "readerFeatures": [each for each in protocol.reader_features if not _is_type_widening(each)],
+        "writerFeatures": [each for each in protocol.writer_features if not _is_type_widening(each)],
+    }
+    Path(copy, LOG, f"{table.version() + 1:020}.json").write_text(json.dumps({"protocol": action}))
+
+
+@contextmanager
+def _copy_of_log(store: Store, root: str, version: int | None) -> Iterator[str]:
+    """Yield a temporary folder with the table's deletion vectors, and its log up to a version."""
     files = {file.path[len(root) + 1 :]: file for file in store.walk(root)}
-    versions = {name: int(found[1]) for name in files if (found := _VERSIONED.match(name))}
+    versions = {
+        name: int(found[1]) for name in files if (found := _VERSIONED.match(name)) and ".compacted." not in name
+    }
+    versions = {name: number for name, number in versions.items() if version is None or number <= version}
     # Nothing before the last checkpoint is needed. One in several parts may still lack some.
     start = max((versions[name] for name in versions if name.endswith(".checkpoint.parquet")), default=0)
-    needed = [name for name, version in versions.items() if version >= start] + list(filter(_SIDE_FILE.search, files))
+    needed = [name for name, number in versions.items() if number >= start] + list(filter(_SIDE_FILE.search, files))
     with tempfile.TemporaryDirectory(prefix="rowfeed-delta-") as folder:
 
         def copy(name: str) -> None:

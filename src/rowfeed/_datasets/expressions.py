@@ -15,11 +15,14 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.partitions import as_times
 from rowfeed._datasets.scan import computable
 from rowfeed._parquet.schema import ColumnPath
 
 COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
 CONNECTIVES = {"and_kleene": "&", "or_kleene": "|"}
+_CALENDAR = {"year", "quarter", "month", "day", "day_of_week", "day_of_year", "iso_week", "iso_year", "hour"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def parse(expression: pc.Expression) -> Node:
 
 
 def _unchained(function: str, arguments: list[Node]) -> Iterator[Node]:
-    """A chain of `|` or of `&` becomes one call, so that its length is no depth of recursion."""
+    """Make one call of a chain of `|` or of `&`, so that its length is no depth of recursion."""
     for argument in arguments:
         if function in CONNECTIVES and isinstance(argument, Call) and argument.function == function:
             yield from argument.arguments
@@ -74,7 +77,7 @@ def _unchained(function: str, arguments: list[Node]) -> Iterator[Node]:
 
 
 def _metadata_entries(message: bytes) -> Iterator[tuple[str, str]]:
-    """The metadata of a serialized schema. `Schema.metadata` is a dict, and so loses repeated keys."""
+    """Yield the metadata of a serialized schema. `Schema.metadata` is a dict, and so loses repeated keys."""
 
     def number(at: int, form: str = "<i") -> int:
         return int(struct.unpack_from(form, message, at)[0])
@@ -83,7 +86,7 @@ def _metadata_entries(message: bytes) -> Iterator[tuple[str, str]]:
         return at + number(at)
 
     def field(table: int, place: int) -> int:
-        """Where a field of a FlatBuffers table points."""
+        """Return where a field of a FlatBuffers table points."""
         return follow(table + number(table - number(table) + 4 + 2 * place, "<H"))
 
     def string(at: int) -> str:
@@ -119,8 +122,29 @@ def compare_unsigned(node: Node, unsigned: Collection[ColumnPath]) -> Node:
     return replace(node, arguments=tuple(arguments))
 
 
+def with_keys_as_times(tree: Node, columns: Mapping[ColumnPath, SourceColumn]) -> dict[ColumnPath, SourceColumn]:
+    """Return the columns, where a partition key such as day=2024-01-01 holds dates if the filter uses it as one."""
+    result = dict(columns)
+    for path in set(_used_as_times(tree)) & set(columns):
+        if columns[path].by_file is not None and (times := as_times(columns[path].by_file)) is not None:
+            result[path] = replace(columns[path], type=times.type, by_file=times)
+    return result
+
+
+def _used_as_times(node: Node) -> Iterator[ColumnPath]:
+    if not isinstance(node, Call):
+        return
+    kinds = [each.type for each in node.arguments if isinstance(each, pa.Scalar)]
+    kinds += [node.options["value_set"].values.type] if "value_set" in node.options else []
+    has_time = node.function in _CALENDAR or any(
+        pa.types.is_date(kind) or pa.types.is_timestamp(kind) for kind in kinds
+    )
+    for argument in node.arguments:
+        yield from [argument.path] if has_time and isinstance(argument, Reference) else _used_as_times(argument)
+
+
 def text(node: Node) -> str:
-    """How states name a filter. No version of PyArrow changes it, nor the order of a set's values."""
+    """Return a filter's name in states. No version of PyArrow changes it, nor the order of a set's values."""
     if isinstance(node, Reference):
         return ".".join(node.path)
     if not isinstance(node, Call):
@@ -142,7 +166,7 @@ def _literal_text(value: pa.Scalar) -> str:
 
 
 def rebuild(node: Node) -> pc.Expression | None:
-    """A part of an expression as an expression, unless it has options that are not known here."""
+    """Return a part of an expression as an expression, unless it has options that are not known here."""
     if isinstance(node, Reference):
         return pc.field(node.path)
     if not isinstance(node, Call):
@@ -167,7 +191,7 @@ def rebuild(node: Node) -> pc.Expression | None:
 
 
 def evaluate(expression: pc.Expression, columns: Mapping[ColumnPath, pa.Array | pa.ChunkedArray]) -> pa.ChunkedArray:
-    """The expression's value for each row, computed on this thread."""
+    """Return the expression's value for each row, computed on this thread."""
     from pyarrow import acero  # slow to import
 
     steps = [
@@ -178,7 +202,7 @@ def evaluate(expression: pc.Expression, columns: Mapping[ColumnPath, pa.Array | 
 
 
 def _nested(columns: Mapping[ColumnPath, pa.Array | pa.ChunkedArray]) -> dict[str, pa.Array]:
-    """Top-level columns, with structs made of just the fields that are given."""
+    """Return top-level columns, with structs made of just the fields that are given."""
     result = {}
     for name in dict.fromkeys(path[0] for path in columns):
         inner = {path[1:]: array for path, array in columns.items() if path[0] == name}

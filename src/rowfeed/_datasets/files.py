@@ -2,16 +2,24 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
+from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.folders import check_folder, warn_of_hidden_data
+from rowfeed._datasets.job_output import finished_files
+from rowfeed._datasets.partitions import partitions_in
+from rowfeed._datasets.table_formats import live_files
 from rowfeed._errors import DataError, printable, warn
 from rowfeed._formats.suffixes import is_other_table, may_be_parquet, must_be_parquet, suffix_of
+from rowfeed._kernels.tables import Array
 from rowfeed._parquet.footer import Footer, FooterReader, NotParquet
 from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import StoredFile
-from rowfeed._storage.listing import Listing
+from rowfeed._storage.listing import Listing, relative_names
 
 Result = TypeVar("Result")
 
@@ -20,38 +28,75 @@ _SMALL_FILE = 32 << 20
 _LIKE_DATA = re.compile(r"^[^.]*[0-9][^.]*$|\.parquet\.", re.IGNORECASE)
 
 
-def read_footers(listings: Sequence[Listing], chosen: slice, int96_unit: str) -> tuple[list[StoredFile], list[Footer]]:
-    """The Parquet files, or the chosen of them, in order, with their footers.
+class ListedFiles:
+    """What a dataset's paths stand for, before any file is opened."""
 
-    A file that was named, or is called Parquet, must be Parquet. Any other is data if it proves to be.
-    """
-    if not listings:
-        raise ValueError("The list of paths is empty.")
-    reader, files = FooterReader(int96_unit), list[StoredFile]()
-    unsure = [file for listing in listings if not listing.named for file in listing.files if may_be_parquet(file.path)]
-    probed = dict(zip(unsure, _read_all(partial(_probe, reader), unsure), strict=True))
-    for listing in listings:
-        data = [
-            file
-            for file in listing.files
-            if listing.named or must_be_parquet(file.path) or isinstance(probed.get(file), Footer)
-        ]
-        _check_the_rest(listing, bool(data))
-        files += data
-    for file, found in probed.items():
-        if isinstance(found, NotParquet) and file.size and _LIKE_DATA.search(posixpath.basename(file.path)):
-            warn(f"{found} It is left out.")
-            break
-    if not files[chosen]:
-        raise ValueError(f"There are {len(files):,} Parquet files, and none of them is chosen.")
+    def __init__(self, listings: Sequence[Listing], int96_unit: str = "ns", version: int | None = None) -> None:
+        if not listings:
+            raise ValueError("The list of paths is empty.")
+        self.listings, self.delta = live_files([finished_files(listing) for listing in listings], version)
+        # A Delta table's times are microseconds, however its files store them.
+        self.int96_unit = "us" if self.delta else int96_unit
+        for listing in () if self.delta else self.listings:
+            warn_of_hidden_data(listing)
+        # A file that was named, or is called Parquet, must be Parquet. Any other is data if it proves to be.
+        self._sure = {file for each in self.listings for file in each.files if each.named or must_be_parquet(file.path)}
+        every = (file for listing in self.listings for file in listing.files)
+        self.candidates = [file for file in every if file in self._sure or may_be_parquet(file.path)]
 
-    def read(file: StoredFile) -> Footer:
-        found = probed.get(file) or _probe(reader, file)
-        if isinstance(found, NotParquet):
-            raise DataError(str(found))
-        return found
+    def partition_keys(self, files: Sequence[StoredFile], others: Sequence[StoredFile] = ()) -> dict[str, SourceColumn]:
+        """Return the keys, with a value for each of `files`. The values of `others` count only for the keys' types."""
+        every = [*files, *others]
+        found = self.delta.partitions(every) if self.delta else partitions_in(relative_names(self.listings, every))
+        return {
+            key: SourceColumn((key,), values.type, values.null_count > 0, by_file=values[: len(files)])
+            for key, values in found.items()
+        }
 
-    return files[chosen], _read_all(read, files[chosen])
+    def read_footers(self, chosen: slice, excluded: Set[StoredFile]) -> tuple[list[StoredFile], list[Footer]]:
+        """Return the Parquet files that are not excluded, or the chosen of them, in order, with their footers."""
+        reader = FooterReader(self.int96_unit)
+        unsure = [file for file in self.candidates if file not in self._sure and file not in excluded]
+        probed = dict(zip(unsure, _read_all(partial(_probe, reader), unsure), strict=True))
+        data = self._sure | excluded | {file for file, found in probed.items() if isinstance(found, Footer)}
+        for listing in self.listings:
+            _check_the_rest(listing, not data.isdisjoint(listing.files))
+        for file, found in probed.items():
+            if isinstance(found, NotParquet) and file.size and _LIKE_DATA.search(posixpath.basename(file.path)):
+                warn(f"{found} It is left out.")
+                break
+        files = [file for file in self.candidates if file in data and file not in excluded]
+        if not files[chosen]:
+            raise ValueError(f"There are {len(files):,} Parquet files, and none of them is chosen.")
+
+        def read(file: StoredFile) -> Footer:
+            found = probed.get(file) or _probe(reader, file)
+            if isinstance(found, NotParquet):
+                raise DataError(str(found))
+            return found
+
+        footers = _read_all(read, files[chosen])
+        by_file = dict(zip(files[chosen], footers, strict=True))
+        for listing in () if self.delta else self.listings:
+            check_folder(listing, by_file)
+        return files[chosen], footers
+
+    def rows_left_out(self, files: Sequence[StoredFile], excluded: Set[StoredFile]) -> Array:
+        """Return, for each of the opened files, the rows in the excluded files before it, which this opens."""
+        opened, reader = set(files), FooterReader()
+        places = [place for place, file in enumerate(self.candidates) if file in opened]
+
+        def count(file: StoredFile) -> int:
+            try:
+                return int(reader.read(file).rows.sum()) if file in excluded else 0
+            except DataError as error:
+                if isinstance(error, NotParquet) and file not in self._sure:
+                    return 0
+                raise DataError(
+                    f"{error} where= excludes it, but RowIndex and a split with no by= count the rows of all files."
+                ) from None
+
+        return np.cumsum([0, *_read_all(count, self.candidates[: places[-1]])])[places]
 
 
 def _probe(reader: FooterReader, file: StoredFile) -> Footer | NotParquet:

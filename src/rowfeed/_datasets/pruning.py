@@ -14,19 +14,32 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._datasets.expressions import COMPARISONS, Call, Node, Reference, evaluate, rebuild, references
+from rowfeed._datasets.expressions import (
+    COMPARISONS,
+    Call,
+    Node,
+    Reference,
+    evaluate,
+    parse,
+    rebuild,
+    references,
+    with_keys_as_times,
+)
+from rowfeed._datasets.files import ListedFiles
 from rowfeed._datasets.scan import map_reads
 from rowfeed._datasets.table import ColumnReader, FileTable
+from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._parquet.bounds import bounds_array, read_bounds
 from rowfeed._parquet.schema import ColumnPath
 
+_MOST_TRIES = 16
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
 
 
 class Outcomes(NamedTuple):
-    """[groups] of bool: whether some row may have this result."""
+    """For each row group or file, whether some row in it may have each result."""
 
     true: Array
     false: Array
@@ -44,12 +57,54 @@ class Outcomes(NamedTuple):
         return self.true & (self.false | self.null)
 
 
-class Pruner:
+class PathPruner:
+    """Knows only the partition keys. Its outcomes are for units, such as files or row groups, that lie in `files`."""
+
+    def __init__(self, columns: Mapping[ColumnPath, SourceColumn], files: Array) -> None:
+        self._columns, self._files = columns, files
+        self._maybe = np.ones(len(files), bool)
+
+    def outcomes(self, tree: Node, expression: pc.Expression) -> Outcomes:
+        return self._by_file(tree, expression) if self._is_constant_in_files(tree) else self._of(tree)
+
+    def _of(self, node: Node) -> Outcomes:
+        # An error here need not be one for the rows: it may come from a bound that no row has.
+        with suppress(pa.ArrowException):
+            if self._is_constant_in_files(node) and (expression := rebuild(node)) is not None:
+                return self._by_file(node, expression)
+            match node:
+                case Call("and_kleene", parts):
+                    return functools.reduce(Outcomes.__and__, map(self._of, parts))
+                case Call("or_kleene", parts):
+                    return ~functools.reduce(Outcomes.__and__, (~self._of(part) for part in parts))
+                case Call("invert", (inner,)):
+                    return ~self._of(inner)
+            return self._of_condition(node)
+        return self._anything()
+
+    def _of_condition(self, node: Node) -> Outcomes:
+        return self._anything()
+
+    def _anything(self) -> Outcomes:
+        return Outcomes(self._maybe, self._maybe, self._maybe)
+
+    def _is_constant_in_files(self, node: Node) -> bool:
+        return all(path in self._columns and self._columns[path].by_file is not None for path in references(node))
+
+    def _by_file(self, node: Node, expression: pc.Expression) -> Outcomes:
+        keys = {path: self._columns[path].by_file for path in references(node)}
+        result = evaluate(expression, keys or {("",): pa.nulls(self._files.max(initial=0) + 1)})
+        true, null = (marks.to_numpy()[self._files] for marks in (result.fill_null(False), result.is_null()))
+        return Outcomes(true, ~true & ~null, null)
+
+
+class Pruner(PathPruner):
+    """Also knows each row group's statistics."""
+
     def __init__(self, table: FileTable, columns: Mapping[ColumnPath, SourceColumn], reader: ColumnReader) -> None:
-        self._reader = reader
-        self._table, self._index, self._columns = table, table.index, columns
+        super().__init__(columns, table.index.file)
+        self._table, self._index, self._reader = table, table.index, reader
         self._bounds: dict[ColumnPath, tuple[pa.Array, pa.Array]] = {}
-        self._maybe = np.ones(len(table.index.rows), bool)
 
     def outcomes(self, tree: Node, expression: pc.Expression) -> Outcomes:
         if self._is_constant_in_files(tree):
@@ -76,43 +131,21 @@ class Pruner:
                 low, high = (bounds_array(end.tolist(), kinds[path]) for end in ends.T)
                 self._bounds[path] = low, high
 
-    def _of(self, node: Node) -> Outcomes:
-        # An error here need not be one for the rows: it may come from a bound that no row has.
-        with suppress(pa.ArrowException):
-            if self._is_constant_in_files(node) and (expression := rebuild(node)) is not None:
-                return self._by_file(node, expression)
-            match node:
-                case Call("and_kleene", parts):
-                    return functools.reduce(Outcomes.__and__, map(self._of, parts))
-                case Call("or_kleene", parts):
-                    return ~functools.reduce(Outcomes.__and__, (~self._of(part) for part in parts))
-                case Call("invert", (inner,)):
-                    return ~self._of(inner)
-                case Reference(path):
-                    return self._comparison("equal", self._columns[path], pa.scalar(True))
-                case Call("is_valid", (Reference(path),)):
-                    return self._validity(self._columns[path])
-                case Call("is_null", (Reference(path),), options) if not options["nan_is_null"].as_py():
-                    return ~self._validity(self._columns[path])
-                case Call("is_in", (Reference(path),), options):
-                    return self._membership(self._columns[path], options["value_set"].values)
-                case Call(name, (Reference(path), pa.Scalar() as value)) if name in COMPARISONS:
-                    return self._comparison(name, self._columns[path], value)
-                case Call(name, (pa.Scalar() as value, Reference(path))) if name in COMPARISONS:
-                    return self._comparison(_MIRRORED.get(name, name), self._columns[path], value)
+    def _of_condition(self, node: Node) -> Outcomes:
+        match node:
+            case Reference(path):
+                return self._comparison("equal", self._columns[path], pa.scalar(True))
+            case Call("is_valid", (Reference(path),)):
+                return self._validity(self._columns[path])
+            case Call("is_null", (Reference(path),), options) if not options["nan_is_null"].as_py():
+                return ~self._validity(self._columns[path])
+            case Call("is_in", (Reference(path),), options):
+                return self._membership(self._columns[path], options["value_set"].values)
+            case Call(name, (Reference(path), pa.Scalar() as value)) if name in COMPARISONS:
+                return self._comparison(name, self._columns[path], value)
+            case Call(name, (pa.Scalar() as value, Reference(path))) if name in COMPARISONS:
+                return self._comparison(_MIRRORED.get(name, name), self._columns[path], value)
         return self._anything()
-
-    def _anything(self) -> Outcomes:
-        return Outcomes(self._maybe, self._maybe, self._maybe)
-
-    def _is_constant_in_files(self, node: Node) -> bool:
-        return all(self._columns[path].by_file is not None for path in references(node))
-
-    def _by_file(self, node: Node, expression: pc.Expression) -> Outcomes:
-        keys = {path: self._columns[path].by_file for path in references(node)}
-        result = evaluate(expression, keys or {("",): pa.nulls(len(self._index.files))})
-        true, null = (marks.to_numpy()[self._index.file] for marks in (result.fill_null(False), result.is_null()))
-        return Outcomes(true, ~true & ~null, null)
 
     def _validity(self, column: SourceColumn) -> Outcomes:
         nulls = self._table.null_counts(column)
@@ -158,3 +191,34 @@ class Pruner:
             wanted = np.sort(wanted)
             true[known] &= np.searchsorted(wanted, lows, "left") < np.searchsorted(wanted, highs, "right")
         return Outcomes(true, self._maybe, self._maybe)
+
+
+def pruned_table(listed: ListedFiles, expression: pc.Expression) -> FileTable | None:
+    """Open only the files whose partition keys may match a filter. Return None if that takes all of them."""
+    tree, files = parse(expression), listed.candidates
+    keys = {key.path: key for key in listed.partition_keys(files).values() if key.path in references(tree)}
+    if not keys:
+        return None
+    try:
+        may_match = PathPruner(with_keys_as_times(tree, keys), np.arange(len(files))).outcomes(tree, expression).true
+    except (pa.ArrowException, TypeError):
+        return None  # the filter is wrong, which `Where` explains
+    excluded = [file for file, may in zip(files, may_match.tolist(), strict=True) if not may]
+    if not excluded:
+        return None
+    if may_match.any():
+        table = FileTable(listed, excluded=frozenset(excluded))
+    else:
+        # No row matches, but some file must give the columns.
+        for file in excluded[:_MOST_TRIES]:
+            with suppress(DataError, ValueError):
+                table = FileTable(listed, excluded=frozenset(excluded) - {file})
+                break
+        else:
+            return None
+    try:
+        columns = [table.catalog.at(path) for path in references(tree)]
+    except ValueError:
+        return None  # only the excluded files may have the column
+    # A column in the files wins over a folder's name, and need not agree with it.
+    return table if all(column.by_file is not None for column in columns if column.path in keys) else None

@@ -1,6 +1,7 @@
 """The rules that keep some of a table's rows: deletion vectors, filters and splits."""
 
 import copy
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -50,10 +51,9 @@ class Where:
 
     def __init__(self, table: FileTable, expression: pc.Expression, reader: ColumnReader) -> None:
         tree = expressions.parse(expression)
-        self.text = expressions.text(tree)
-        self._columns = {
-            path: usable(table.catalog.at(path), absent_is_null=True) for path in expressions.references(tree)
-        }
+        self.text, self.given = expressions.text(tree), expression
+        found = {path: usable(table.catalog.at(path), absent_is_null=True) for path in expressions.references(tree)}
+        self._columns = expressions.with_keys_as_times(tree, found)
         unsigned = {path for path, column in self._columns.items() if column.type == pa.uint64()}
         if unsigned and (rebuilt := expressions.rebuild(expressions.compare_unsigned(tree, unsigned))) is not None:
             tree, expression = expressions.parse(rebuilt), rebuilt
@@ -97,8 +97,12 @@ class Split:
         self.columns: Sequence[SourceColumn] = [self._key_column(table, name) for name in names]
         # With one hash for both, a split of a split would find all its rows on one side.
         self._key = hashing.key(hashing.SPLIT, whole_number("seed", seed), depth)
-        self._threshold, self._below = round(float(fraction) * (1 << 53)), True
+        self._threshold, self.below = round(float(fraction) * (1 << 53)), True
         self.text = f"split({float(fraction)}, by={names or None}, seed={int(seed)})"
+        self.given = fraction, names or None, seed
+        if not names and table.listed:
+            # Positions depend on the excluded files too, which the table's fingerprint leaves out.
+            self.text += f"[{zlib.crc32(table.index.first_row.astype('<i8').tobytes()):08x}]"
         self.keeps_none = self.keeps_all = np.zeros(len(table.index.rows), bool)
         if self.columns and all(column.by_file is not None for column in self.columns):
             self.keeps_all = self._mask([column.by_file for column in self.columns])[table.index.file]
@@ -106,7 +110,7 @@ class Split:
 
     def opposite(self) -> "Split":
         other = copy.copy(self)
-        other._below, other.keeps_none, other.keeps_all = not self._below, self.keeps_all, self.keeps_none
+        other.below, other.keeps_none, other.keeps_all = not self.below, self.keeps_all, self.keeps_none
         return other
 
     def bits(self, reader: ColumnReader, run: Sequence[int]) -> list[Array]:
@@ -125,7 +129,7 @@ class Split:
         for values in columns:
             hashes = [hash_values(array) for array in getattr(values, "chunks", [values])]
             words = hashing.mix(words + np.concatenate(hashes))
-        mask: Array = (words >> np.uint64(11) < self._threshold) == self._below
+        mask: Array = (words >> np.uint64(11) < self._threshold) == self.below
         return mask
 
     @staticmethod

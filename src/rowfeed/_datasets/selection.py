@@ -19,6 +19,8 @@ import pyarrow.compute as pc
 
 from rowfeed._datasets.bitmaps import Bitmap, pack
 from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.files import ListedFiles
+from rowfeed._datasets.pruning import pruned_table
 from rowfeed._datasets.rules import NotDeleted, Rule, Split, Where
 from rowfeed._datasets.scan import map_reads, runs_of, scan
 from rowfeed._datasets.table import ColumnReader, FileTable
@@ -48,6 +50,26 @@ class Selection:
         """Return all rows that are not deleted."""
         everything = cls(table, table.index.rows)
         return everything._narrowed(NotDeleted(table))[0] if table.live_rows else everything
+
+    @classmethod
+    def matching(cls, listed: ListedFiles, expression: pc.Expression) -> "Selection":
+        """Return the rows that a filter keeps, without opening the files of partitions that it rules out."""
+        return cls.of(pruned_table(listed, expression) or FileTable(listed)).where(expression)
+
+    def unpruned(self) -> "Selection":
+        """Return the same rows in a table of all files, also those that the filter excludes.
+
+        The first release opened them all, so the states and jobs that it saved have the identity of this selection.
+        """
+        if not self.table.listed:
+            return self
+        selection = Selection.of(FileTable(self.table.listed))
+        for rule in self._rules:
+            if isinstance(rule, Where):
+                selection = selection.where(rule.given)
+            elif isinstance(rule, Split):
+                selection = selection.split(*rule.given)[rule.below]
+        return selection
 
     def where(self, expression: pc.Expression) -> "Selection":
         reader = ColumnReader(self.table)

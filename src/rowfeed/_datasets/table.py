@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,30 +10,39 @@ import pyarrow.parquet as pq
 
 from rowfeed._datasets import bitmaps
 from rowfeed._datasets.catalog import Catalog, SourceColumn
-from rowfeed._datasets.files import read_footers
-from rowfeed._datasets.job_output import finished_files
-from rowfeed._datasets.table_formats import live_files
+from rowfeed._datasets.files import ListedFiles
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._parquet.fallback import Allowance, ArrowReader
 from rowfeed._parquet.index import Extent, Index
 from rowfeed._parquet.metadata import shared_metadata
 from rowfeed._parquet.widening import cast as cast
-from rowfeed._storage.listing import Listing, relative_names
+from rowfeed._storage.files import StoredFile
+from rowfeed._storage.listing import relative_names
 
 STEP_ROWS = 1 << 16
 
 
 class FileTable:
-    def __init__(self, listings: Sequence[Listing], chosen: slice = slice(None), int96_unit: str = "ns") -> None:
-        listings, delta = live_files([finished_files(listing) for listing in listings])
-        # A Delta table's times are microseconds, however its files store them.
-        int96_unit = "us" if delta else int96_unit
-        files, footers = read_footers(listings, chosen, int96_unit)
-        declaration = delta.declaration(files) if delta else None
-        names = relative_names(listings, files)
-        self.index = Index(files, delta.renamed(files, footers) if delta else footers, int96_unit)
-        self.catalog = Catalog(self.index, names, declaration)
+    """The row groups and columns of the listed files, or of a `chosen` slice of them.
+
+    The `excluded` files lie in partitions that a filter rules out. They are not opened, and are no part of the table.
+    """
+
+    def __init__(
+        self, listed: ListedFiles, chosen: slice = slice(None), excluded: frozenset[StoredFile] = frozenset()
+    ) -> None:
+        files, footers = listed.read_footers(chosen, excluded)
+        delta, names = listed.delta, relative_names(listed.listings, files)
+        keys = listed.partition_keys(files, [file for file in listed.candidates if file in excluded])
+        self.index = Index(files, delta.renamed(files, footers) if delta else footers, listed.int96_unit)
+        self.catalog = Catalog(self.index, keys, delta.schema if delta else None)
+        # The unit of INT96 times, unless it is the default or a log's.
+        self.chosen_unit = None if delta or listed.int96_unit == "ns" else listed.int96_unit
+        # All files, if some were excluded.
+        self.listed = listed if excluded else None
+        if excluded:
+            self.index.rows_left_out = partial(listed.rows_left_out, files, excluded)
         # For each row group with deleted rows, a shrunk bitmap of the others.
         self.live_rows = delta.live_rows(self.index) if delta else {}
         self.rows = int(self.index.rows.sum())
@@ -53,7 +63,7 @@ class FileTable:
         return Extent(8 * self.rows, column.nullable)
 
     def null_counts(self, column: SourceColumn) -> Array:
-        """[groups]: how many rows are null, or -1 where the footers do not say."""
+        """Return [groups]: how many rows are null, or -1 where the footers do not say."""
         index = self.index
         if column.by_file is not None:
             return np.where(column.by_file.is_null().to_numpy(zero_copy_only=False)[index.file], index.rows, 0)

@@ -22,9 +22,9 @@ _OTHER_READERS = {"Iceberg": "PyIceberg", "Hudi": "hudi-rs"}
 _STALE_ROWS = "rows that were deleted or replaced"
 
 
-def live_files(listings: Sequence[Listing]) -> tuple[list[Listing], DeltaFiles]:
-    """The listings without the files that a table's log has dropped, and what the logs say of the rest."""
-    delta, result = DeltaFiles(), list[Listing]()
+def live_files(listings: Sequence[Listing], version: int | None = None) -> tuple[list[Listing], DeltaFiles]:
+    """Return the listings without the files that a table's log has dropped, and what the logs say of the rest."""
+    delta, result = DeltaFiles(version), list[Listing]()
     for listing in listings:
         if listing.files and not listing.named and (tables := _tables(listing)):
             for root, kind in tables.items():
@@ -36,12 +36,14 @@ def live_files(listings: Sequence[Listing]) -> tuple[list[Listing], DeltaFiles]:
                     )
             listing = replace(listing, files=delta.add(listing, list(tables)))
         result.append(listing)
+    if version is not None and not delta:
+        raise ValueError(f"version= needs the folder of a Delta table, which {printable(listings[0].root)} is not.")
     _warn_of_named_files(listings)
     return result, delta
 
 
 def _warn_of_named_files(listings: Sequence[Listing]) -> None:
-    """Whoever names a file means that very file, and may have its name from the log. It is not worth a request."""
+    """Only warn, and only of local files: whoever names a file means it, and may have its name from the log."""
     stores = {listing.root: listing.files[0].store for listing in listings if listing.named}
     for folder, store in stores.items():
         if store.is_local and (table := _marked_table(store, _ancestry(folder)) or _iceberg_table(store, folder)):
@@ -52,7 +54,7 @@ def _warn_of_named_files(listings: Sequence[Listing]) -> None:
 
 
 def _tables(listing: Listing) -> dict[str, str]:
-    """By its root, the kind of each table that some of the listing's files lie in."""
+    """Return, by its root, the kind of each table that some of the listing's files lie in."""
     store, folders = listing.files[0].store, {posixpath.dirname(file.path) for file in listing.files}
     tables: dict[str, str] = {}
 
@@ -81,7 +83,7 @@ def _is_in(folder: str, root: str) -> bool:
 
 
 def _ancestry(folder: str) -> list[str]:
-    """The folder and those above it, up to the first that is not named key=value."""
+    """Return the folder and those above it, up to the first that is not named key=value."""
     folders = [folder]
     while "=" in posixpath.basename(folders[-1]):
         folders.append(posixpath.dirname(folders[-1]))
@@ -97,7 +99,7 @@ def _marked_table(store: Store, folders: Sequence[str]) -> dict[str, str]:
 
 
 def _iceberg_table(store: Store, folder: str) -> dict[str, str]:
-    """The table whose folder `data` this is, or lies in."""
+    """Return the table whose folder `data` this is, or lies in."""
     root, name = posixpath.split(_ancestry(folder)[-1])
     if name == "data" and not root.endswith(":") and _has_folder(store, metadata := posixpath.join(root, "metadata")):
         return _iceberg_roots(store.walk(metadata))

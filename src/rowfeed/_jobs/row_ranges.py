@@ -17,6 +17,7 @@ from rowfeed._errors import DataError
 from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
+from rowfeed._parquet.schema import INT96
 from rowfeed._parquet.widening import cast
 
 _SAMPLED_GROUPS, _SAMPLED_ROWS = 16, 128
@@ -39,8 +40,14 @@ class RowRanges:
         return {**vars(self), "_readers": {}}
 
     def identity(self) -> Record:
-        # Footers alone would miss a change of values that leaves the sizes and statistics as they were.
-        return {**self.selection.identity, "content": content_digest(self.selection.table.index.files)}
+        return _identity(self.selection)
+
+    def released_identity(self) -> Record | None:
+        """Return the identity that the first release gave these rows, if it was another one and can be found."""
+        try:
+            return _identity(self.selection.unpruned()) if self.selection.table.listed else None
+        except DataError:
+            return None
 
     def read(self, start: int, stop: int, most: int) -> Iterator[pa.Table]:
         """Yield these rows in tables of at most `most`."""
@@ -102,3 +109,12 @@ class RowRanges:
         except DataError as error:
             raise table.index.error(group, column.name, str(error)) from error.__cause__
         return pa.chunked_array(chunks, column.type)
+
+
+def _identity(selection: Selection) -> Record:
+    index = selection.table.index
+    # Footers alone would miss a change of values that leaves the sizes and statistics as they were.
+    identity = {**selection.identity, "content": content_digest(index.files)}
+    if selection.table.chosen_unit and any(leaf.physical == INT96 for each in index.schemas for leaf in each.leaves):
+        identity["int96_unit"] = selection.table.chosen_unit
+    return identity

@@ -1,7 +1,7 @@
 """Reads any column through PyArrow, which is also the reference for the direct decoder."""
 
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ class ArrowReader:
         # Opening a file costs time for each of its columns, so the next column takes over the reader.
         self._spare: list[_OpenFile] = []
 
-    def read(self, group: int, path: ColumnPath, start: int, stop: int) -> Iterator[pa.Array]:
+    def read(self, group: int, path: ColumnPath, start: int, stop: int) -> Generator[pa.Array, None, None]:
         """Yield these rows in arrays of moderate size. Text may come dictionary-encoded."""
         # A cursor is out of the dict while it is used, so two threads never share one.
         cursor, allowance = self._take_out((group, path)), self.allowance
@@ -102,6 +102,7 @@ class ArrowReader:
             opened = self.open(int(index.file[groups[0]]), [], index.int96_unit)
             opened.source.rest(_byte_ranges(chunks))
             try:
+                opened.source.fetch_together(_byte_ranges(chunks))
                 table = opened.reader.read_row_groups(index.number_in_file[groups].tolist(), leaves, use_threads=False)
             finally:
                 opened.source.rest()

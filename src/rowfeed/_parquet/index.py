@@ -1,7 +1,8 @@
 """The row groups of a set of files, numbered end to end, and where each column lies in them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -23,6 +24,11 @@ class Extent:
 
 
 class Index:
+    """The row groups of some files, as arrays."""
+
+    # Gives [files]: the rows before each that lie in files which were left unopened.
+    rows_left_out: Callable[[], Array] | None = None
+
     def __init__(self, files: Sequence[StoredFile], footers: Sequence[Footer], int96_unit: str = "ns") -> None:
         self.files, self.int96_unit = list(files), int96_unit
         self.is_local = all(file.store.is_local for file in files)
@@ -32,7 +38,6 @@ class Index:
         counts = [len(footer.rows) for footer in footers]
         # All of these are [groups].
         self.rows: Array = np.concatenate([footer.rows for footer in footers])
-        self.first_row: Array = np.cumsum(self.rows) - self.rows
         self.file: Array = np.repeat(np.arange(len(footers)), counts)
         self.number_in_file: Array = np.arange(len(self.rows)) - (np.cumsum(counts) - counts)[self.file]
         self.schema: Array = self.file_schema[self.file]
@@ -44,6 +49,12 @@ class Index:
             (np.flatnonzero(self.schema == number), np.ascontiguousarray(np.concatenate(parts)).view(CHUNK))
             for number, parts in enumerate(tables)
         ]
+
+    @cached_property
+    def first_row(self) -> Array:
+        """[groups]: each one's position among the rows of all files. This may have to open those left out."""
+        first: Array = np.cumsum(self.rows) - self.rows
+        return first + self.rows_left_out()[self.file] if self.rows_left_out else first
 
     def file_of(self, group: int) -> StoredFile:
         file: StoredFile = self.files[self.file[group]]
@@ -78,7 +89,7 @@ class Index:
         return self.chunks_of(group)[node.leaves if node else []]
 
     def chunks_of(self, groups: int | Sequence[int]) -> Array:
-        """Return all chunks of a row group, as [leaves], or of several in one file, as [groups, leaves]."""
+        """Return all chunks of a row group, as [leaves], or of several of one schema, as [groups, leaves]."""
         numbers, table = self._tables[self.schema[np.ravel(groups)[0]]]
         result: Array = table[numbers.searchsorted(groups)]
         return result

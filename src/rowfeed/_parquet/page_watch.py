@@ -15,6 +15,7 @@ from rowfeed._kernels import page_headers
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet.schema import BYTE_ARRAY, Leaf
 from rowfeed._storage.file_object import FileObject
+from rowfeed._storage.files import ByteRange
 
 BUFFER_BYTES = 1 << 18
 # No step should decode more than this for one leaf.
@@ -23,6 +24,8 @@ MOST_STEP_BYTES = 16 << 20
 _CAUTIOUS_ROWS = 16
 # The pages of a chunk that decodes to less are not worth watching.
 _SMALL_CHUNK_BYTES = 2 << 20
+# Reading this many bytes that are not wanted costs less than a second read.
+_LARGEST_GAP = 16 << 10
 _LONGEST_HEADER = 16 << 20
 _DICTIONARY_ENCODINGS, _SHARED_PREFIXES = (2, 8), 7
 EXPANDING_ENCODINGS = sum(1 << encoding for encoding in (*_DICTIONARY_ENCODINGS, _SHARED_PREFIXES))
@@ -105,10 +108,26 @@ class WatchedFile(FileObject):
     """A file that shows what PyArrow reads to the watches of the chunks that are being decoded."""
 
     watches: Sequence[PageWatch] = ()
+    _fetched: tuple[int, memoryview] = (0, memoryview(b""))  # an offset, and the file's bytes from there
+
+    def fetch_together(self, ranges: Sequence[ByteRange]) -> None:
+        """Read small ranges of a local file in one call, if they lie close, and keep them until `rest`."""
+        start, stop = min(start for start, _ in ranges), max(stop for _, stop in ranges)
+        if self._file.store.is_local and stop - start <= min(_LARGEST_GAP * len(ranges), MOST_STEP_BYTES):
+            self.seek(start)
+            self._fetched = start, self.read(stop - start)
+
+    def rest(self, expected: Sequence[ByteRange] | None = None) -> None:
+        self._fetched = WatchedFile._fetched
+        super().rest(expected)
 
     def read(self, size: int = -1) -> Any:
+        offset, (start, fetched) = self._at, self._fetched
+        if start <= offset <= start + len(fetched) - size:
+            self._at += size
+            return fetched[offset - start : self._at - start]
         # PyArrow takes any buffer, which spares the copy of a page into bytes.
-        offset, data = self.seek(0, 1), memoryview(bytearray(size))
+        data = memoryview(bytearray(size))
         data = data[: self.readinto(data)]
         for watch in self.watches:
             watch.see(offset, data)

@@ -62,6 +62,28 @@ def widen_parsed(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     return widen(first, second) or pa.string()
 
 
+def is_widening(stored: pa.DataType, declared: pa.DataType) -> bool:
+    """Return whether a file's values can be read as the type that a table declares, as Delta's protocol has it."""
+    stored = types.plain(types.storage(stored))
+    if pa.types.is_null(stored) or (types.is_text(stored) and types.is_text(declared)):
+        return True
+    if pa.types.is_struct(stored) and pa.types.is_struct(declared):
+        kinds = {field.name: field.type for field in stored}
+        return all(is_widening(kinds.get(field.name, pa.null()), field.type) for field in declared)
+    if pa.types.is_map(stored) and pa.types.is_map(declared):
+        return is_widening(_entry_type(stored), _entry_type(declared))
+    if types.is_list(stored) and types.is_list(declared):
+        return is_widening(stored.value_type, declared.value_type)
+    if pa.types.is_timestamp(declared):
+        return bool(pa.types.is_timestamp(stored) or (pa.types.is_date(stored) and not declared.tz))
+    # Writers store integers and decimals in other widths than they declare, so the cast checks each value.
+    if pa.types.is_integer(stored) and (pa.types.is_integer(declared) or declared == pa.float64()):
+        return True
+    if pa.types.is_decimal(declared):
+        return bool(pa.types.is_integer(stored) or pa.types.is_decimal(stored))
+    return bool(widen(stored, declared, mix_numbers=False) == declared)
+
+
 def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     """Return a schema with the columns of all these, or raise a `DataError` that names a conflict."""
     kinds: dict[str, pa.DataType] = {}
@@ -148,6 +170,9 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
         return _cast(array, kind.value_type).dictionary_encode().cast(kind)
     if isinstance(kind, pa.FixedShapeTensorType):
         return pa.ExtensionArray.from_storage(kind, _cast(getattr(array, "storage", array), kind.storage_type))
+    if pa.types.is_integer(array.type) and pa.types.is_decimal(kind):
+        # Arrow would refuse by the integer's type, and not by its values.
+        array = array.cast(pa.decimal128(20, 0))
     if not pa.types.is_nested(kind):
         return array.cast(kind)
     # Arrow's own cast neither adds fields nor passes over values that are all null, so go down level by level.
