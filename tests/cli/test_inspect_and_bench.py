@@ -184,3 +184,10 @@ def test_errors_are_one_line(run, tmp_path, command, flags):
 @pytest.mark.parametrize("flags", [["--batch-size", 0], ["--seconds", 0], ["--memory", "lots"], ["--threads", -1]])
 def test_bench_refuses_wrong_settings(run, tmp_path, flags):
     assert flags[0][2:7] in run("bench", write_ids(tmp_path, [3]), *flags, status=1).err
+
+
+def test_an_impossible_null_count_is_not_repeated(report, corpus):
+    found = report("inspect", corpus / "wild/taxi_rapids.parquet")
+    counts = [entry["nulls"] for entry in found["columns"]]
+    assert None in counts
+    assert all(count is None or 0 <= count <= found["rows"] for count in counts)

@@ -1,6 +1,7 @@
 """Types are normalised when a file is opened, so every part of rowfeed sees the same values."""
 
 import datetime as dt
+import struct
 import uuid
 from decimal import Decimal
 
@@ -14,7 +15,12 @@ import rowfeed as rf
 
 QUIET = {"processes": 0, "progress": False}
 AS_SPARK = {"use_deprecated_int96_timestamps": True, "store_schema": False}
-TIMES = [dt.datetime(2020, 1, 1), dt.datetime(1700, 1, 1), dt.datetime(9999, 12, 31, 23, 59, 59, 999999), dt.datetime(1, 1, 1)]
+TIMES = [
+    dt.datetime(2020, 1, 1),
+    dt.datetime(1700, 1, 1),
+    dt.datetime(9999, 12, 31, 23, 59, 59, 999999),
+    dt.datetime(1, 1, 1),
+]
 
 
 class Labelled(pa.ExtensionType):
@@ -52,7 +58,10 @@ def labelled(values):
     ],
 )
 def test_views_and_extensions_are_their_plain_forms(tmp_path, array, kind):
-    dataset = rf.ParquetDataset(write(tmp_path / "0.parquet", {"x": array}))
+    try:
+        dataset = rf.ParquetDataset(write(tmp_path / "0.parquet", {"x": array}))
+    except pa.ArrowNotImplementedError:
+        pytest.skip(f"this PyArrow cannot write {array.type}")
     values = getattr(array, "storage", array).to_pylist()
     assert dataset.schema.types == [kind]
     batches = loader(dataset, 1, shuffle=True, output="arrow")
@@ -92,6 +101,20 @@ def test_int96_beyond_nanoseconds_names_the_repair(tmp_path, wrap):
         with pytest.raises(rf.DataError, match=r"row group 1, column 'x'.*9999-12-31.*int96_unit='us'"):
             use()
     assert one_batch(rf.ParquetDataset(path, int96_unit="us"), output="arrow")["x"].to_pylist() == values
+
+
+def test_int96_with_the_negative_nanoseconds_of_older_pyarrow(tmp_path):
+    times = [dt.datetime(1969, 12, 31, 23), None, dt.datetime(2400, 1, 1, 1)]
+    path = write(tmp_path / "0.parquet", {"x": times}, compression="none", row_group_size=2, **AS_SPARK)
+    hour, epoch = 3600 * 10**9, 2_440_588
+    negative = struct.pack("<qi", -hour, epoch)
+    path.write_bytes(path.read_bytes().replace(struct.pack("<qi", 23 * hour, epoch - 1), negative))
+    assert negative in path.read_bytes()
+    assert rf.ParquetDataset(path).head(2)["x"].to_pylist() == times[:2]
+    with pytest.raises(rf.DataError, match="2400-01-01"):
+        rf.ParquetDataset(path).head()
+    for unit in ("us", "ms", "s"):
+        assert rf.ParquetDataset(path, int96_unit=unit).head()["x"].to_pylist() == times
 
 
 def test_the_int96_unit_keeps_a_state_but_not_a_jobs_output(tmp_path):

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rowfeed._cli.job_flags import json_object
-from rowfeed._datasets.dataset import INT96_UNITS, ParquetDataset, selection_of
+from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._errors import printable
+from rowfeed._parquet import int96
 
 Report = dict[str, Any]
 
@@ -16,7 +17,7 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a Parquet file, folder, glob pattern or URL")
     parser.add_argument("--columns", type=lambda text: text.split(","), metavar="A,B", help="names or glob patterns")
     parser.add_argument("--storage-options", type=json_object, metavar="JSON", help="settings of an object store")
-    parser.add_argument("--int96-unit", choices=INT96_UNITS, default="ns", help="of Spark's times (default: ns)")
+    parser.add_argument("--int96-unit", choices=int96.UNITS, default="ns", help="of Spark's times (default: ns)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 

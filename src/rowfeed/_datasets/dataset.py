@@ -14,10 +14,9 @@ from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import FileTable
 from rowfeed._errors import printable, warn
 from rowfeed._kernels.tables import Array
+from rowfeed._parquet import int96
 from rowfeed._runtime.arguments import one_of, whole_number
 from rowfeed._storage.listing import Listing, Paths, list_paths
-
-INT96_UNITS = ("ns", "us", "ms", "s")
 
 
 class ParquetDataset:
@@ -51,7 +50,7 @@ class ParquetDataset:
                 f"where must be a pyarrow.compute expression, such as pc.field('year') >= 2020, not {where!r}. "
                 "pyarrow.parquet.filters_to_expression makes one from a list of tuples."
             )
-        unit = one_of("int96_unit", int96_unit, INT96_UNITS)
+        unit = one_of("int96_unit", int96_unit, int96.UNITS)
         version = None if version is None else whole_number("version", version, minimum=0)
         listed = ListedFiles(list_paths(paths, filesystem, storage_options, cache), unit, version)
         self._selection = Selection.of(FileTable(listed)) if where is None else Selection.matching(listed, where)

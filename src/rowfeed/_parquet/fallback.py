@@ -5,13 +5,12 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
-from rowfeed._parquet import types
+from rowfeed._parquet import int96, types
 from rowfeed._parquet.footer import read_arrow_metadata
 from rowfeed._parquet.index import Index
 from rowfeed._parquet.page_watch import BUFFER_BYTES, EXPANDING_ENCODINGS, PageWatch, WatchedFile
@@ -186,12 +185,11 @@ class _Cursor:
             PageWatch(leaf, chunk, rows, stays_encoded or pa.types.is_dictionary(kind))
             for leaf, chunk, kind in zip(leaves, chunks, types.leaf_types(schema.nodes[path].type), strict=True)
         ]
-        # PyArrow wraps INT96 times that do not fit nanoseconds. A second reading, in milliseconds, shows which.
-        may_wrap = index.int96_unit == "ns" and any(leaf.physical == INT96 for leaf in leaves)
-        self._files = [
-            files.open(int(index.file[group]), numbers if stays_encoded else [], unit)
-            for unit in (["ns", "ms"] if may_wrap else [index.int96_unit])
-        ]
+        file, units = int(index.file[group]), [index.int96_unit]
+        if any(leaf.physical == INT96 for leaf in leaves):
+            self._writer = files.footer(file).created_by or ""
+            units = int96.units_to_read(index.int96_unit, self._writer)
+        self._files = [files.open(file, numbers if stays_encoded else [], unit) for unit in units]
         self.opened = self._files[0]
         self.opened.source.watches = self._watches
         for each in self._files:
@@ -247,7 +245,7 @@ class _Cursor:
                 raise DataError(_TOO_FEW_ROWS)
             arrays.append(batch.column(0))
         if len(arrays) > 1:
-            _check_not_wrapped(*arrays)
+            int96.reconcile(arrays[0], arrays[1], self._writer)
         return arrays[0]
 
     @staticmethod
@@ -285,15 +283,3 @@ def _checked_field(array: pa.Array, path: ColumnPath) -> pa.Array:
     # Damaged pages can give dictionary indices that point anywhere.
     array.validate(full=pa.types.is_dictionary(array.type))
     return array
-
-
-def _check_not_wrapped(fine: pa.Array, coarse: pa.Array) -> None:
-    for pair in zip(types.leaf_arrays(fine), types.leaf_arrays(coarse), strict=True):
-        if pair[0].type != pair[1].type:
-            nanoseconds, milliseconds = (array.drop_null().view(pa.int64()).to_numpy() for array in pair)
-            for time in milliseconds[np.abs(nanoseconds // 1_000_000 - milliseconds) > 1][:1]:
-                raise DataError(
-                    f"it holds a time on {np.datetime64(int(time) // 86_400_000, 'D')}, but INT96 times are read as "
-                    "nanoseconds, which reach only from 1677 to 2262. Open the files with "
-                    "ParquetDataset(..., int96_unit='us')."
-                )
