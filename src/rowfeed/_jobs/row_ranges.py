@@ -27,7 +27,6 @@ class RowRanges:
     """Some columns of a dataset, whose selected rows are numbered from 0. Any thread may read them."""
 
     def __init__(self, source: ParquetDataset | Selection, names: Sequence[str] | None) -> None:
-        self.dataset: Any = source
         self.selection = selection_of(source)
         catalog = self.selection.table.catalog
         chosen = catalog.top_level if names is None else [catalog.find(name) for name in names]
