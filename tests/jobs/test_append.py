@@ -88,6 +88,14 @@ def test_files_that_arrive_during_an_append_make_the_next(grown):
     assert read(out) == list(range(8))
 
 
+def test_an_unfinished_append_keeps_its_sizes_when_larger_rows_arrive(tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    for number, size in enumerate([1, 1, 1 << 20]):
+        write(source / f"{number}.parquet", {"id": range(number * 65, number * 65 + 65), "x": [b"x" * size] * 65})
+        append(source, out, fn=lambda batch: {"id": batch["id"]}, task_size=None, num_workers=1 + number % 2)
+    assert read(out) == list(range(195))
+
+
 def test_an_append_that_stopped_at_a_bad_file_goes_on_when_that_is_mended(grown):
     source, out = grown
     add(source, "b", [7, 8, -1])
@@ -170,7 +178,7 @@ def test_a_job_with_no_list_of_files_and_no_receipts_can_grow(grown):
     os.utime(source / "a.parquet", (0, 0))
     with pytest.raises(rf.JobError, match="no list of its input files.*just those files"):
         append(source, out)
-    assert append(source / "m.parquet", shutil.copytree(out, out.with_name("copy")), append=False).tasks_run == 0
+    assert append(source / "m.parquet", shutil.copytree(out, out.with_name("copy"))).tasks_run == 0
     os.utime(source / "a.parquet")
     for folder in (out, out.with_name("copy")):
         assert append(source, folder).tasks_run == 2

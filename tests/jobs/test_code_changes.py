@@ -72,7 +72,7 @@ import numpy as np
 import edited_helper
 from edited_helper import clean
 
-_SUFFIX = "16"
+_SUFFIX, __version__ = "16", "24"
 WORDS = {"a", "b", ("c", 17), frozenset("xyz")}
 DATA = pathlib.Path(__file__).parent / "data"
 args = argparse.Namespace(scale=18, worker_id=os.getpid())
@@ -106,7 +106,7 @@ class Items(Base):
 
     def __getitem__(self, index):
         from edited_package import late
-        log.info("%s", (random(), noise(), unseeded.random(), DATA, __file__))
+        log.info("%s", (random(), noise(), unseeded.random(), DATA, __file__, __version__))
         return self._helper(index), Settings(), Mode(index), args.scale, late.VALUE
 
 root = Items(23)
@@ -157,6 +157,7 @@ def recorded(tmp_path_factory):
         ("21", "0", "edited_job.Base.WIDTH"),
         ("22", "0", "edited_job.Base.area"),
         ("23", "0", "dataset._size"),
+        ("24", "0", "edited_job.__version__"),
         ('"y", ', "", "edited_job.Base._helper"),
         ('"data"', '"other"', "edited_job.DATA"),
     ],
@@ -183,13 +184,28 @@ def test_an_edit_that_cannot_change_the_result_is_none(tmp_path, recorded, old, 
 def test_a_job_is_the_same_in_another_process_and_folder_with_another_hash_seed(tmp_path, recorded):
     write_project(tmp_path)
     script = """
-        import json, runpy
+        import json
         from rowfeed._jobs.user_code.record import UserCode
         from edited_job import root
         print(json.dumps(UserCode({"dataset": root}).fingerprints))
     """
     done = run_python(script, cwd=tmp_path, env={**os.environ, "PYTHONHASHSEED": "7"})
-    assert json.loads(done.stdout) == recorded
+    theirs = json.loads(done.stdout)
+    assert {name for name in recorded | theirs if recorded[name] != theirs[name]} == {"DATA"}
+    assert recorded["DATA"].split("/")[0] == theirs["DATA"].split("/")[0]
+
+
+def test_a_path_that_stayed_when_the_script_moved_is_no_change(tmp_path):
+    edit = "pathlib.Path(__file__).parent", f"pathlib.Path({str(tmp_path / 'a')!r})"
+    assert load_project(tmp_path / "b", *edit).changes(load_project(tmp_path / "a", *edit).fingerprints) == []
+
+
+@pytest.mark.parametrize("look_up", ["globals()[name]", "getattr(sys.modules[__name__], name)"])
+def test_a_global_that_is_looked_up_by_name_is_followed(look_up):
+    old, new = {}, {}
+    for space, limit in ((old, 1), (new, 2)):
+        exec(f"import sys\nLIMIT = {limit}\ndef fn(name): return {look_up}", space)
+    assert UserCode({"fn": new["fn"]}).changes(UserCode({"fn": old["fn"]}).fingerprints) == ["LIMIT"]
 
 
 def test_code_that_was_edited_after_it_was_loaded_counts_as_it_runs(tmp_path):

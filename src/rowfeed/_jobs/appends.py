@@ -40,10 +40,10 @@ class Appends:
     def unfinished(self) -> Iterator[tuple[Job, JobFolder]]:
         """Yield each job that is left to run, or else the last one. Run each before asking for the next."""
         folder, matcher = self._folder, FileMatcher(self._inputs)
+        manifest = folder.valid_manifest()  # first, since another worker writes it after the list that it covers
         lists = [folder.read_inputs(0) or self._first_list()]
         while appended := folder.read_inputs(len(lists)):
             lists.append(appended)
-        manifest = folder.valid_manifest()
         finished = appends_in(manifest) + 1 if manifest else 0
         if len(lists) < finished:
             raise JobError(f"{printable(inputs_path(folder.path, len(lists)))} is missing or damaged. {START_OVER}")
@@ -86,7 +86,7 @@ class Appends:
         if new and not self._options.append:
             raise JobError(
                 f"{self._folder} holds a job with other inputs: {len(new):,} file(s) are new, such as {files[new[0]]}. "
-                f"To add them, pass append=True. {START_OVER}"
+                f"To add them, pass append=True (--append). {START_OVER}"
             )
         old = {files[place] for place in set(range(len(files))) - set(new)}
         if again := [files[place] for place in new if files[place] in old]:
@@ -113,6 +113,6 @@ class Appends:
                 return folder.write_inputs(0, describe_files(self._inputs, places))
         raise JobError(
             f"{folder} has no list of its input files, as an earlier rowfeed wrote none, and the oldest files of the "
-            "input are not the ones that it read. Run the job once on just those files, which writes the list and "
-            f"redoes nothing. {START_OVER}"
+            "input are not the ones that it read. Run the job once with append=True on just those files, which "
+            f"writes the list and redoes nothing. {START_OVER}"
         )

@@ -12,7 +12,7 @@ from rowfeed._jobs.job import Job
 START_OVER = "To start over, pass overwrite=True (--overwrite)."
 # The entries of a job's inputs that follow from which files it reads, and not from how it reads them.
 _OF_THE_FILES = ("source", "files", "names", "bytes", "rows", "data", "content")
-_ROWS_DIGEST = re.compile(r" \[[0-9a-f]+\]")
+_ROWS_DIGEST = re.compile(r" \[[0-9a-f]{12,16}\]")
 
 
 def check_same_job(folder: str, record: Record, job: Job) -> None:
@@ -21,7 +21,7 @@ def check_same_job(folder: str, record: Record, job: Job) -> None:
     inputs = job.inputs
     if _differences(record["inputs"], inputs) and (released := job.released_inputs()):
         inputs = inputs if _differences(record["inputs"], inputs | released) else inputs | released
-    advice = " If the only change is that files were added, pass append=True." if job.input_files else ""
+    advice = " If the only change is that files were added, pass append=True (--append)." if job.input_files else ""
     check_same(folder, "inputs", record["inputs"], inputs, advice=advice)
     check_same(folder, "settings", record["settings"], job.settings)
     _check_code(folder, record, job)

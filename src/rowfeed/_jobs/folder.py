@@ -91,7 +91,7 @@ class JobFolder:
         check_same_job(str(self), record, job)
         self._record = record
         self._id = self._receipt_id = identity(record)
-        if job.input_files and not self.read_inputs(0):
+        if job.input_files and (overwrite or MANIFEST not in names) and not self.read_inputs(0):
             self.write_inputs(0, describe_files(job.input_files))
 
     def read_inputs(self, number: int) -> Record | None:

@@ -15,6 +15,7 @@ from rowfeed._jobs.parquet_parts import SUFFIX
 from rowfeed._jobs.preprocess.parts import Widening, schema_of, schema_text
 from rowfeed._jobs.preprocess.work import ItemWork, RangeWork
 from rowfeed._jobs.runner import run_job
+from rowfeed._runtime.arguments import whole_number
 
 if TYPE_CHECKING:
     from rowfeed._datasets.selection import Selection
@@ -32,6 +33,8 @@ class PreprocessJob(Job):
     sizes = ("task_size", "batch_size")
     output: Place | None = None
     former_task_size: int | None = None  # the default that an earlier rowfeed would have chosen
+    # Sizes that the user left open, in a job on some of a dataset's files. Their defaults shift as others arrive.
+    open_sizes: tuple[str, ...] = ()
 
     def __init__(self, work: RangeWork, size: int, task_size: int, inputs: Record, roots: Mapping[str, Any]) -> None:
         self.worker, self.inputs = work.start, inputs
@@ -56,6 +59,9 @@ class PreprocessJob(Job):
     def resume(self, settings: Record) -> None:
         if self.former_task_size and settings.get("task_size") == self.former_task_size:
             self.settings["task_size"] = self.former_task_size
+        for name in self.open_sizes:
+            self.settings[name] = whole_number(f"The recorded {name}", settings.get(name), minimum=1)
+        self._work.batch_size = self.settings["batch_size"]
 
     def follow(self, earlier: Sequence[Receipt]) -> None:
         self._work.first = sum(each.counts["items"] + each.counts["failed"] for each in earlier)
@@ -103,6 +109,7 @@ def row_job(selection: "Selection", batch_size: int | None, task_size: int | Non
     def job_for(some: "Selection") -> Job:
         part = row_job(some, batch_size, task_size, **common)
         part.output, part.code, part.allow_changes = job.output, job.code, job.allow_changes
+        part.open_sizes = ("task_size",) * (task_size is None) + ("batch_size",) * (batch_size is None)
         return part
 
     ranges = RowRanges(selection, list(dict.fromkeys(common["columns"] + common["keep"])))

@@ -22,7 +22,7 @@ class UserCode:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._roots = roots
-        self._walk = CodeWalk(roots)
+        self._walk = _walk(roots)
         self._digests = _as_before_running(self._walk.digests)
         self._had_first_version = self._has_warned = False
 
@@ -60,13 +60,23 @@ class UserCode:
 
     def note_run(self) -> None:
         """Remember what the code has done to its own values by running in this process."""
-        _before_running[str(CodeWalk(self._roots).digests)] = self._digests
+        _before_running[str(_walk(self._roots).digests)] = self._digests
         if self._had_first_version:
             _before_running[str(first_fingerprints(self._roots))] = self._first
 
     @cached_property
     def _first(self) -> Mapping[str, str]:
         return _as_before_running(first_fingerprints(self._roots))
+
+
+def _walk(roots: Mapping[str, Any]) -> CodeWalk:
+    """Digest each part. Where it has two digests, parted by a slash, it is unchanged if either is."""
+    walk = CodeWalk(roots)
+    # A path beside the script is the same if it moved with the script, and also if it stayed when that moved.
+    for name, digest in CodeWalk(roots, whole_paths=True).digests.items() if walk.has_local_paths else ():
+        if walk.digests.get(name, digest) != digest:
+            walk.digests[name] += f"/{digest}"
+    return walk
 
 
 def _as_before_running(digests: Mapping[str, str]) -> Mapping[str, str]:

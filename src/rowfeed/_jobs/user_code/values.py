@@ -13,7 +13,7 @@ import sys
 import types
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,9 @@ _MOST_DEPTH = 100
 class ValueDigests(ABC):
     """Digests data. A subclass says what stands for a function, a class or a module."""
 
-    def __init__(self, folders: Sequence[str]) -> None:
-        self._folders = folders  # left out of paths, since they differ between machines
+    def __init__(self, folders: Mapping[str, str]) -> None:
+        self._folders = folders  # each with what stands for it at the start of a path
+        self.has_local_paths = False
         self._known: dict[int, tuple[Any, str]] = {}  # by id, with the object, so that the id is not reused
         self._open: dict[int, int] = {}  # the depth of each object that is being digested
         self._left = _BUDGET
@@ -174,9 +175,10 @@ class ValueDigests(ABC):
         return spread(len(values), max(most // 16, _LEAST_SAMPLE))
 
     def _text(self, scalars: Any) -> str:
-        text = ascii(scalars)
-        for folder in self._folders:
-            text = text.replace(f"'{folder}/", "'.../").replace(f"'{folder}'", "'...'")
+        text = whole = ascii(scalars)
+        for folder, short in self._folders.items():
+            text = text.replace(f"'{folder}/", f"'{short}/").replace(f"'{folder}'", f"'{short}'")
+        self.has_local_paths |= text != whole
         return text
 
 

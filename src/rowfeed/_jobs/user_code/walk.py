@@ -21,13 +21,15 @@ from rowfeed._jobs.user_code.values import ValueDigests
 
 # With these, a function can run code that nothing in it names.
 _DYNAMIC = {"eval", "exec", "__import__", "import_module"}
+# These say how a module was found, which differs between machines.
+_WHERE_LOADED = {"__name__", "__file__", "__path__", "__package__", "__spec__", "__loader__", "__builtins__"}
 
 
 class CodeWalk(ValueDigests):
     """Digests the parts that some named roots can reach."""
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
-        super().__init__(_local_folders(roots))
+    def __init__(self, roots: Mapping[str, Any], whole_paths: bool = False) -> None:
+        super().__init__({} if whole_paths else _local_folders(roots))
         self.digests: dict[str, str] = {}
         self.labels: dict[str, str] = {}  # what messages call each part
         self.problems: dict[str, None] = {}  # what the digests do not cover, in words
@@ -107,9 +109,9 @@ class CodeWalk(ValueDigests):
                 self.problems[f"{self.labels[self._names[id(code)]]} calls {min(dynamic)}"] = None
             if first in closure:
                 found.append((first, self._follow(None, first, closure[first], attributes)))
-            elif first == "globals":
+            elif first == "globals" or (first, *attributes[:1]) == ("sys", "modules"):
                 found.append(self._members(space))
-            elif first in space and not _is_special(first):
+            elif first in space and first not in _WHERE_LOADED:
                 found.append(self._follow(space, first, space[first], attributes))
         for name in sorted(used.imports):
             self._import(name)
@@ -130,7 +132,7 @@ class CodeWalk(ValueDigests):
                 break
             prefix, name = (module_name(members), attribute) if is_module else (prefix, f"{name}.{attribute}")
             key, value = (id(members), attribute), members[attribute]
-            if _is_special(attribute):
+            if attribute in _WHERE_LOADED:
                 return name
         # Each call of a factory has its own variables, and there may be very many.
         return self._part(key, name, value, prefix) if key else value
@@ -189,12 +191,12 @@ def _is_written(name: str, member: Any) -> bool:
     return is_own_function(function) and not function.__code__.co_qualname.startswith("__create_fn__")
 
 
-def _local_folders(roots: Mapping[str, Any]) -> list[str]:
+def _local_folders(roots: Mapping[str, Any]) -> dict[str, str]:
     """Return the folders of the job's own code and of the user, which paths start with on only this machine."""
-    folders = {os.path.expanduser("~")}
+    folders = {os.path.expanduser("~"): "<home>"}
     for root in roots.values():
         root = root.func if isinstance(root, functools.partial) else root
         module = sys.modules.get(getattr(root if inspect.isroutine(root) else type(root), "__module__", ""))
         if module and is_own_module(module) and (path := getattr(module, "__file__", None)):
-            folders |= {os.path.dirname(os.path.abspath(path)), os.path.dirname(os.path.realpath(path))}
-    return sorted((ascii(folder)[1:-1] for folder in folders - {"/"}), key=lambda folder: (-len(folder), folder))
+            folders |= {os.path.dirname(resolve(path)): "<code>" for resolve in (os.path.abspath, os.path.realpath)}
+    return {ascii(path)[1:-1]: folders[path] for path in sorted(folders, key=len, reverse=True) if path != "/"}
