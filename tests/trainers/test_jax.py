@@ -40,7 +40,7 @@ def devices(data):
 
 def shardings(data):
     jax, mesh = start_jax()
-    sharding = jax.NamedSharding(mesh, jax.P("rows", "model"))
+    sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("rows", "model"))
     batches = list(rf.Loader(data, 16, output="jax", tail="pad", device=sharding))
     assert [row for batch in batches for row in np.array(batch["id"])[np.array(batch["valid"])]] == list(range(ROWS))
     assert batches[-1]["vector"].sharding == sharding
@@ -51,9 +51,15 @@ def shardings(data):
         return {"total": batch["id"].sum(), "nested": [batch["vector"]]}
 
     step = next(iter(rf.Loader(data, 16, output="jax", transform=summed, device=sharding)))
-    assert (step["total"], step["total"].sharding.spec, step["nested"][0].sharding) == (120, jax.P(), sharding)
+    assert (step["total"], step["total"].sharding.spec, step["nested"][0].sharding) == (
+        120,
+        jax.sharding.PartitionSpec(),
+        sharding,
+    )
 
-    uneven = iter(rf.Loader(data, 16, output="jax", device=jax.NamedSharding(mesh, jax.P(("rows", "model")))))
+    uneven = iter(
+        rf.Loader(data, 16, output="jax", device=jax.NamedSharding(mesh, jax.sharding.PartitionSpec(("rows", "model"))))
+    )
     assert ids(next(uneven) for _ in range(ROWS // 16)) == list(range(ROWS // 16 * 16))
     with pytest.raises(ValueError, match=r"(?s)shape \(10,\).*tail='pad'"):
         next(uneven)
