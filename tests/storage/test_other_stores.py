@@ -15,6 +15,7 @@ from support import ids, loader, write
 
 import rowfeed as rf
 from rowfeed._storage.files import read_file
+from rowfeed._storage.listing import list_paths
 from rowfeed._storage.locate import locate
 
 
@@ -69,6 +70,14 @@ def test_az(s3, tmp_path):
     s3.make_public("part-0.parquet")
     options = {"account_name": "account", "endpoint": s3.proxy.endpoint, "anon": True}
     assert is_like_local(rf.ParquetDataset(url, storage_options=options), path)
+
+
+def test_a_listing_says_which_paths_it_would_take_in(tmp_path):
+    write(tmp_path / "day=1" / "a.parquet", {"id": [1]})
+    folder, pattern = list_paths([tmp_path, tmp_path / "day=*" / "a*"])
+    paths = [f"{tmp_path}/{name}" for name in ("day=2/a2.parquet", "day=2/b.parquet", "a.parquet")]
+    assert [folder.takes_in(path) for path in paths] == [True, True, True]
+    assert [pattern.takes_in(path) for path in paths] == [True, False, False]
 
 
 class Flaky(LocalFileSystem):

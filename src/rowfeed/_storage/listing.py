@@ -36,6 +36,11 @@ class Listing:
     files: list[StoredFile]
     hidden: list[StoredFile]  # markers, logs and temporary files
     named: bool  # the path is that of a file, so the user meant this very one
+    pattern: tuple[str, ...] = ()  # the path's parts below the root, if it is a pattern
+
+    def takes_in(self, path: str) -> bool:
+        """Return whether a path below the root matches the pattern. Without a pattern, every such path does."""
+        return _matches(_names_in(path[len(self.root) :]), self.pattern)
 
 
 def list_paths(
@@ -70,7 +75,6 @@ def _names_in(path: str) -> list[str]:
 
 
 def _list_path(store: Store, path: str) -> Listing:
-    # A name that exists wins over its reading as a pattern, so brackets in names need no escape.
     denials: list[AccessDenied] = []
 
     def probe(look: Callable[[str], Found | None], name: str) -> Found | None:
@@ -83,6 +87,7 @@ def _list_path(store: Store, path: str) -> Listing:
             denials.append(denial)
             return None
 
+    # A name that exists wins over its reading as a pattern, so brackets in names need no escape.
     if file := probe(store.find, path):
         return Listing(posixpath.dirname(path), [file], [], named=True)
     root, pattern = path, list[str]()
@@ -100,7 +105,7 @@ def _list_path(store: Store, path: str) -> Listing:
             files.append(file)
     if pattern and not files:
         raise denials[0] if denials else FileNotFoundError(f"No file matches {shown(path)}.")
-    return Listing(root, files, hidden, named=False)
+    return Listing(root, files, hidden, named=False, pattern=tuple(pattern))
 
 
 def _files_in(store: Store, folder: str) -> list[StoredFile] | None:
