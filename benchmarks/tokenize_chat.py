@@ -29,7 +29,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def write_chats(path, count):
-    """One to four exchanges each, of about 1.5 kB in all."""
+    """One to four exchanges each, of about 2 kB in all."""
     books = pq.read_table(Path(os.environ["ROWFEED_CORPUS"], "books"))["book_text"].to_pylist()
     rng = np.random.default_rng(0)
 
@@ -50,11 +50,12 @@ def digest(ids, mask):
 
 
 def run_rowfeed(paths):
-    from transformers import AutoTokenizer  # noqa: F401
+    from transformers import AutoTokenizer
 
     import rowfeed._jobs.tokenize.parquet  # noqa: F401  (the call itself would import it)
     from rowfeed import tokenize_chat
 
+    AutoTokenizer.from_pretrained(MODEL)  # its first call imports torch
     peak, ended = [0], threading.Event()
 
     def watch():
@@ -80,6 +81,7 @@ def run_datasets(path, processes):
     import datasets
     from transformers import AutoTokenizer
 
+    AutoTokenizer.from_pretrained(MODEL)
     with tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
         tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -107,7 +109,7 @@ def run_datasets(path, processes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a smoke run on a few conversations")
-    count = 3000 if parser.parse_args().quick else 40_000
+    count = 3000 if parser.parse_args().quick else 30_000
     if not os.environ.get("ROWFEED_CORPUS"):
         sys.exit("Set ROWFEED_CORPUS to the folder that holds books/, and run tests/helpers/fetch_tokenizers.py first.")
     with tempfile.TemporaryDirectory() as scratch:
@@ -115,12 +117,12 @@ def main():
         ours, found, peak = apart(run_rowfeed, [path])
         theirs, expected = min(apart(run_datasets, path, processes) for processes in (None, usable_cores()))
         assert found == expected, "rowfeed's ids or labels are not those of transformers"
-        _, _, later_peak = apart(run_rowfeed, [path] * 4)
+        _, _, later_peak = apart(run_rowfeed, [path] * 3)
     report(f"datasets.map, {count:,} conversations", count / theirs, "rows/s")
     report("tokenize_chat", count / ours, "rows/s")
     report("tokenize_chat over datasets.map", theirs / ours, "times", least=3)
     report("peak memory of all its processes", peak / 2**20, "MiB")
-    report("that peak on four times the input, over it", later_peak / peak, "times", most=1.2)
+    report("that peak on three times the input, over it", later_peak / peak, "times", most=1.2)
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def test_json_lines(read):
         ("a.jsonl", '{"a": 1}\n\n{"a": 2,}\n', "line 3 is not valid JSON"),
         ("a.jsonl", '{"a": 1}\n[1]\n', "line 2 holds a list"),
         ("a.json", '[\n{"a": 1}\n]', r"line 1 is not valid JSON.*jq -c '.\[\]'"),
-        ("a.jsonl", '{"a": Infinity}\n{"a": true}\n', "line 2 has a value in 'a'"),
+        ("a.jsonl", '{"a": Infinity}\n{"a": true}\n', "line 2 has True in 'a', which does not go with inf"),
         ("a.jsonl", '{"a": 1}\n{"a": "x"}\n', "line 2"),
         ("a.jsonl", '{"a": 0.5}\n{"a": 9007199254740993}\n', "rounds 9007199254740993"),
     ],
@@ -134,6 +134,14 @@ def test_reshard_and_tokenize_take_the_same_json_lines(tmp_path, read, case):
     assert [row["text"] for row in read("a.jsonlines", content, **options)] == texts
     tokenize(tmp_path / "a.jsonlines", tmp_path / "ids", backend="tokenizers", **options)
     assert read_ids(tmp_path / "ids") == expected(texts)
+
+
+def test_a_column_of_mixed_values_can_be_read_as_text(read):
+    content = '{"a": "n/a"}\n{"a": 0.5}\n{"a": {"b": [true]}}\n{"a": null}'
+    with pytest.raises(rf.DataError, match=r"line 2 has 0.5 in 'a', which does not go with 'n/a'.*'string'"):
+        read("a.jsonl", content)
+    rows = read("a.jsonl", content, types={"a": "string"}, overwrite=True)
+    assert [row["a"] for row in rows] == ["n/a", "0.5", '{"b": [true]}', None]
 
 
 def test_json_lines_are_known_by_their_content(read):

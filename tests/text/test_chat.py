@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+from datetime import date
 from itertools import groupby
 from pathlib import Path
 
@@ -10,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from support import write
-from text_support import all_bytes, documents, read_table
+from text_support import documents, read_table
 from tokenizer_support import END, SMOLLM, START, T5, cached_folder, save_tokenizer, tiny_tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import rowfeed as rf
 from rowfeed._cli.main import main
+from rowfeed._jobs.tokenize import chat as chat_job
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 CHATML = (TEMPLATES / "smollm2.jinja").read_text()
@@ -183,9 +185,10 @@ def test_turns_that_cannot_be_told_apart_and_the_advised_repairs(tmp_path, run, 
     assert row["labels"] == row["input_ids"]
 
 
-def test_tool_responses_inside_the_assistants_turn_are_refused(run):
+@pytest.mark.parametrize("chat", [WITH_TOOLS, WITH_TOOLS[:-1]])
+def test_tool_responses_inside_the_assistants_turn_are_refused(run, chat):
     with pytest.raises(rf.DataError, match=r"Item 1 .*a tool's response.*template="):
-        run([CHATS[0], WITH_TOOLS], template=TEMPLATES / "gemma4.jinja")
+        run([CHATS[0], chat], template=TEMPLATES / "gemma4.jinja")
 
 
 @pytest.mark.parametrize(
@@ -256,6 +259,23 @@ def test_conversations_with_nothing_to_learn_are_counted(run):
     assert set(rows[0]["labels"]) == {-100}
 
 
+@pytest.mark.usefixtures("small_parts")
+def test_a_job_that_goes_on_another_day_writes_its_first_date(tmp_path, chatml, monkeypatch):
+    def run_on(day, **options):
+        monkeypatch.setattr(chat_job, "date", type("Day", (date,), {"today": lambda: date(2030, 1, day)}))
+        template = "{{ strftime_now('%d %b') }}" + CHATML
+        rf.tokenize_chat(tmp_path / "in", tmp_path / "out", chatml, template=template, backend="tokenizers", **options)
+
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.jsonl").write_text(f"{json.dumps({'messages': CHATS[0]})}\n" * 200)
+    run_on(1, worker_id=0, num_workers=2, processes=0)
+    run_on(2, processes=0)
+    (tmp_path / "in/b.jsonl").write_text(json.dumps({"messages": CHATS[0]}))
+    run_on(3, append=True)
+    dates = [chatml.decode(ids)[:6] for ids in read_table(tmp_path / "out")["input_ids"].to_pylist()]
+    assert dates == ["01 Jan"] * 200 + ["03 Jan"]
+
+
 def test_where_a_template_is_found(tmp_path, run, chatml):
     expected = run(CHATS, save_tokenizer(tmp_path / "a", chatml.backend_tokenizer, chat_template=CHATML))
     chatml.save_pretrained(tmp_path / "b")
@@ -272,7 +292,7 @@ def test_where_a_template_is_found(tmp_path, run, chatml):
 
 
 @pytest.mark.usefixtures("small_parts")
-def test_the_command_gives_the_same_bytes_in_processes_and_refuses_other_settings(tmp_path, chatml, capsys):
+def test_the_command_gives_the_same_rows_in_processes_and_refuses_other_settings(tmp_path, chatml, capsys):
     chatml.save_pretrained(tmp_path / "tokenizer")
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in CHATS * 8))
 
@@ -284,7 +304,6 @@ def test_the_command_gives_the_same_bytes_in_processes_and_refuses_other_setting
     assert len(list((tmp_path / "one").glob("*.parquet"))) > 2
     one, two = (read_table(tmp_path / name) for name in ("one", "two"))
     assert one == two
-    assert all_bytes(tmp_path / "one")["_rowfeed_job.json"] == all_bytes(tmp_path / "two")["_rowfeed_job.json"]
     assert [command("one", *flags) for flags in (["--chat", "--loss=all"], ["--chat", "--lines"], ["--loss=all"])] == [
         1
     ] * 3

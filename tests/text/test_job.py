@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from support import run_python, write
 from text_support import (
@@ -76,6 +77,26 @@ def test_other_inputs_or_settings_are_refused(tmp_path):
     with pytest.raises(rf.JobError, match="other inputs"):
         tokenize(iter(changed), tmp_path / "out")
     assert read_ids(tmp_path / "out") == expected(TEXTS)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "dataset"])
+def test_append_does_only_the_new_files(tmp_path, kind):
+    def add(name, texts, **options):
+        if kind == "jsonl":
+            write_jsonl(tmp_path / f"in/{name}.jsonl", texts)
+        else:
+            write(tmp_path / f"in/{name}.parquet", {"text": texts, "id": range(len(texts))}, row_group_size=20)
+        source = rf.ParquetDataset(tmp_path / "in", where=pc.field("id") >= 0) if kind == "dataset" else tmp_path / "in"
+        return tokenize(source, tmp_path / "out", backend="tokenizers", **options)
+
+    first = add("b", TEXTS[:300])
+    with pytest.raises(rf.JobError, match="append=True"):
+        add("a", TEXTS[300:])
+    second = add("a", TEXTS[300:], append=True)
+    assert 0 < second.tasks_run < first.tasks_run
+    assert (second.totals["documents"], second.details["backend"]) == (400, "tokenizers")
+    assert read_ids(tmp_path / "out") == expected(TEXTS)
+    assert add("a", TEXTS[300:], append=True).tasks_run == 0
 
 
 def test_output_inside_the_inputs_folder_is_not_read(tmp_path):

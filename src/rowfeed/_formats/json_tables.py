@@ -1,5 +1,6 @@
 """Reads JSON Lines files as one table."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -70,12 +71,21 @@ def _parse(block: TextBlock, schema: pa.Schema, *, infer_others: bool) -> pa.Tab
     kinds = {field.name: field.type for field in schema}
     columns = {}
     for name in dict.fromkeys(chain(kinds, *(records if infer_others else ()))):
+        values, kind = [record.get(name) for record in records], kinds.get(name)
+        if kind in (pa.string(), pa.large_string()):
+            values = [
+                value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False) for value in values
+            ]
         try:
-            columns[name] = to_array([record.get(name) for record in records], kinds.get(name))
+            columns[name] = to_array(values, kind)
         except Misfit as misfit:
+            earlier = next((value for value in values[: misfit.row] if value is not None), None)
+            clash = (
+                f"does not go with {earlier!r:.40} above it" if kind is None and earlier is not None else "does not fit"
+            )
             raise DataError(
-                f"{place_of_record(block, misfit.row)} has a value in {name!r} that does not fit the column: "
-                f"{misfit}. Repair or remove it, or give a wider type (--type)."
+                f"{place_of_record(block, misfit.row)} has {values[misfit.row]!r:.40} in {name!r}, which {clash} "
+                f"({misfit}). Repair it, or give the column's type, such as types={{{name!r}: 'string'}} (--type)."
             ) from None
     return pa.table(columns)
 

@@ -11,7 +11,7 @@ from rowfeed._jobs.job import Summary
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import COMPRESSIONS
 from rowfeed._jobs.reshard.inputs import FORMATS, open_input
-from rowfeed._jobs.reshard.job import Reshard, Wishes
+from rowfeed._jobs.reshard.job import Reshard, ReshardSettings
 from rowfeed._jobs.runner import run_job
 from rowfeed._runtime.arguments import byte_size, flag, one_of, whole_number
 from rowfeed._storage.listing import PathLike, Paths
@@ -78,7 +78,7 @@ def reshard(
         storage_options=storage_options,
     )
     seed = whole_number("seed", seed)
-    wishes = Wishes(
+    settings = ReshardSettings(
         seed=seed if flag("shuffle", shuffle) else None,
         memory=byte_size("memory", memory),
         file_rows=None if file_rows is None else whole_number("file_rows", file_rows, minimum=1),
@@ -96,10 +96,10 @@ def reshard(
     chosen = None if columns is None else column_names("columns", columns)
     form = None if format is None else one_of("format", format, FORMATS)
     place = locate(output, filesystem, storage_options)
-    opened = open_input(source, output, form, chosen, text, options, wishes.memory)
-    settings = {"shuffle": bool(shuffle), **asdict(wishes), "columns": chosen, **text.given()}
+    opened = open_input(source, output, form, chosen, text, options, settings.memory)
+    recorded = {"shuffle": bool(shuffle), **asdict(settings), "columns": chosen, **text.given()}
     try:
-        return run_job(Reshard(opened, place, wishes, settings, options), output, options)
+        return run_job(Reshard(opened, place, settings, recorded, options), output, options)
     finally:
         if opened.ranges:
             opened.ranges.close()

@@ -1,4 +1,4 @@
-"""`reshard` as jobs: one that writes the files and, before it, one that makes the shuffle's first pass."""
+"""Runs `reshard` as two jobs: one that writes the files and, before it, one that makes the shuffle's first pass."""
 
 import math
 import posixpath
@@ -30,7 +30,7 @@ _MANY_CHUNKS = 2048
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ReshardSettings:
     seed: int | None  # None for no shuffle
     memory: int
     file_rows: int | None
@@ -46,19 +46,19 @@ class _Sizes:
     file_rows: int
 
     @classmethod
-    def of(cls, shape: Shape, wishes: Wishes, holds_files: bool) -> "_Sizes":
+    def of(cls, shape: Shape, settings: ReshardSettings, holds_files: bool) -> "_Sizes":
         # A shuffle has (bytes / chunk)² pieces, so chunks grow with the data to keep each piece worth a read.
-        chunk = min(wishes.memory // (2 * _COPIES) + 1, max(_CHUNK_BYTES, math.isqrt(shape.bytes * _PIECE_BYTES)))
+        chunk = min(settings.memory // (2 * _COPIES) + 1, max(_CHUNK_BYTES, math.isqrt(shape.bytes * _PIECE_BYTES)))
 
         def rows_in(size: int) -> int:
             return max(1, size * max(shape.rows, 1) // max(shape.bytes, 1))
 
         group_bytes = min(chunk // 2, max(ROW_GROUP_BYTES, _COLUMN_CHUNK_BYTES * len(shape.schema)))
         # A small dataset still needs enough row groups to mix well, and enough files to share among workers.
-        group = wishes.row_group_rows or min(rows_in(group_bytes), max(1024, shape.rows // 64))
+        group = settings.row_group_rows or min(rows_in(group_bytes), max(1024, shape.rows // 64))
         least = min(1 << 16, rows_in(ROW_GROUP_BYTES))
         file = min(rows_in(chunk if holds_files else _FILE_BYTES), max(least, shape.rows // 16))
-        file = wishes.file_rows or max(1, file // group) * group
+        file = settings.file_rows or max(1, file // group) * group
         held = max(min(group, file), file * holds_files) * shape.bytes // max(shape.rows, 1)
         return cls(max(chunk, held), rows_in(chunk // 4), group, file)
 
@@ -68,17 +68,22 @@ class Reshard(Job):
     suffixes = (SUFFIX,)
     on_threads = True
 
-    def __init__(self, source: Input, output: Place, wishes: Wishes, settings: Record, options: JobOptions) -> None:
-        self.inputs, self.settings = source.identity, settings
-        self._source, self._output, self._wishes, self._options = source, output, wishes, options
+    def __init__(
+        self, source: Input, output: Place, settings: ReshardSettings, recorded: Record, options: JobOptions
+    ) -> None:
+        self.inputs, self.settings = source.identity, recorded
+        self._source, self._output, self._given, self._options = source, output, settings, options
+
+    def released_inputs(self) -> Record | None:
+        return self._source.ranges.released_identity() if self._source.ranges else None
 
     def tasks(self) -> Iterable[Task]:
-        source, wishes = self._source, self._wishes
+        source, settings = self._source, self._given
         shape = source.measure()
-        shuffles = wishes.seed is not None and shape.rows > 0
-        sizes = _Sizes.of(shape, wishes, holds_files=source.ranges is None and not shuffles)
-        self.total, self.most_workers = shape.rows, max(1, wishes.memory // (_COPIES * sizes.chunk_bytes))
-        write = _Write(shape.schema, sizes, wishes.compression)
+        shuffles = settings.seed is not None and shape.rows > 0
+        sizes = _Sizes.of(shape, settings, holds_files=source.ranges is None and not shuffles)
+        self.total, self.most_workers = shape.rows, max(1, settings.memory // (_COPIES * sizes.chunk_bytes))
+        write = _Write(shape.schema, sizes, settings.compression)
         if not shuffles:
             self.worker = partial(_work, _copy, write, source.ranges)
             return source.by_rows(sizes.file_rows)
@@ -87,7 +92,7 @@ class Reshard(Job):
         chunk_bytes = sizes.chunk_bytes * shape.bytes // (shape.bytes + _SORT_BYTES * shape.rows // 2) + 1
         per_file = min(-(-shape.bytes // (files * chunk_bytes)), sizes.file_rows)
         if shape.bytes // chunk_bytes > _MANY_CHUNKS and chunk_bytes**2 // shape.bytes < _PIECE_BYTES // 16:
-            warn(f"Shuffling {size_text(shape.bytes)} in {size_text(wishes.memory)} is slow. Give it more memory.")
+            warn(f"Shuffling {size_text(shape.bytes)} in {size_text(settings.memory)} is slow. Give it more memory.")
         chunks = self._first_pass(chunk_bytes, files * per_file, sizes.step_rows)
         self.worker = partial(_work, _gather, write, chunks, files, per_file)
         shares = (shape.rows * (number + 1) // files - shape.rows * number // files for number in range(files))
@@ -96,7 +101,7 @@ class Reshard(Job):
     def _first_pass(self, chunk_bytes: int, buckets: int, step: int) -> list[StoredFile]:
         store, scratch = self._output[0], posixpath.join(self._output[1], SCRATCH)
         job = _Scatter(self, self._source, chunk_bytes, buckets)
-        job.worker = partial(_work, _scatter, self._source.ranges, step, self._wishes.seed, buckets)
+        job.worker = partial(_work, _scatter, self._source.ranges, step, self._given.seed, buckets)
         Run(job, JobFolder((store, scratch)), replace(self._options, overwrite=False), alone_if_need_be=True).run()
         if not (manifest := read_manifest(store, scratch)):
             raise JobError("The shuffle's temporary files were removed while it ran. Run it again.")
@@ -113,7 +118,10 @@ class _Scatter(Job):
     def __init__(self, parent: Job, source: Input, chunk_bytes: int, buckets: int) -> None:
         self.inputs, self.settings = parent.inputs, {**parent.settings, "buckets": buckets}
         self.total, self.most_workers = parent.total, parent.most_workers
-        self._source, self._chunk_bytes = source, chunk_bytes
+        self._parent, self._source, self._chunk_bytes = parent, source, chunk_bytes
+
+    def released_inputs(self) -> Record | None:
+        return self._parent.released_inputs()
 
     def tasks(self) -> Iterable[Task]:
         return self._source.by_bytes(self._chunk_bytes)

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from datetime import datetime
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,7 @@ def tokenize_chat(
     columns = replace(input_columns(column, keep, _ChatEncoder.list_columns), is_chat=True)
     tokenizer = load_chat_tokenizer(tokenizer)
     opened = open_tokenizer(tokenizer, backend)
-    encoder = _ChatEncoder(find_templates(tokenizer, template), loss, opened.reference.special_tokens, datetime.now())
+    encoder = _ChatEncoder(find_templates(tokenizer, template), loss, opened.reference.special_tokens, date.today())
     conversations = open_source(source, output, columns, False, check_encoding(encoding), options)
     # Most mistakes show at once. They then leave no folder behind, which would refuse the repaired call.
     if first := conversations.first_batch():
@@ -111,27 +111,23 @@ class _ChatEncoder:
     list_columns = (IDS_COLUMN, LABELS_COLUMN)
     releases_gil = False
 
-    def __init__(self, source: TemplateSource, loss: str, special_tokens: list[str], now: datetime) -> None:
-        # Imported here, so that `from rowfeed import *` works without Jinja.
-        from rowfeed._text.chat.template import ChatTemplate
-        from rowfeed._text.chat.turns import TurnFinder
-
-        self._arguments = source, loss, special_tokens, now
-        self._source, self._loss = source, loss
-        # All workers get one time, since some templates write the date.
-        compiled = {
-            text: ChatTemplate(text, source.special_tokens, now) for text in (source.default, source.with_tools)
-        }
-        ends = [*special_tokens, *source.special_tokens.values()]
-        self._templates = {text: (template, TurnFinder(template, ends)) for text, template in compiled.items()}
+    def __init__(self, source: TemplateSource, loss: str, special_tokens: list[str], today: date) -> None:
+        self._source, self._loss, self._special_tokens = source, loss, special_tokens
         self._locator: TokenLocator | None = None
+        self._compile(today)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ChatEncoder, self._arguments
+        return _ChatEncoder, (self._source, self._loss, self._special_tokens, self._today)
 
     def settings(self, tokenizer: Tokenizer) -> Record:
-        template = hashlib.sha256(json.dumps(asdict(self._source), sort_keys=True).encode()).hexdigest()[:32]
-        return {"template": template, "loss": self._loss}
+        text = json.dumps(asdict(self._source), sort_keys=True)
+        # Some templates write the date, so a job that goes on another day must still use its first.
+        dated = {"date": self._today.isoformat()} if "strftime_now" in text else {}
+        return {"template": hashlib.sha256(text.encode()).hexdigest()[:32], "loss": self._loss, **dated}
+
+    def resume(self, settings: Record) -> None:
+        if "date" in settings:
+            self._compile(date.fromisoformat(settings["date"]))
 
     def counts(self) -> Counter[str]:
         return Counter(documents=0, tokens=0, labels=0, unlabelled=0, text_bytes=0)
@@ -163,6 +159,18 @@ class _ChatEncoder:
         counts.update(documents=len(texts), tokens=len(ids), text_bytes=len(texts.data))
         counts.update(labels=int(learned.sum()), unlabelled=int((learned == 0).sum()))
         return Tokenized(ids, offsets, batch.kept, labels)
+
+    def _compile(self, today: date) -> None:
+        # Imported here, so that `from rowfeed import *` works without Jinja.
+        from rowfeed._text.chat.template import ChatTemplate
+        from rowfeed._text.chat.turns import TurnFinder
+
+        source, self._today = self._source, today
+        compiled = {
+            text: ChatTemplate(text, source.special_tokens, today) for text in {source.default, source.with_tools}
+        }
+        ends = [*self._special_tokens, *source.special_tokens.values()]
+        self._templates = {text: (template, TurnFinder(template, ends)) for text, template in compiled.items()}
 
     def _render(self, row: dict[str, Any]) -> tuple[bytes, list[Range]]:
         conversation = to_conversation(row)

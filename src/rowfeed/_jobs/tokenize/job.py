@@ -40,6 +40,9 @@ class Encoder(Protocol):
     def settings(self, tokenizer: Tokenizer) -> Record:
         """Return what a rerun must match."""
 
+    def resume(self, settings: Record) -> None:
+        """Adopt those of the job's recorded settings that the user does not choose."""
+
     def counts(self) -> Counter[str]:
         """Return the totals that `encode` adds to, all zero."""
 
@@ -80,9 +83,10 @@ class _TokenizeJob(Job):
     kind = "tokenize"
     unit = "bytes"
     shown_counts = ("tokens",)
+    sizes = ("date",)  # an append has its own
 
     def __init__(self, tokenizer: Tokenizer, encoder: Encoder, source: Source) -> None:
-        self._source, self._tokenizer = source, tokenizer
+        self._source, self._tokenizer, self._encoder = source, tokenizer, encoder
         self.suffixes = SUFFIXES[encoder.format]
         # A single task is done before a process would have started.
         self.on_threads = encoder.releases_gil or source.is_one_task
@@ -106,6 +110,14 @@ class _TokenizeJob(Job):
 
     def tasks(self) -> Iterable[Task]:
         return self._source.tasks()
+
+    def released_inputs(self) -> Record | None:
+        ranges = self._source.columns.ranges
+        return ranges.released_identity() if ranges else None
+
+    def resume(self, settings: Record) -> None:
+        self._encoder.resume(settings)
+        self.settings |= self._encoder.settings(self._tokenizer)
 
     def cancel(self) -> None:
         self._work.cancelled = True

@@ -125,6 +125,9 @@ class _TextEncoder:
         given = {} if self.special_tokens else {"special_tokens": False}
         return {"eos": self.eos, "eos_id": tokenizer.eos_id if self.eos else None, **given}
 
+    def resume(self, settings: Record) -> None:
+        pass
+
     def counts(self) -> Counter[str]:
         return Counter(documents=0, tokens=0, text_bytes=0, nulls=0, repaired=0)
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import date
 from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
@@ -30,13 +30,13 @@ class Rendered(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], now: datetime) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], today: date) -> None:
         self.special_tokens = special_tokens
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
         )
         environment.filters |= {"tojson": _to_json, _NOTE_ITEM: _note_item, _NOTE_GENERATED: _note_generated}
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: now.strftime(form)}
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: today.strftime(form)}
         try:
             tree = environment.parse(source)
             blocks = tree.find_all(nodes.FilterBlock)

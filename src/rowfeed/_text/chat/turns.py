@@ -22,6 +22,7 @@ from rowfeed._text.chat.template import ChatTemplate, Rendered
 _OTHERS, _PREVIOUS, _ANSWER, _THOUGHT = "Qxothersq", "Zxpreviousz", "Jxanswerj", "Kxthoughtk"
 _CALL_ID = "call00001"  # Mistral's templates insist on nine characters
 _CALL = {"type": "function", "id": _CALL_ID, "function": {"name": "f", "arguments": {"a": "b"}}}
+_SPEAKERS = ("user", "assistant", "system", "developer")  # any other role is a tool's
 _UNFINISHED_MARKER = re.compile(r"[<\[][^>\]\s]*$|\w+$")
 
 
@@ -64,8 +65,11 @@ class TurnFinder:
         messages, text = conversation.messages, rendered.text
         if "tool_responses" in messages[number]:
             raise UnclearTurns(f"message {number} holds tools' responses as well as the assistant's text")
-        previous = messages[number - 1]["role"] if number else None
-        frame = self._frame(previous, json.dumps(conversation.variables) if conversation.variables else "{}")
+        variables = json.dumps(conversation.variables) if conversation.variables else "{}"
+        frame = self._frame(messages[number - 1]["role"] if number else None, variables)
+        # A tool's response may be written inside this turn. The trial shows that, even if no answer follows it.
+        if number + 1 < len(messages) and (following := messages[number + 1]["role"]) not in _SPEAKERS:
+            self._frame(following, variables)
         start, stop = _turn(rendered, number)
         header = next((header for header in frame.headers if text.startswith(header, start, stop)), None)
         if header is None:
@@ -109,7 +113,7 @@ class TurnFinder:
             reasoned = render([*before, _message("assistant", _ANSWER, reasoning_content=_THOUGHT, thinking=_THOUGHT)])
             opening, found, _ = reasoned.text[slice(*_turn(reasoned, len(before)))].partition(_THOUGHT)
             headers |= _headers(gap, opening, prompt) if found and _ANSWER not in opening else set()
-        if previous == "tool":
+        if previous and previous not in _SPEAKERS:
             start, stop = _turn(rendered, len(before) - 2)
             if _PREVIOUS in text[start:stop]:
                 raise UnclearTurns("it writes a tool's response inside the assistant's turn")
@@ -155,10 +159,10 @@ def _lead_in(previous: str | None) -> list[Message]:
     if previous is None:
         return []
     last = _message(previous, _PREVIOUS)
-    if previous in ("user", "system", "developer"):
-        return [last]
     if previous == "assistant":
         return [_message("user", _OTHERS), last]
+    if previous in _SPEAKERS:
+        return [last]
     call = _message("assistant", "", tool_calls=[_CALL])
     return [_message("user", _OTHERS), call, {**last, "name": "f", "tool_call_id": _CALL_ID}]
 
