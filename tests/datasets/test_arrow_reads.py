@@ -66,9 +66,9 @@ def test_a_run_of_huge_rows_is_read_in_small_steps(tmp_path, monkeypatch, form):
         arrays.append(piece)
     assert pa.chunked_array(arrays).equals(pa.chunked_array([array]))
     assert len(arrays) < 100
-    # PyArrow decompresses a page whole, and here the huge rows share one.
+    # PyArrow decompresses a page whole and reserves as much again, and here the huge rows share one.
     chunk = pq.read_metadata(path).row_group(0).column(0)
-    assert chunk.total_uncompressed_size - 2e6 < allowance.floor < chunk.total_uncompressed_size + 40 * HUGE
+    assert -4e6 < allowance.floor - 2 * chunk.total_uncompressed_size < 40 * HUGE
     assert allowance.used < 10_000
 
 

@@ -30,9 +30,10 @@ def pack_each(masks: Iterable[Array], rows: Sequence[int]) -> list[Array]:
     return [np.packbits(mask[start:stop], bitorder="little") for start, stop in pairwise(accumulate(rows, initial=0))]
 
 
-def count_ones(bits: Array) -> int:
-    # For the few bytes of a small row group, Python's integers are several times as fast as NumPy.
-    return int.from_bytes(bits.data).bit_count() if len(bits) < 1024 else int(np.bitwise_count(bits).sum())
+def count_ones(bitmaps: Sequence[Array]) -> list[int]:
+    """Count the ones of many bitmaps at once. None of them may be empty."""
+    starts = [0, *accumulate(map(len, bitmaps[:-1]))]
+    return list(np.add.reduceat(np.bitwise_count(np.concatenate(bitmaps)), starts, dtype=np.int64).tolist())
 
 
 def unpack(bits: Array, start: int, stop: int) -> Array:
@@ -51,14 +52,14 @@ def expand(shrunk: bytes) -> Array:
 class Bitmap:
     """A row group's selected rows. It finds the n-th of them without unpacking the bits before it."""
 
-    def __init__(self, bits: Array) -> None:
-        self.bits, self.ones = bits, count_ones(bits)
+    def __init__(self, bits: Array, ones: int) -> None:
+        self.bits, self.ones = bits, ones
 
     @functools.cached_property
     def _before(self) -> Array:
         """[blocks + 1]: the ones before each block."""
-        starts = range(0, len(self.bits), _BLOCK_BYTES)
-        return np.cumsum([0, *(count_ones(self.bits[at : at + _BLOCK_BYTES]) for at in starts)])
+        blocks = [self.bits[at : at + _BLOCK_BYTES] for at in range(0, len(self.bits), _BLOCK_BYTES)]
+        return np.cumsum([0, *count_ones(blocks)])
 
     def rows(self, start: int, stop: int) -> Array:
         """Return the row numbers of ones `start` to `stop`."""

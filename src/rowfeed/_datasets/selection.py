@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowfeed._datasets.bitmaps import Bitmap, pack
+from rowfeed._datasets.bitmaps import Bitmap, count_ones, pack
 from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._datasets.files import ListedFiles
 from rowfeed._datasets.pruning import pruned_table
@@ -152,10 +152,10 @@ class Selection:
         if self.group_rows[group] == self.table.index.rows[group]:
             return None
         if not self.group_rows[group]:
-            return Bitmap(pack([], self.table.index.rows[group]))
+            return Bitmap(pack([], self.table.index.rows[group]), 0)
         if not (bitmap := self._kept.pop(int(group), None)):
             (bitmap,) = self._evaluate(self._reader, [int(group)])
-        self._keep(int(group), bitmap)
+        self._keep([int(group)], [bitmap])
         if bitmap.ones != self.group_rows[group]:
             raise DataError(
                 f"{self.table.index.file_of(group)}: {self.text} selects other rows than when the dataset was opened. "
@@ -179,9 +179,9 @@ class Selection:
     def _most_kept(self) -> int:
         return max(_KEPT_BYTES // (int(self.table.index.rows.max(initial=0)) // 8 + _BITMAP_OVERHEAD), _LEAST_KEPT)
 
-    def _keep(self, group: int, bitmap: Bitmap) -> None:
-        self._kept[group] = bitmap
-        if len(self._kept) > self._most_kept:
+    def _keep(self, groups: Sequence[int], found: Sequence[Bitmap]) -> None:
+        self._kept.update(zip(groups, found, strict=True))
+        while len(self._kept) > self._most_kept:
             with suppress(KeyError):  # other threads have taken them all
                 self._kept.popitem(last=False)
 
@@ -201,8 +201,7 @@ class Selection:
                 (ones > 0) & (ones < counts[run]), [zlib.crc32(each.bits.data) for each in found], 0
             )
             counts[run] = ones
-            for group, bitmap in zip(run, found, strict=True):
-                narrowed._keep(group, bitmap)
+            narrowed._keep(run, found)
         return narrowed, hashlib.sha256(counts.astype("<i8").tobytes() + checksums.tobytes()).hexdigest()[:12]
 
     def _evaluate(self, reader: ColumnReader, run: list[int]) -> list[Bitmap]:
@@ -212,4 +211,5 @@ class Selection:
             if groups := np.compress(~rule.keeps_all[run], run).tolist():
                 for group, bits in zip(groups, rule.bits(reader, groups), strict=True):
                     found[group] = found[group] & bits if group in found else bits
-        return [Bitmap(found[group]) for group in run]
+        ordered = [found[group] for group in run]
+        return list(map(Bitmap, ordered, count_ones(ordered)))

@@ -74,7 +74,7 @@ class ArrowReader:
                 while cursor.row < stop:
                     wanted = cursor.row >= start
                     array = cursor.take((stop if wanted else start) - cursor.row)
-                    allowance.sizes[cursor] = size = cursor.held
+                    allowance.sizes[cursor] = size = cursor.held + cursor.reserved
                     allowance.floor = max(allowance.floor, size)
                     if wanted:
                         yield array
@@ -202,6 +202,10 @@ class _Cursor:
     def held(self) -> int:
         pages = sum(watch.held for watch in self._watches)
         return len(self._files) * (self._schema_bytes + pages) + int(self._rest.get_total_buffer_size())
+
+    @property
+    def reserved(self) -> int:
+        return sum(watch.reserved for watch in self._watches)
 
     @property
     def passed(self) -> float:

@@ -1,7 +1,8 @@
 """Reads and checks a file's footer."""
 
 import hashlib
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,10 +57,8 @@ class FooterReader:
 
     def read(self, file: StoredFile) -> Footer:
         footer = _read_footer_bytes(file)
-        try:
+        with _naming(file):
             return self._parse(file, footer)
-        except (Damaged, pa.ArrowException, OSError, ValueError) as error:
-            raise DataError(f"{file} has a footer that cannot be read: {printable(str(error).strip())}.") from None
 
     def _parse(self, file: StoredFile, footer: bytearray) -> Footer:
         data, found = np.frombuffer(footer, np.uint8), kernels.new_field_buffer()
@@ -71,7 +70,7 @@ class FooterReader:
         if schema is None:
             no_rows, no_chunks = np.empty(0, np.int64), np.empty((0, 0), kernels.CHUNK)
             kernels.read_tables(data, found, schema_at, groups_at, 0, elements, no_rows, no_chunks)
-            schema = self._by_bytes[key] = self._describe(footer, stored, elements)
+            schema = self._by_bytes[key] = self._describe(stored, bytes(footer[arrow_at:arrow_end]), elements)
         if groups * len(schema.leaves) > len(footer):
             raise Damaged("it lists more row groups than it holds")
         rows, chunks = np.empty(groups, np.int64), np.empty((groups, len(schema.leaves)), kernels.CHUNK)
@@ -82,8 +81,11 @@ class FooterReader:
             raise DataError(f"{file} claims {rows.sum():,} rows, but has no columns. Write it again, or leave it out.")
         return Footer(schema, rows, chunks, hashlib.sha256(footer).digest())
 
-    def _describe(self, footer: bytearray, stored: bytes, elements: Array) -> FileSchema:
+    def _describe(self, stored: bytes, arrow_value: bytes, elements: Array) -> FileSchema:
         check_nesting(elements)
+        # PyArrow would parse every row group, so it gets a footer of only a version, the schema and Arrow's own.
+        pairs = b"\x19\x1c\x18\x0cARROW:schema\x18" + arrow_value + b"\0" if arrow_value else b""
+        footer = bytearray(b"\x15\x02\x19" + stored + b"\x16\0\x19\x0c" + pairs + b"\0")
         described = _as_parquet_file(footer, self._int96_unit)
         arrow = described.schema_arrow
         # pandas notes each file's row range in the Arrow schema, which changes nothing for us.
@@ -96,10 +98,16 @@ class FooterReader:
 def read_arrow_metadata(file: StoredFile) -> pq.FileMetaData:
     """Read a footer again, in the form that PyArrow's reader needs."""
     footer = _read_footer_bytes(file)
-    try:
+    with _naming(file):
         return _as_parquet_file(footer).metadata
-    except (Damaged, ValueError) as error:
-        raise DataError(f"{file} has changed since the dataset was opened. Open the dataset again.") from error
+
+
+@contextmanager
+def _naming(file: StoredFile) -> Iterator[None]:
+    try:
+        yield
+    except (Damaged, pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"{file} has a footer that cannot be read: {printable(str(error).strip())}.") from None
 
 
 def _as_parquet_file(footer: bytearray, int96_unit: str = "ns") -> pq.ParquetFile:

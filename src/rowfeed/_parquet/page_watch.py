@@ -61,6 +61,11 @@ class PageWatch:
         """The bytes of PyArrow's buffers, which grow to the largest page, stored and decompressed, and stay so."""
         return self._buffer + self._page + self._dictionary
 
+    @property
+    def reserved(self) -> int:
+        """The further bytes that PyArrow takes during a step: room for all strings that are left in the page."""
+        return 0 if self._leaf.width else self._page
+
     def step_rows(self, row: int) -> float:
         """Return how many rows from this one on can safely be decoded at once."""
         if self._is_bounded:
