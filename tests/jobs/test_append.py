@@ -12,6 +12,9 @@ from job_support import column, contents, preprocess, snapshots
 from support import ids, loader, write
 
 import rowfeed as rf
+from rowfeed._datasets.job_output import finished_files
+from rowfeed._jobs.row_ranges import RowRanges
+from rowfeed._storage.listing import list_paths
 
 FROZEN = Path(__file__).parent / "frozen"
 
@@ -80,6 +83,14 @@ def test_a_kill_at_any_moment_loses_nothing_and_shows_nothing(tmp_path, grown):
         assert contents(copy) == contents(out)
 
 
+def test_a_reader_that_lists_the_folder_as_an_append_ends_sees_all_of_it(grown):
+    source, out = grown
+    append(source, out, num_workers=2)
+    (listing,) = list_paths(out)
+    append(source, out)
+    assert [Path(file.path) for file in finished_files(listing).files] == sorted(out.glob("part-*"))
+
+
 def test_files_that_arrive_during_an_append_make_the_next(grown):
     source, out = grown
     assert not append(source, out, num_workers=2).complete
@@ -143,6 +154,16 @@ def test_a_filtered_dataset_of_partitions_grows_but_its_filter_may_not_change(tm
         append(odd(paths, 2), tmp_path / "out", columns=["id"])
     append(odd(paths), tmp_path / "out", columns=["id"])
     assert read(tmp_path / "out") == [5, 7, 1, 3]
+
+
+def test_a_record_of_the_files_that_a_filter_leaves_out_is_accepted(tmp_path, monkeypatch):
+    for day in range(2):
+        add(tmp_path / f"in/day={day}", "a", range(4))
+    dataset = rf.ParquetDataset(tmp_path / "in", where=pc.field("day") == 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(RowRanges, "identity", RowRanges.released_identity)
+        append(dataset, tmp_path / "out", append=False, num_workers=2)
+    assert append(dataset, tmp_path / "out", append=False).tasks_run == 1
 
 
 def test_new_parts_get_the_types_of_the_old_or_the_append_fails(tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pytest
 from support import ids, loader_threads, run_python, write, write_ids
@@ -83,6 +84,13 @@ def test_frames_can_keep_the_index_of_pandas(tmp_path, kind):
     pd.testing.assert_frame_equal(pd.concat(shares), expected)
     if kind != "in one shard":
         pd.testing.assert_frame_equal(pd.concat(FileDataLoader(tmp_path, 5, index=True)), pd.read_parquet(tmp_path))
+
+
+def test_a_filtered_datasets_rows_keep_their_numbers_in_their_files(tmp_path):
+    for day in range(3):
+        write_ids(tmp_path / f"day={day}", [0, 2, 2])
+    dataset = rf.ParquetDataset(tmp_path, where=(pc.field("day") > 0) & (pc.field("id") != 1))
+    assert list(pd.concat(FileDataLoader(dataset, 4, index=True)).index) == [0, 2, 3] * 2
 
 
 def test_frames_can_keep_the_index_of_a_file_reader(csv_files):

@@ -8,7 +8,7 @@ from typing import Any
 
 from rowfeed._errors import DataError, JobError, printable
 from rowfeed._storage.files import Store, read_file
-from rowfeed._storage.listing import Listing
+from rowfeed._storage.listing import Listing, natural_order
 
 # Parquet readers pass over names that start with "_".
 JOB = "_rowfeed_job.json"
@@ -90,8 +90,12 @@ def _checked(listing: Listing, store: Store, folder: str) -> Listing:
         )
     parts = {posixpath.join(folder, name) for part in manifest["parts"] for name in part["files"]}
     listed = {file.path for file in listing.files}
-    if missing := parts - listed:  # perhaps only left out by a pattern
-        missing -= {file.path for file in store.walk(folder)}
+    if missing := parts - listed:
+        # A pattern may have left them out, or an append may have finished while the folder was being listed.
+        unlisted = [file for file in store.walk(folder) if file.path in missing]
+        missing -= {file.path for file in unlisted}
+        if late := [file for file in unlisted if listing.takes_in(file.path)]:
+            listing = replace(listing, files=sorted(listing.files + late, key=lambda file: natural_order(file.path)))
     if missing:
         raise UnfinishedOutput(
             f"{printable(min(missing))} is in {MANIFEST}, but is missing. Run the job again to write it, "

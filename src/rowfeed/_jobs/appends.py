@@ -108,7 +108,9 @@ class Appends:
             counts.insert(0, sum(os.path.getmtime(file.path) <= os.path.getmtime(record_file.path) for file in files))
         for count in counts:
             places = sorted(by_age[:count])
-            if content_digest([files[place] for place in places]) == self._record["inputs"].get("content"):
+            released = self._job.released_inputs() if count == len(files) else None
+            digests = content_digest([files[place] for place in places]), (released or {}).get("content", "")
+            if self._record["inputs"].get("content") in digests:
                 check_may_append(str(folder), self._record, self._job_for(places))
                 return folder.write_inputs(0, describe_files(self._inputs, places))
         raise JobError(

@@ -23,9 +23,8 @@ class FrameIndex:
 
     def __init__(self, selection: Selection, listings: Sequence[Listing]) -> None:
         index = selection.table.index
-        self._files = index.files
+        self._index, self._files = index, index.files
         sizes = np.bincount(index.file, index.rows, len(index.files)).astype(np.int64)
-        self._edges: Array = np.concatenate([[0], np.cumsum(sizes)])  # [files + 1]
         # For each file that shares a folder with others, the number of its first row there.
         self._start_in_folder: dict[int, int] = {}
         number = 0
@@ -35,16 +34,17 @@ class FrameIndex:
                 unseen.remove(self._files[number].path)
                 number += 1
             if number - first > 1:
-                starts = self._edges[first:number] - self._edges[first]
+                starts = np.cumsum(sizes[first:number]) - sizes[first:number]
                 self._start_in_folder.update(enumerate(starts.tolist(), first))
 
     def label(self, batches: Iterable[tuple[Any, Array]]) -> Iterator[Any]:
         """Yield each frame with its index, given its rows' positions. Only the latest files' labels are held."""
-        held: dict[int, _FileIndex] = {}
+        index, held = self._index, dict[int, _FileIndex]()
         for frame, positions in batches:
-            files = np.searchsorted(self._edges, positions, side="right") - 1
+            files = index.file[np.searchsorted(index.first_row, positions, side="right") - 1]
+            in_file = positions - index.first_row[np.searchsorted(index.file, files)]
             held = {number: held.get(number) or self._read(number) for number in np.unique(files).tolist()}
-            parts = [held[number].labels.take(positions[files == number] - self._edges[number]) for number in held]
+            parts = [held[number].labels.take(in_file[files == number]) for number in held]
             frame.index = parts[0].append(parts[1:]) if len(parts) > 1 else parts[0]
             stored = frozenset.intersection(*(each.columns for each in held.values())).intersection(frame.columns)
             yield frame.drop(columns=list(stored)) if stored else frame

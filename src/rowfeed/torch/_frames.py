@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns.choose import PANDAS_INDEX
 from rowfeed._columns.specs import Column, RowIndex, Spec, Stack
+from rowfeed._datasets.catalog import PANDAS_INDEX
 from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._errors import DataError
 from rowfeed._loader.loader import Loader

@@ -19,6 +19,7 @@ from rowfeed._runtime.arguments import whole_number
 
 if TYPE_CHECKING:
     from rowfeed._datasets.selection import Selection
+    from rowfeed._jobs.row_ranges import RowRanges
 
 # The default tasks follow from these, so a change must leave jobs that have begun with their own.
 _TASKS, _MOST_TASKS = 128, 16_384
@@ -32,8 +33,9 @@ class PreprocessJob(Job):
     shown_counts = ("failed",)
     sizes = ("task_size", "batch_size")
     output: Place | None = None
+    ranges: "RowRanges | None" = None  # of Parquet input
     former_task_size: int | None = None  # the default that an earlier rowfeed would have chosen
-    # Sizes that the user left open, in a job on some of a dataset's files. Their defaults shift as others arrive.
+    # Sizes that the user left open, in a job on only some of a dataset's files. The defaults may depend on the rest.
     open_sizes: tuple[str, ...] = ()
 
     def __init__(self, work: RangeWork, size: int, task_size: int, inputs: Record, roots: Mapping[str, Any]) -> None:
@@ -55,6 +57,9 @@ class PreprocessJob(Job):
         self._items = range(*get_worker_assignment(len(self._items), options.worker_id, options.num_workers))
         summary = run_job(self, None, replace(options, worker_id=0, num_workers=1))
         return replace(summary, complete=options.num_workers == 1)
+
+    def released_inputs(self) -> Record | None:
+        return self.ranges.released_identity() if self.ranges else None
 
     def resume(self, settings: Record) -> None:
         if self.former_task_size and settings.get("task_size") == self.former_task_size:
@@ -109,9 +114,10 @@ def row_job(selection: "Selection", batch_size: int | None, task_size: int | Non
     def job_for(some: "Selection") -> Job:
         part = row_job(some, batch_size, task_size, **common)
         part.output, part.code, part.allow_changes = job.output, job.code, job.allow_changes
-        part.open_sizes = ("task_size",) * (task_size is None) + ("batch_size",) * (batch_size is None)
+        part.open_sizes = open_sizes
         return part
 
+    open_sizes = ("task_size",) * (task_size is None) + ("batch_size",) * (batch_size is None)
     ranges = RowRanges(selection, list(dict.fromkeys(common["columns"] + common["keep"])))
     most_rows = max(1, int(_BYTES_PER_TASK / ranges.row_bytes().max(initial=1)))
     rows_per_call = batch_size or min(_ROWS_PER_BATCH, most_rows)
@@ -122,7 +128,9 @@ def row_job(selection: "Selection", batch_size: int | None, task_size: int | Non
     )
     job.former_task_size = None if task_size else _task_size(ranges.rows, most_rows, batch_size or 1)
     job.settings |= {name: common[name] for name in ("columns", "keep", "batch_format")}
-    job.input_files = selection_files(selection, job_for)
+    job.ranges, job.input_files = ranges, selection_files(selection, job_for)
+    if selection.table.listed:  # the filter left out whole files
+        job.open_sizes = open_sizes
     return job
 
 
