@@ -267,4 +267,5 @@ def test_a_hidden_folder_that_holds_data_warns(tmp_path):
     write(tmp_path / "_2024/0.parquet", {"id": [1]})
     with pytest.warns(rf.RowfeedWarning, match="_2024 holds Parquet files"):
         assert len(rf.ParquetDataset(tmp_path)) == 1
+    assert len(rf.ParquetDataset(tmp_path / "202*")) == 1
     assert len(rf.ParquetDataset([tmp_path / "2023", tmp_path / "_2024"])) == 2

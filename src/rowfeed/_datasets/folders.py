@@ -39,7 +39,7 @@ def warn_of_hidden_data(listing: Listing) -> None:
     """Warn of a folder that is passed over for the `_` in its name, although it seems to hold data."""
     outputs = tuple(file.path.removesuffix(JOB) for file in listing.hidden if posixpath.basename(file.path) == JOB)
     for file in listing.hidden:
-        if not must_be_parquet(file.path) or file.path.startswith(outputs):
+        if not must_be_parquet(file.path) or file.path.startswith(outputs) or not listing.takes_in(file.path):
             continue
         *folders, name = _names_below(listing, file)
         if name.startswith(("_", ".")) or any(each.startswith(".") or _SCRATCH.match(each) for each in folders):
