@@ -117,7 +117,7 @@ class CsvColumn:
                 self._doubt = self._marks[mark]
 
     def _look_for_stray_text(self, values: pa.Array, locate: Locate) -> None:
-        """A few odd cells that turn a column of numbers into text deserve a warning. Codes such as 007 do not."""
+        """Note, for a warning, an odd cell that turns a column of numbers into text. Codes such as 007 are not odd."""
         if pc.any(_matches(values, "0[0-9]+")).as_py():
             return
         plain = _matches(values, f"{_FRACTION.format('[.]')}|(?i:true|false)|{_DAY}({_TIME}{_ZONE}?)?")
@@ -128,7 +128,7 @@ class CsvColumn:
             self._odd = f"{cell[:80]!r} ({locate(cell)})"
 
     def _without_thousands(self, values: pa.Array) -> pa.Array:
-        """Only where the user has named the decimal mark is the other known to stand between thousands."""
+        """Remove the marks between thousands, which are known only if the user has named the decimal mark."""
         if self._decimal is None:
             return values
         other = "," if self._decimal == "." else "."

@@ -101,7 +101,7 @@ def _refuse_rounding(block: TextBlock, name: str) -> None:
 
 
 def _as_written(kind: pa.DataType) -> pa.DataType:
-    """PyArrow takes strings that look like dates for timestamps, but JSON says that they are strings."""
+    """Return the type with strings in place of timestamps, which PyArrow infers for strings that look like dates."""
     if pa.types.is_struct(kind):
         return pa.struct((field.name, _as_written(field.type)) for field in kind)
     if types.is_list(kind):

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 
 class Format(StrEnum):
-    """The values appear in messages, and the first three in the records of jobs."""
+    """A kind of file. The values appear in messages, and the first three in the records of jobs."""
 
     PARQUET = "Parquet"
     JSON_LINES = "JSON Lines"

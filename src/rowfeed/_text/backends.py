@@ -18,7 +18,7 @@ class Backend(Protocol):
     cuts_long_words: bool
 
     def encode(self, texts: Texts) -> Encoded:
-        """The ids of valid UTF-8, with no special tokens put around them. Any thread may call it."""
+        """Return the ids of valid UTF-8, with no special tokens put around them. Any thread may call it."""
 
 
 class Gigatoken:

@@ -18,7 +18,7 @@ from rowfeed._errors import printable
 from rowfeed._text.backends import BACKENDS, Backend
 from rowfeed._text.pieces import excerpt
 from rowfeed._text.probes import LONG_WORD, awkward_texts, in_contexts
-from rowfeed._text.reference import Reference
+from rowfeed._text.reference import ReferenceTokenizer
 from rowfeed._text.texts import Encoded, Texts, batch_bounds
 
 _UNTRIED, _WRONG, _RIGHT = range(3)
@@ -41,7 +41,7 @@ class Mismatch(Exception):
 
 
 class CheckedBackend:
-    def __init__(self, name: str, reference: Reference) -> None:
+    def __init__(self, name: str, reference: ReferenceTokenizer) -> None:
         self.name = name
         self._reference = reference
         self._library = self._load()
@@ -101,7 +101,7 @@ class CheckedBackend:
         return Encoded.merge(risky, self._reference.encode(texts.select(risky)), self._call(texts.select(~risky)))
 
     def _wrong_characters(self, data: NDArray[np.uint8]) -> NDArray[np.intp]:
-        """Where the characters start that the library gets wrong."""
+        """Return where the characters start that the library gets wrong."""
         unusual = data.view(np.int8) < 0x20 if self._has_wrong_controls else data >= 0x80
         if self._has_wrong_controls:
             unusual |= data == 0x7F
@@ -137,7 +137,7 @@ class CheckedBackend:
 
 
 def _long_words(data: NDArray[np.uint8]) -> NDArray[np.intp]:
-    """A place inside every word, and every run of spaces, of twice _WORD_BYTES; and inside some shorter ones."""
+    """Return a place inside each word or run of spaces that has twice _WORD_BYTES, and inside some shorter ones."""
     rows = data[: len(data) - len(data) % _WORD_BYTES].reshape(-1, _WORD_BYTES)
     has_break = ((rows == ord(" ")) | (rows == ord("\n"))).any(axis=1)
     looks_blank = np.isin(rows[:, ::61], _BYTES_OF_SPACES).all(axis=1)
@@ -145,7 +145,7 @@ def _long_words(data: NDArray[np.uint8]) -> NDArray[np.intp]:
 
 
 def _holds(ids: NDArray[np.uint32], run: NDArray[np.uint32]) -> bool:
-    """Whether `run` occurs in `ids`. The search starts with its largest id, which is usually its rarest."""
+    """Return whether `run` occurs in `ids`. The search starts with its largest id, which is usually its rarest."""
     order = np.argsort(run)[::-1]
     starts = np.flatnonzero(ids[order[0] : max(len(ids) - len(run) + order[0] + 1, 0)] == run[order[0]])
     for place in order[1:8]:

@@ -30,7 +30,7 @@ class Definition:
 
 @contextmanager
 def text_extra() -> Iterator[None]:
-    """Around an import that needs it."""
+    """Turn a failed import into an error that says which extra to install."""
     try:
         yield
     except ImportError as error:
@@ -74,7 +74,7 @@ def find_file(spec: str | os.PathLike[str]) -> Path:
 
 
 def _from_hub(name: str) -> Path:
-    """A cached copy wins, so that a rerun has the same tokenizer and needs no network."""
+    """Return the path of a Hub tokenizer. A cached copy wins, so a rerun has the same and needs no network."""
     path = _cached(name) or _download(name)
     if not path.with_name(SETTINGS_FILES[0]).exists():
         from huggingface_hub import hf_hub_download
@@ -88,7 +88,7 @@ def _from_hub(name: str) -> Path:
 
 
 def _cached(name: str) -> Path | None:
-    """By the cache's documented layout: importing the Hub's client takes as long as tokenizing 30 MB."""
+    """Look in the Hub's cache directly, since importing its client takes as long as tokenizing 30 MB."""
     with text_extra():
         from huggingface_hub.constants import HF_HUB_CACHE
 

@@ -64,7 +64,7 @@ class MegatronIndex:
         self.digest = digest.digest()
 
     def document_starts(self, start: int, stop: int) -> Iterator[Counts]:
-        """Of tokens `start` to `stop`, those with which a document starts, in order and in chunks."""
+        """Yield, in chunks, the positions from `start` to `stop` at which a document starts."""
         low, high = np.searchsorted(self._landmarks, [start, stop]).tolist()
         low, high = max(low - 1, 0) * _DOCUMENTS_PER_LANDMARK, min(high * _DOCUMENTS_PER_LANDMARK, self.documents)
         with closing(self.file.store.open(self.file)) as handle:
@@ -122,7 +122,7 @@ class MegatronIndex:
         return one_each
 
     def _starts(self, handle: Handle, first: int, stop: int) -> Counts:
-        """Where these documents start, in tokens."""
+        """Return where these documents start, in tokens."""
         if self._one_sequence_each:
             offsets: Counts = self._read(handle, self._offsets_at + 8 * first, stop - first, "<i8")
             return offsets // self.dtype.itemsize

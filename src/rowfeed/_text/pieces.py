@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rowfeed._text.reference import Reference
+from rowfeed._text.reference import ReferenceTokenizer
 
 PIECE_BYTES = 1 << 20
 # Room for a million copies of any one character.
@@ -26,14 +26,14 @@ _TRIES = 4
 _WORD_ENDS = re.compile(r"(?<=[^\W_]) (?=[^\W_])"), re.compile(r"(?<=[^\W\d_])[\W\d]|(?<=\d)\W|(?<=\S)\s")
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     start: int
     stop: int
     context_ids: int  # how many of its first ids belong to the piece before
     forced: bool  # no clean cut was found, so the ids at its end may differ from those of the whole text
 
 
-def cut(data: NDArray[np.uint8], reference: Reference) -> Iterator[Piece]:
+def cut(data: NDArray[np.uint8], reference: ReferenceTokenizer) -> Iterator[TextPiece]:
     start = context_ids = 0
     while True:
         limit = start + _CONTEXT_BYTES + UNBROKEN_BYTES
@@ -42,14 +42,14 @@ def cut(data: NDArray[np.uint8], reference: Reference) -> Iterator[Piece]:
         places = range(first, min(limit, len(data)), _SEARCH_BYTES) if len(data) - start > PIECE_BYTES else ()
         if found := next((found for place in places if (found := _clean_cut(data, place, reference))), None):
             context_start, stop, next_context_ids = found
-            yield Piece(start, stop, context_ids, forced=False)
+            yield TextPiece(start, stop, context_ids, forced=False)
             start, context_ids = context_start, next_context_ids
         elif limit < len(data):
             stop = character_start(data, limit)
-            yield Piece(start, stop, context_ids, forced=True)
+            yield TextPiece(start, stop, context_ids, forced=True)
             start, context_ids = stop, 0
         else:
-            yield Piece(start, len(data), context_ids, forced=False)
+            yield TextPiece(start, len(data), context_ids, forced=False)
             return
 
 
@@ -60,13 +60,13 @@ def character_start(data: NDArray[np.uint8], place: int) -> int:
 
 
 def excerpt(data: NDArray[np.uint8], start: int, size: int) -> str:
-    """The whole characters among `size` bytes, from the one that `start` lies in."""
+    """Return the whole characters among `size` bytes, from the one that `start` lies in."""
     start = character_start(data, start)
     return codecs.utf_8_decode(data[start : start + size].data, "strict", False)[0]
 
 
-def _clean_cut(data: NDArray[np.uint8], near: int, reference: Reference) -> tuple[int, int, int] | None:
-    """Where the next piece's context starts, where the cut is, and how many ids the context has."""
+def _clean_cut(data: NDArray[np.uint8], near: int, reference: ReferenceTokenizer) -> tuple[int, int, int] | None:
+    """Return where the next piece's context starts, where the cut is, and how many ids the context has."""
     near = character_start(data, near)
     window = excerpt(data, near, _SEARCH_BYTES)
     for pattern in _WORD_ENDS:

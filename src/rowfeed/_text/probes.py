@@ -35,6 +35,6 @@ def awkward_texts(added_tokens: Iterable[str]) -> list[str]:
 
 
 def in_contexts(characters: Iterable[str], normalized: bool) -> list[str]:
-    """The same number of texts for each character in turn."""
+    """Return texts that try each character in turn, the same number for each."""
     contexts = (_CLASS_CONTEXT, _COMBINING_CONTEXT) if normalized else (_CLASS_CONTEXT,)
     return [context.replace("#", character) for character in characters for context in contexts]

@@ -15,7 +15,7 @@ _USUAL_NAMES = {
 _NO_REAL_ID = (1 << 32) - 1
 
 
-class Reference:
+class ReferenceTokenizer:
     name = "tokenizers"
 
     def __init__(self, definition: Definition) -> None:

@@ -14,7 +14,7 @@ Offsets = NDArray[np.int64]
 
 
 def as_utf8(text: str) -> bytes:
-    """A lone surrogate becomes one invalid byte, to be found with the others."""
+    """Encode text as UTF-8. A lone surrogate becomes one invalid byte, to be found with the others."""
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -29,7 +29,7 @@ def offsets_of(lengths: Any) -> Offsets:
 
 
 def batch_bounds(offsets: Offsets, size: int) -> Iterator[tuple[int, int]]:
-    """Runs of documents of at most `size` in all. A larger document is a run by itself."""
+    """Yield the bounds of runs of documents of at most `size` in all. A larger document is a run by itself."""
     start = 0
     while start < len(offsets) - 1:
         stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + size, "right")) - 1)
@@ -55,7 +55,7 @@ class Texts:
 
     @classmethod
     def from_arrow(cls, array: pa.Array | pa.ChunkedArray) -> Self:
-        """A null is an empty document. The bytes are not copied, where that can be avoided."""
+        """Wrap an array of strings, without a copy where that can be avoided. A null is an empty document."""
         if not holds_text(array.type):
             raise TypeError(f"Only strings can be tokenized, not values of type {array.type}.")
         if isinstance(array, pa.ChunkedArray):
@@ -90,7 +90,7 @@ class Texts:
         return [str(view[start:stop], "utf-8") for start, stop in pairwise(self.offsets.tolist())]
 
     def first_invalid(self) -> int | None:
-        """The first document that is not UTF-8."""
+        """Return the number of the first document that is not UTF-8."""
         if self._is_valid():
             return None
         low, high = 0, len(self)
@@ -108,7 +108,7 @@ class Texts:
         return "it is valid"
 
     def repaired(self) -> "Texts":
-        """With U+FFFD in place of what is not UTF-8."""
+        """Return the documents with U+FFFD in place of what is not UTF-8."""
         return Texts.of(text.decode(errors="replace") for text in self.to_bytes())
 
     def _is_valid(self) -> bool:
@@ -132,7 +132,7 @@ class Encoded:
 
     @classmethod
     def merge(cls, chosen: NDArray[np.bool_], where_chosen: "Encoded", elsewhere: "Encoded") -> Self:
-        """The documents of two selections, in their first order again."""
+        """Return the documents of two selections, in their first order again."""
         lengths = np.empty(len(chosen), np.int64)
         lengths[chosen], lengths[~chosen] = np.diff(where_chosen.offsets), np.diff(elsewhere.offsets)
         from_chosen = np.repeat(chosen, lengths)
@@ -148,7 +148,7 @@ class Encoded:
         return self.ids[self.offsets[number] : self.offsets[number + 1]]
 
     def differences(self, other: "Encoded") -> list[int]:
-        """The documents whose ids are not the same in both."""
+        """Return the numbers of the documents whose ids are not the same in both."""
         if np.array_equal(self.offsets, other.offsets) and np.array_equal(self.ids, other.ids):
             return []
         return [row for row in range(len(self.offsets) - 1) if self.row(row).tobytes() != other.row(row).tobytes()]

@@ -16,10 +16,10 @@ from rowfeed._text.backends import BACKENDS
 from rowfeed._text.checked import CheckedBackend, Mismatch
 from rowfeed._text.definition import Definition, find_definition
 from rowfeed._text.pieces import PIECE_BYTES, UNBROKEN_BYTES, cut
-from rowfeed._text.reference import Reference
+from rowfeed._text.reference import ReferenceTokenizer
 from rowfeed._text.texts import Encoded, Offsets, Texts, batch_bounds, offsets_of
 
-REFERENCE = Reference.name
+REFERENCE = ReferenceTokenizer.name
 BACKEND_NAMES = (REFERENCE, *BACKENDS)
 
 
@@ -35,12 +35,12 @@ def open_tokenizer(spec: Any, backend: str | None = None, *, eos_token: str | in
 
 
 class Tokenizer:
-    """Any number of threads may use it at once. A pickled copy checks its back end again."""
+    """Encodes text. Any number of threads may use it at once, and a pickled copy checks its back end again."""
 
     def __init__(self, definition: Definition, backend: str | None, eos_token: str | int | None) -> None:
         self.definition = definition
         self._forced, self._eos_token = backend, eos_token
-        self.reference = reference = Reference(definition)
+        self.reference = reference = ReferenceTokenizer(definition)
         self.eos_id = reference.id_for("eos") if eos_token is None else reference.find_id(eos_token)
         if eos_token is not None and self.eos_id is None:
             raise ValueError(f"eos_token={eos_token!r} is not in the vocabulary of {definition.name}.")

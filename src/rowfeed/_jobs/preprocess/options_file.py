@@ -97,7 +97,7 @@ def _decoded(path: str, content: bytes) -> str:
 
 
 def _read(path: str, loader: _Loader, root: yaml.Node | None) -> OptionsFile:
-    """Only our two sections are built, so that others may hold tags that only the training code knows."""
+    """Build only our own sections, so that others may hold tags that only the training code knows."""
 
     def place(node: yaml.Node, key: str) -> str:
         return f"{path}, line {node.start_mark.line + 1}: {key}"

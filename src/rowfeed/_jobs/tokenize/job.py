@@ -123,7 +123,7 @@ class _TokenizeJob(Job):
         self._work.cancelled = True
 
     def revisions(self, receipts: Sequence[Receipt]) -> Iterator[tuple[int, Task]]:
-        """A back end that was wrong once may have been wrong where no sample looked, so all its parts are redone."""
+        """Redo all parts of a back end that was wrong once, since it may also have been where no sample looked."""
         disagreement = _disagreement(receipts)
         suspect = {each.task: each for each in receipts if each.details.get("backend", REFERENCE) != REFERENCE}
         if not disagreement or not suspect:

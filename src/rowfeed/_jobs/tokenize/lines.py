@@ -10,7 +10,7 @@ import pyarrow as pa
 from rowfeed._formats.blocks import TextBlock, read_lines
 from rowfeed._formats.json_lines import parse_records, parse_with_arrow, place_of_record
 from rowfeed._jobs.tokenize.records import Place, to_batch
-from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Block, Columns
+from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock
 from rowfeed._storage.files import StoredFile
 from rowfeed._text.texts import Texts
 
@@ -30,10 +30,10 @@ class LineSpan:
     def size(self) -> int:
         return (self.file.size if self.stop is None else self.stop) - self.start
 
-    def blocks(self, columns: Columns) -> Iterator[Block]:
+    def blocks(self, columns: Columns) -> Iterator[DocumentBlock]:
         parse = _json_batch if self.is_json else partial(_line_batch, self.name)
         for lines in read_lines(self.file, self.encoding, BLOCK_BYTES, self.start, self.stop, limited=self.is_json):
-            yield Block(partial(parse, lines.text), lines.raw_bytes, lines.stored_bytes)
+            yield DocumentBlock(partial(parse, lines.text), lines.raw_bytes, lines.stored_bytes)
 
 
 def text_batch(texts: list[bytes], names: list[str], place: Place, columns: Columns) -> Batch:

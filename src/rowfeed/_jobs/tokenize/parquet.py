@@ -21,7 +21,7 @@ from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._jobs.parquet_parts import regrouped
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._jobs.tokenize.records import Place, chats_as_json, missing_column
-from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Block, Columns, Source, part_bytes, runs
+from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock, Source, part_bytes, runs
 from rowfeed._parquet import types
 from rowfeed._storage.files import StoredFile
 from rowfeed._text.texts import Texts, holds_text
@@ -38,7 +38,7 @@ class RowSpan:
     size: int
     first_in_file: int | None = None  # the number of its first row, if it is whole row groups of one file
 
-    def blocks(self, columns: Columns) -> Iterator[Block]:
+    def blocks(self, columns: Columns) -> Iterator[DocumentBlock]:
         ranges, start, rows = columns.ranges, self.start, self.stop - self.start
         assert ranges
         step = min(max(BLOCK_BYTES * rows // max(self.size, 1), 1), _MAX_BLOCK_ROWS)
@@ -50,7 +50,7 @@ class RowSpan:
                 file = ranges.selection.table.index.file_of(ranges.selection.group_of(start))
                 place = partial(_place_in_file, file, self.first_in_file + start - self.start)
                 nbytes = sum(map(_decoded_bytes, table.columns))
-            yield Block(partial(_batch, table, place), nbytes, self.size * len(table) // rows)
+            yield DocumentBlock(partial(_batch, table, place), nbytes, self.size * len(table) // rows)
             start += len(table)
 
 
@@ -138,7 +138,7 @@ def _has_null_fields(array: pa.Array) -> bool:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A struct has the fields of all rows, so one tool's call would get the others' arguments, as nulls."""
+    """Drop null fields. A struct has the fields of all rows, so one tool's call would get the others' arguments."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -155,7 +155,7 @@ def _decoded_bytes(column: pa.ChunkedArray) -> int:
 
 
 def _dropped_bitmaps(joined: pa.Array, piece: pa.Array) -> int:
-    """PyArrow gives nullable numbers a validity bitmap even if none is null, and joining arrays drops it."""
+    """Return the size of the validity bitmaps that PyArrow gives numbers with no nulls, and that joining drops."""
     if pa.types.is_struct(joined.type):
         return sum(_dropped_bitmaps(joined.field(n), piece.field(n)) for n in range(joined.type.num_fields))
     if types.is_list(joined.type):

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from rowfeed._errors import DataError, printable
 from rowfeed._formats.values import Misfit, to_array
-from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Block, Columns, Source, runs
+from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock, Source, runs
 from rowfeed._runtime.arguments import suggestion
 from rowfeed._text.texts import Texts
 
@@ -24,13 +24,13 @@ _BYTES_PER_ITEM = 32
 
 
 def iterable_source(items: Iterable[Any], columns: Columns, can_be_read_again: bool) -> Source:
-    """The first block is read at once: it shows the kept columns' types, and most mistakes."""
+    """Return an iterable's documents. Its first block is read at once, to show the kept columns' types."""
     blocks = _blocks(items, columns)
     first = next(blocks, None)
     unread = [chain([first] if first else [], blocks)]
     columns = with_types_of(first.parse(columns) if first else None, columns)
 
-    def stream() -> Iterator[Block]:
+    def stream() -> Iterator[DocumentBlock]:
         return unread.pop() if unread else _blocks(items, columns)
 
     return Source(
@@ -128,7 +128,7 @@ def _to_arrow(values: list[Any], name: str, schema: pa.Schema | None, place: Pla
     return array.cast(pa.string()) if kind is None and pa.types.is_null(array.type) else array
 
 
-def _blocks(items: Iterable[Any], columns: Columns) -> Iterator[Block]:
+def _blocks(items: Iterable[Any], columns: Columns) -> Iterator[DocumentBlock]:
     first = 0
 
     def copied(item: Any) -> Any:
@@ -148,7 +148,7 @@ def _blocks(items: Iterable[Any], columns: Columns) -> Iterator[Block]:
         batch = to_batch(run, columns, partial(_item_place, first))
         columns, first = with_types_of(batch, columns), first + len(run)
         nbytes = len(batch.texts.data) + _BYTES_PER_ITEM * len(run) + sum(array.nbytes for array in batch.kept)
-        yield Block(partial(_as_it_is, batch), nbytes, len(batch.texts.data), _digest(batch))
+        yield DocumentBlock(partial(_as_it_is, batch), nbytes, len(batch.texts.data), _digest(batch))
 
 
 def _text_length(value: Any) -> int:

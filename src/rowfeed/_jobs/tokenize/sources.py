@@ -65,7 +65,7 @@ def open_source(
 
 
 def _are_paths(items: Sequence[Any], options: JobOptions) -> bool:
-    """A list of strings may be documents or paths. It is paths if every one looks like a path."""
+    """Return whether a list of strings is paths and not documents: it is if every one looks like a path."""
     if not items or not all(isinstance(item, os.PathLike) or _could_be_a_path(item) for item in items):
         return False
     other = next((item for item in items if isinstance(item, str) and not _looks_like_a_path(item)), None)

@@ -63,7 +63,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Block:
+class DocumentBlock:
     """Some documents in memory. Parsing is left to the worker, since it is the larger part of reading."""
 
     parse: Callable[[Columns], Batch]
@@ -71,7 +71,7 @@ class Block:
     size: int  # its share of its span's size
     digest: str = ""  # of its content, if nothing else pins that
 
-    def blocks(self, columns: Columns) -> Iterator["Block"]:
+    def blocks(self, columns: Columns) -> Iterator["DocumentBlock"]:
         yield self
 
 
@@ -80,7 +80,7 @@ class Span(Protocol):
     def size(self) -> int:
         """About how many bytes it has: as stored, or in Parquet, before compression."""
 
-    def blocks(self, columns: Columns) -> Iterator[Block]: ...
+    def blocks(self, columns: Columns) -> Iterator[DocumentBlock]: ...
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,11 @@ class Source:
     identity: Record  # a rerun must match it
     # Either spans, or a way to read blocks that no fingerprint covers.
     spans: Sequence[Span] = ()
-    stream: Callable[[], Iterator[Block]] | None = None
+    stream: Callable[[], Iterator[DocumentBlock]] | None = None
     can_be_read_again: bool = True
     # Describes the files for `append`, given a way to make the job for a source.
     input_files: Callable[[Callable[["Source"], Job]], InputFiles] | None = None
-    first_block: Block | None = None  # of the stream
+    first_block: DocumentBlock | None = None  # of the stream
 
     @property
     def is_one_task(self) -> bool:
@@ -145,7 +145,7 @@ def runs(items: Iterable[Item], size_of: Callable[[Item], int], enough: Callable
         yield run
 
 
-def _handed_out(blocks: Iterable[Block]) -> Iterator[Task]:
+def _handed_out(blocks: Iterable[DocumentBlock]) -> Iterator[Task]:
     # The text's size is not known, so parts grow with what has been seen.
     def enough(done: int) -> int:
         return min(part_bytes(4 * done), _MAX_HANDED_OUT_BYTES)

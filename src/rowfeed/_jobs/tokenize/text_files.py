@@ -6,7 +6,7 @@ from functools import partial
 
 from rowfeed._formats.text import open_text
 from rowfeed._jobs.tokenize.lines import text_batch
-from rowfeed._jobs.tokenize.spans import Block, Columns
+from rowfeed._jobs.tokenize.spans import Columns, DocumentBlock
 from rowfeed._storage.files import StoredFile
 
 
@@ -22,9 +22,9 @@ class TextFiles:
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    def blocks(self, columns: Columns) -> Iterator[Block]:
+    def blocks(self, columns: Columns) -> Iterator[DocumentBlock]:
         texts = [_read(file, self.encoding) for file in self.files]
-        yield Block(partial(text_batch, texts, self.names, self._place), sum(map(len, texts)), self.size)
+        yield DocumentBlock(partial(text_batch, texts, self.names, self._place), sum(map(len, texts)), self.size)
 
     def _place(self, row: int) -> str:
         return str(self.files[row])

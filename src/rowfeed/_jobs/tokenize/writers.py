@@ -26,7 +26,7 @@ class Tokenized(NamedTuple):
 
 
 def write_megatron(batches: Iterable[Tokenized], create: Create, dtype: np.dtype[Any]) -> None:
-    """A part with no tokens gets no files, since Megatron cannot map an empty one."""
+    """Write a `.bin` and its `.idx`. A part with no tokens gets neither, since Megatron cannot map an empty file."""
     tokens, lengths = None, []
     for ids, offsets, *_ in batches:
         lengths.append(np.diff(offsets))

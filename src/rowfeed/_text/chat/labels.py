@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from rowfeed._errors import DataError
 from rowfeed._text.chat.messages import Range
-from rowfeed._text.reference import Reference
+from rowfeed._text.reference import ReferenceTokenizer
 from rowfeed._text.texts import Offsets, Texts
 
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from U+0100 on.
@@ -26,7 +26,7 @@ _LARGEST_TABLE = 1 << 22
 
 
 class TokenLocator:
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: ReferenceTokenizer) -> None:
         self._reference = reference
         spell = _spell_byte_level if reference.is_byte_level else _spell_sentencepiece
         # The last entry is empty, and stands for any larger id.

@@ -21,7 +21,7 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class BadConversation(Exception):
-    """The message continues a sentence that starts with the conversation's place."""
+    """A conversation cannot be used. The message continues a sentence that starts with the conversation's place."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def to_conversation(row: dict[str, Any]) -> Conversation:
 
 
 def _decoded(value: Any, name: str) -> Any:
-    """Parquet cannot hold objects of varying shape, so datasets often store them as JSON text."""
+    """Parse JSON text, which is how datasets often store objects whose shape varies. Other values pass."""
     if not isinstance(value, str):
         return value
     try:
