@@ -98,7 +98,7 @@ def _constructor_call(entry: Entry) -> Callable[[], Any]:
 
 
 def _targets(entries: list[Entry], checkpoints: str | None) -> list[dict[str, Any]]:
-    """Each dataset's `output` and `checkpoint`."""
+    """Return each dataset's `output` and `checkpoint`."""
     targets, users = [], dict[str, Entry]()
     for entry in entries:
         target = {key: entry.settings[key] for key in _JOB_KEYS if entry.settings.get(key) is not None}
@@ -121,7 +121,7 @@ def _print_settings(entry: Entry, size: int) -> None:
 
 
 def _send_by_value(names: set[str], folders: list[str]) -> None:
-    """A cluster's other machines do not have the modules that lie beside the options file."""
+    """Send along the modules that lie beside the options file, since a cluster's other machines lack them."""
     from rowfeed._jobs.ray_engine import send_by_value
 
     for name in names:

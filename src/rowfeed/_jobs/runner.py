@@ -155,7 +155,7 @@ class Run:
                 yield _Call(number, self._digits, tasks[number])
 
     def _done_by_another(self, number: int) -> bool:
-        """Only where workers take each other's tasks is it worth a look before each."""
+        """Look for another worker's receipt, which is worth it only where workers take each other's tasks."""
         shared = self._alone_if_need_be and self._options.num_workers > 1
         return shared and self._folder is not None and self._folder.is_finished(number, self._digits)
 

@@ -39,7 +39,7 @@ def may_have_large_integers(dataset: ParquetDataset, columns: Mapping[str, Dtype
 
 
 def large_columns(array: Any) -> Any:
-    """For each column, whether it has a value so large that float32 may have rounded an integer."""
+    """Say for each column whether it has a value so large that float32 may have rounded an integer."""
     large = np.zeros(array.shape[1:], bool)
     if array.dtype == np.float32 and array.size:
         # Pieces that stay in the cache, and the slow look at columns only where it is needed.

@@ -36,7 +36,7 @@ def register_dataset(factory: Any = None, /, *, name: str | None = None) -> Any:
 
 
 def find_dataset_type(name: str) -> Callable[..., Any]:
-    """A registered name, or an import such as `package.module:Class` or `package.module.Class`."""
+    """Look up a registered name, or an import such as `package.module:Class` or `package.module.Class`."""
     if name in _registered:
         return _registered[name]
     module_name, _, attributes = name.partition(":") if ":" in name else name.rpartition(".")

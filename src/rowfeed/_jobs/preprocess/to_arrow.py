@@ -19,7 +19,7 @@ _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def as_row(item: Any) -> dict[str, Any]:
-    """An item's columns. Arrays are copied, since a dataset may fill the same buffer for its next item."""
+    """Split an item into columns. Arrays are copied, since a dataset may fill the same buffer for its next item."""
     value = _plain(item)
     if isinstance(item, Mapping | tuple) and not value:
         raise DataError(f"An empty {type(item).__name__} has no columns, so it cannot be a row.")
@@ -40,7 +40,7 @@ def rows_table(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
 
 
 def columns_table(result: Any) -> pa.Table:
-    """What `fn` returned: a dict of columns, a table, a list of rows, or None for no rows."""
+    """Make a table of what `fn` returned: a dict of columns, a table, a list of rows, or None for no rows."""
     pandas = sys.modules.get("pandas")
     if result is None:
         return pa.table({})
@@ -75,7 +75,7 @@ def _column(name: str) -> Iterator[None]:
 
 
 def _plain(value: Any) -> Any:
-    """The value in Python's and NumPy's types only."""
+    """Convert a value to Python's and NumPy's types."""
     if type(value) in _PLAIN or isinstance(value, np.generic | str | bytes):
         return value
     if isinstance(value, Mapping):
@@ -95,7 +95,7 @@ def _plain(value: Any) -> Any:
 
 
 def _numpy(value: Any) -> NDArray[Any]:
-    """A copy of any framework's array. Parquet has no bfloat16, and float32 holds it exactly."""
+    """Copy any framework's array. Parquet has no bfloat16, and float32 holds it exactly."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)

@@ -63,7 +63,7 @@ class RangeWork(ABC):
         """Yield the output of this range, if there is to be any, and add skipped items to `failed`."""
 
     def may_skip(self, error: Exception) -> bool:
-        """A machine that is out of room is no fault of the item."""
+        """Say whether to skip the item that raised this. A machine that is out of room is no fault of the item."""
         out_of_room = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
         return self.skips_errors and not out_of_room and not isinstance(error, MemoryError)
 
