@@ -80,9 +80,10 @@ $(VENV)/.demo: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) --editable '.[torch]'
 	@touch $@
 
+# megatron-core and TRL ask for more, or for newer libraries, than the parts of them that the tests use.
 $(VENV)/.test: $(VENV)/.demo tests/requirements.txt
 	$(INSTALL) --requirement tests/requirements.txt
-	$(INSTALL) --no-deps megatron-core
+	$(INSTALL) --no-deps megatron-core trl
 	$(BIN)/python tests/helpers/fetch_tokenizers.py
 	@touch $@
 
