@@ -80,6 +80,8 @@ def _tuned(function: Callable[..., Any], kind: str, options: dict[str, Any]) -> 
     if kind == "kernel":
         compiled._cache = cache = KernelCache(function)
         compiled.compile = functools.partial(cache.compile_once, compiled.compile)
+        # Even to load from the cache, Numba would import every package that extends it.
+        compiled._compilation_chain_init_hook = lambda: None
     else:
         template = compiled.get_call_template
         # Numba would compile the function anew for each constant that is passed to it.

@@ -1,9 +1,9 @@
 """Numba's compiler, without the work that it would repeat.
 
 Numba optimizes each function and makes machine code for it, and does both again in every caller,
-up to the kernel. Here a helper is only simplified, and LLVM does the rest once, in the kernel.
+up to the kernel. Here LLVM does both once, in the kernel.
 Numba also works out the type of each `a + b` by trying every definition of `+`, several times over.
-Here the answers are remembered.
+Here the answers are remembered. Its passes for arrays that are allocated are left out.
 """
 
 import functools
@@ -12,14 +12,16 @@ import inspect
 import secrets
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
+from numba.core import entrypoints, ir
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
-from numba.core.typed_passes import NopythonRewrites
+from numba.core.typed_passes import AnnotateTypes, IRLegalization, NopythonRewrites
 from numba.core.types.functions import BaseFunction
 from numba.core.untyped_passes import InlineClosureLikes
 
@@ -30,16 +32,17 @@ class KernelCompiler(Compiler):  # type: ignore[misc]
     """Compiles one function with the shortcuts, or as Numba does if they fail."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._with_shortcuts = functools.partial(_ShortcutCompiler, *arguments, **options)
+        # Setting up a compiler loads Numba's extensions, so that waits until the shortcuts have failed.
+        self._arguments, self._options = arguments, options
 
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         try:
-            with _few_collections(), _remembered_call_types():
-                return self._with_shortcuts().compile_extra(function)
+            with _few_collections(), _shortcuts():
+                return _ShortcutCompiler(*self._arguments, **self._options).compile_extra(function)
         except Exception:
             pass
         # A fault in the function itself is raised again here.
+        super().__init__(*self._arguments, **self._options)
         result = super().compile_extra(function)
         _report_slow_compiling()
         return result
@@ -54,8 +57,10 @@ class _ShortcutCompiler(Compiler):  # type: ignore[misc]
         library = _HelperLibrary if is_helper else _KernelLibrary
         state.library = library(state.targetctx.codegen(), state.func_id.func_qualname)
         state.library.enable_object_caching()
-        # The first is for array expressions, which allocate, and the second for inner functions.
-        needless = {NopythonRewrites}
+        # Numba asks LLVM for the size of each variable, by parsing a module.
+        state.targetctx.get_abi_sizeof = functools.cache(state.targetctx.get_abi_sizeof)
+        # These are for array expressions, for the ends of counted references, and for `inspect_types`.
+        needless = {NopythonRewrites, IRLegalization, AnnotateTypes}
         if not any(map(inspect.iscode, state.func_id.code.co_consts)):
             needless.add(InlineClosureLikes)
         (manager,) = super().define_pipelines()
@@ -63,7 +68,17 @@ class _ShortcutCompiler(Compiler):  # type: ignore[misc]
         return [manager]
 
 
-class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
+class _Library(JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_functions(self, module: Any) -> None:
+        """Only turn variables into registers, since the kernel's passes include all the others that Numba runs here."""
+        module.data_layout = self._codegen._data_layout
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, self._codegen._pass_builder())
+
+
+class _HelperLibrary(_Library):
     """Holds a function's LLVM code for its callers to link. It has no machine code, and so no addresses."""
 
     @property
@@ -80,7 +95,7 @@ class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
         self._finalized = True
 
 
-class _KernelLibrary(JITCodeLibrary):  # type: ignore[misc]
+class _KernelLibrary(_Library):
     def _optimize_final_module(self) -> None:
         # Numba's first round of passes only helps it to drop reference counts, and kernels have none.
         passes, builder = self._codegen._module_pass_manager()
@@ -88,10 +103,9 @@ class _KernelLibrary(JITCodeLibrary):  # type: ignore[misc]
 
 
 @contextmanager
-def _remembered_call_types() -> Iterator[None]:
-    """Numba's lock is held meanwhile, so no other code is compiled with the replaced method."""
-    functions: Any = BaseFunction
-    resolve = functions.get_call_type
+def _shortcuts() -> Iterator[None]:
+    """Replace some of Numba's functions. Its lock is held meanwhile, so no other code is compiled with them."""
+    resolve = BaseFunction.get_call_type
 
     def get_call_type(function: Any, context: Any, args: Any, named: Any) -> Any:
         call = function, context, tuple(args), tuple(dict(named).items())
@@ -99,11 +113,30 @@ def _remembered_call_types() -> Iterator[None]:
             _call_types[call] = resolve(function, context, args, named)
         return _call_types[call]
 
-    functions.get_call_type = get_call_type
-    try:
+    replacements = [
+        (BaseFunction, "get_call_type", get_call_type),
+        (ir.Inst, "_rec_list_vars", staticmethod(_variables_in)),
+        # This imports every package that extends Numba, and kernels use none.
+        (entrypoints, "init_all", lambda: None),
+    ]
+    with ExitStack() as restore:
+        for owner, name, replacement in replacements:
+            restore.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, replacement)
         yield
-    finally:
-        functions.get_call_type = resolve
+
+
+def _variables_in(value: Any) -> list[Any]:
+    """List the variables in an instruction's fields, as Numba does with a call for each field."""
+    found = []
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else (value,):
+        if isinstance(item, ir.Var):
+            found.append(item)
+        elif isinstance(item, ir.Inst):
+            found += item.list_vars()
+        elif isinstance(item, (list, tuple, dict)):
+            found += _variables_in(item)
+    return found
 
 
 @contextmanager
