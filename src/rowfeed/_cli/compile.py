@@ -126,6 +126,8 @@ def _samples(folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
             yield source, {"nulls": "mask", "tail": "pad"}
             yield source, {"columns": categories}
         yield path, {"output": "arrow"}
+    # The page headers of a large chunk are read while PyArrow decodes it.
+    yield written("large", pa.table({"string": [str(row).zfill(150_000)[::-1] for row in range(_ROWS)]}), **unusual), {}
     for encoding, names in _ENCODINGS.items():
         yield written(encoding, table.select(names), use_dictionary=False, column_encoding=encoding), {}
     for name in ("uint16", "int32", "int64"):
