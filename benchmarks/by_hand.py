@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import torch
 
-Batch = dict[str, torch.Tensor]
+Batch = dict[str, torch.Tensor | list[object]]
 Rows = np.ndarray | slice
 Picker = Callable[[Rows], dict[str, np.ndarray]]
 
@@ -19,7 +19,15 @@ def picker(frame: pl.DataFrame) -> Picker:
     arrays = {"id": frame["id"].to_numpy()}
     if "input_ids" in frame:
         return padding_picker(frame["input_ids"].rechunk().to_arrow(), arrays["id"])
-    if "emb" in frame:
+    for name in {"text", "messages", "image"}.intersection(frame.columns):
+        objects = frame[name].struct.field("bytes") if name == "image" else frame[name]
+        return lambda rows, name=name, objects=objects: {name: objects[rows].to_list(), "id": arrays["id"][rows]}
+    if "x" in frame:
+        arrays["x"] = frame["x"].rechunk().to_arrow().flatten().flatten().to_numpy().reshape(len(frame), 16, 32)
+    elif "s0" in frame:
+        arrays["dense"] = frame.select(pl.col(r"^d\d+$").fill_null(0).cast(pl.Float32)).to_numpy(order="c")
+        arrays["hashed"] = frame.select((pl.col(r"^s\d+$").hash() % 100_000).cast(pl.Int32)).to_numpy(order="c")
+    elif "emb" in frame:
         flat = frame["emb"].rechunk().to_arrow().flatten().to_numpy()
         arrays |= {"emb": flat.reshape(len(frame), -1), "label": frame["label"].to_numpy()}
     else:
@@ -32,8 +40,8 @@ def picker(frame: pl.DataFrame) -> Picker:
             key: all_rows[rows] if isinstance(rows, slice) else all_rows.take(rows, 0)
             for key, all_rows in arrays.items()
         }
-        if "cat" in batch:
-            batch["cat"] = batch["cat"].astype(np.int64, copy=False)
+        for key in batch.keys() & {"cat", "hashed"}:
+            batch[key] = batch[key].astype(np.int64, copy=False)
         return batch
 
     return pick
@@ -58,16 +66,15 @@ def batches_of(pick: Picker, rows: int, batch_size: int, shuffle: bool) -> Itera
     order = np.random.default_rng().permutation(rows) if shuffle else None
     for start in range(0, rows, batch_size):
         chosen = slice(start, start + batch_size)
-        yield {
-            key: torch.from_numpy(values) for key, values in pick(chosen if order is None else order[chosen]).items()
-        }
+        batch = pick(chosen if order is None else order[chosen])
+        yield {key: values if isinstance(values, list) else torch.from_numpy(values) for key, values in batch.items()}
 
 
-def polars_loop(files: Sequence[Path], batch_size: int, shuffle: bool) -> Iterator[Batch]:
+def polars_loop(files: Sequence[Path], batch_size: int, shuffle: bool, where: pl.Expr | None = None) -> Iterator[Batch]:
     """Serves one file while a thread reads the next. It has no ranks, no resume and no bound on memory."""
 
     def read(file: Path) -> tuple[Picker, int]:
-        frame = pl.read_parquet(file)
+        frame = pl.read_parquet(file) if where is None else pl.scan_parquet(file).filter(where).collect()
         return picker(frame), len(frame)
 
     with ThreadPoolExecutor(1) as reader:

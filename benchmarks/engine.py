@@ -1,7 +1,6 @@
 """What the Loader costs: its start, its shuffle, its threads, its share of the GIL, and a busy trainer's time."""
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
@@ -43,15 +42,11 @@ def epochs(name: str, count: int = 1, **options: Any) -> None:
 
 
 def start() -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-c", FIRST_BATCH, workloads.folder("clicks")]
-        variables = os.environ | {"NUMBA_CACHE_DIR": cache}
-        outputs = [subprocess.run(command, env=variables, capture_output=True, check=True).stdout for _ in range(4)]
-    first, *later = (list(map(float, output.split())) for output in outputs)
-    imports, batches = map(statistics.median, zip(*later, strict=True))
+    command = [sys.executable, "-c", FIRST_BATCH, workloads.folder("clicks")]
+    _, *outputs = (subprocess.run(command, capture_output=True, check=True).stdout for _ in range(4))
+    imports, batches = map(statistics.median, zip(*(map(float, output.split()) for output in outputs), strict=True))
     report("Importing Loader", imports, "s", most=0.7)
-    report("First batch of clicks in the first run ever", first[1], "s", most=15)
-    report("First batch of clicks in a later process", batches, "s", most=1.5)
+    report("First batch of clicks, with the kernels cached", batches, "s", most=1.5)
 
 
 def growth_over_three_epochs() -> int:

@@ -1,10 +1,13 @@
-"""rowfeed's lead over the hand-written loop on other writers, codecs, types, row groups, widths and batches."""
+"""rowfeed's lead over the hand-written loop on each kind of data, and on other writers, codecs and layouts.
+
+One loader serves all epochs of a race, as in training.
+"""
 
 import argparse
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +17,15 @@ import duckdb
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 import workloads
 from by_hand import Batch, picker, polars_loop
 
 import rowfeed as rf
+
+KINDS = workloads.WORKLOADS | workloads.OTHER_KINDS
 
 
 def with_nulls(rng: np.random.Generator, rows: int) -> dict[str, Any]:
@@ -47,10 +53,13 @@ class Case:
     changes: dict[str, Any] = field(default_factory=dict)  # to the workload
     options: dict[str, Any] = field(default_factory=dict)  # of PyArrow's writer
     writer: Callable[[pa.Table, Path], None] | None = None
+    source: Callable[[list[Path]], Any] = list
+    where: pl.Expr | None = None  # the loop's form of a filter that `source` has
+    lanes: int | None = None
 
     @property
     def workload(self) -> workloads.Workload:
-        return replace(workloads.WORKLOADS[self.base], **self.changes)
+        return replace(KINDS[self.base], **self.changes)
 
     def files(self) -> list[Path]:
         same_files = set(self.changes) <= {"batch_size"} and not self.options and not self.writer
@@ -61,10 +70,18 @@ class Case:
 
 ENCODINGS = {f"d{n}": "BYTE_STREAM_SPLIT" for n in range(13)} | {f"c{n}": "DELTA_BINARY_PACKED" for n in range(26)}
 CASES = [
-    *(Case(base) for base in workloads.WORKLOADS),
-    *(Case(base, "from Polars", writer=write_with_polars) for base in workloads.WORKLOADS),
-    *(Case(base, "from DuckDB", writer=write_with_duckdb) for base in workloads.WORKLOADS),
-    *(Case(base, "zstd", options={"compression": "zstd"}) for base in workloads.WORKLOADS),
+    *(Case(base) for base in KINDS),
+    Case(
+        "clicks",
+        "filtered",
+        source=partial(rf.ParquetDataset, where=pc.field("label") == 0),
+        where=pl.col("label") == 0,
+    ),
+    Case("clicks", "in 64 lanes", lanes=64),
+    Case("tokens", "a mix of two sources", source=lambda files: rf.Mix([(files[:4], 1), (files[4:], 1)], rows=320_000)),
+    *(Case(base, "from Polars", writer=write_with_polars) for base in KINDS),
+    *(Case(base, "from DuckDB", writer=write_with_duckdb) for base in KINDS),
+    *(Case(base, "zstd", options={"compression": "zstd"}) for base in KINDS),
     *(Case(base, "batches of 32", {"batch_size": 32}) for base in workloads.WORKLOADS),
     Case("clicks", "a tenth null", {"make": with_nulls}),
     Case("clicks", "int64 and float64", {"make": with_64_bits}),
@@ -77,32 +94,32 @@ CASES = [
 ]
 
 
-def ours(case: Case, files: list[Path]) -> Iterator[Batch]:
-    columns = workloads.columns(case.base)
-    if "cat" in columns:
-        columns["cat"] = replace(columns["cat"], fill=0)
-    with rf.Loader(files, case.workload.batch_size, columns=columns, shuffle=True) as loader:
-        yield from loader
-
-
-def seconds(batches: Iterable[Batch], rows: int) -> float:
+def rows_per_second(batches: Iterable[Batch]) -> tuple[int, float]:
     start = time.perf_counter()
-    assert sum(batch["id"].shape[0] for batch in batches) == rows
-    return time.perf_counter() - start
+    rows = sum(batch["id"].shape[0] for batch in batches)
+    return rows, rows / (time.perf_counter() - start)
 
 
 def race(case: Case, rounds: int) -> None:
-    files, workload = case.files(), case.workload
-    # This warms both up, and shows that they make the same batches.
-    batch = next(ours(case, files[:1]))
+    files, size, columns = case.files(), case.workload.batch_size, workloads.columns(case.base)
+    if "cat" in columns:
+        columns["cat"] = replace(columns["cat"], fill=0)
+    # This shows that both make the same batches. Polars has another hash.
+    batch = next(iter(rf.Loader(files[0], size, columns=columns, shuffle=True)))
     for key, values in picker(pl.read_parquet(files[0]))(batch["id"].numpy()).items():
-        np.testing.assert_array_equal(batch[key].numpy(), values, strict=True)
-    for file in files:
-        file.read_bytes()  # into the page cache
-    theirs = partial(polars_loop, files, workload.batch_size, shuffle=True)
-    pairs = [(seconds(ours(case, files), workload.rows), seconds(theirs(), workload.rows)) for _ in range(rounds)]
-    rates = " | ".join(f"{workload.rows / statistics.median(side) / 1000:,.0f}" for side in zip(*pairs, strict=True))
-    print(f"| `{case.base}`, {case.label} | {rates} | {statistics.median(b / a for a, b in pairs):.1f} |", flush=True)
+        if isinstance(values, list):
+            assert batch[key] == values, key
+        elif key != "hashed":
+            np.testing.assert_array_equal(batch[key].numpy(), values, strict=True)
+    with rf.Loader(case.source(files), size, columns=columns, shuffle=True, lanes=case.lanes) as loader:
+        rows_per_second(loader)  # brings the files into the page cache
+        pairs = []
+        for _ in range(rounds):
+            (rows, ours), (same, theirs) = map(rows_per_second, (loader, polars_loop(files, size, True, case.where)))
+            assert rows == same
+            pairs.append((ours, theirs))
+    rates = " | ".join(f"{statistics.median(side) / 1000:,.0f}" for side in zip(*pairs, strict=True))
+    print(f"| `{case.base}`, {case.label} | {rates} | {statistics.median(a / b for a, b in pairs):.1f} |", flush=True)
 
 
 def main() -> None:

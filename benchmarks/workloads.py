@@ -1,4 +1,4 @@
-"""Three seeded datasets of the kinds that people train on, written once and kept.
+"""Seeded datasets of the kinds that people train on, written once and kept.
 
 They lie under $ROWFEED_BENCH_DATA, or else in the temporary folder. All have an int64 column `id`.
 """
@@ -45,6 +45,60 @@ def token_lists(rng: np.random.Generator, rows: int) -> dict[str, Any]:
     return {"input_ids": pa.ListArray.from_arrays(np.insert(ends, 0, 0), tokens)}
 
 
+def raw_click_log(rng: np.random.Generator, rows: int) -> dict[str, Any]:
+    """Counts and hexadecimal ids as strings, both with nulls."""
+    table = {
+        f"d{n}": pa.array(np.minimum(rng.zipf(1.6, rows), 10**6).astype(np.int32), mask=rng.random(rows) < 0.2)
+        for n in range(13)
+    }
+    names = pa.array(np.char.mod("%08x", np.random.default_rng(0).integers(1 << 32, size=10**6)))
+    for number in range(26):
+        ranks = rng.zipf(1.15, rows) % 10 ** (1 + number % 6)
+        table[f"s{number}"] = names.take(pa.array(ranks, mask=rng.random(rows) < 0.05))
+    return table
+
+
+def prose(rng: np.random.Generator, lengths: np.ndarray) -> list[str]:
+    """Texts of about these lengths, from made-up words with Zipf's frequencies. A few words are not ASCII."""
+    spelling = np.random.default_rng(0)
+    letters = np.array(list("etaoinshrdlcumwfgypbvké"))
+    shares = 0.85 ** np.arange(len(letters))
+    words = np.array(
+        ["".join(spelling.choice(letters, size, p=shares / shares.sum())) for size in spelling.integers(2, 10, 5000)]
+    )
+    source = " ".join(words[rng.zipf(1.2, 2_000_000) % len(words)])
+    starts = rng.integers(len(source) - lengths.max(), size=len(lengths))
+    return [source[start : start + length] for start, length in zip(starts.tolist(), lengths.tolist(), strict=True)]
+
+
+def documents(rng: np.random.Generator, rows: int) -> dict[str, Any]:
+    return {"text": prose(rng, np.clip(rng.lognormal(7.6, 0.9, rows), 50, 60_000).astype(int))}
+
+
+def conversations(rng: np.random.Generator, rows: int) -> dict[str, Any]:
+    """One to three exchanges between a user and an assistant."""
+    turns = 2 * rng.integers(1, 4, rows)
+    contents = iter(prose(rng, rng.integers(50, 1200, turns.sum())))
+    roles = ("user", "assistant")
+    return {
+        "messages": [[{"role": roles[turn % 2], "content": next(contents)} for turn in range(count)] for count in turns]
+    }
+
+
+def encoded_images(rng: np.random.Generator, rows: int) -> dict[str, Any]:
+    """About 50 kB each of bytes that do not compress, in the struct that Hugging Face uses."""
+    data = [rng.bytes(int(size)) for size in rng.lognormal(10.7, 0.5, rows)]
+    return {"image": pa.StructArray.from_arrays([data, [f"{row}.jpg" for row in range(rows)]], ["bytes", "path"])}
+
+
+def matrices(rng: np.random.Generator, rows: int) -> dict[str, Any]:
+    """Lists of 16 lists of 32 floats."""
+    values = pa.array(rng.random(rows * 16 * 32, np.float32))
+    for size in 32, 16:
+        values = pa.FixedSizeListArray.from_arrays(values, size).cast(pa.list_(values.type))
+    return {"x": values}
+
+
 @dataclass(frozen=True)
 class Workload:
     make: Callable[[np.random.Generator, int], dict[str, Any]]
@@ -62,10 +116,18 @@ WORKLOADS = {
     "vectors": Workload(embeddings, 40_000, 10_000, 2048),
     "tokens": Workload(token_lists, 40_000, 10_000, 64),
 }
+# Only the hand-written loop is raced on these.
+OTHER_KINDS = {
+    "categories": Workload(raw_click_log, 400_000, 100_000, 4096),
+    "text": Workload(documents, 20_000, 1000, 64),
+    "chat": Workload(conversations, 15_000, 1000, 64),
+    "images": Workload(encoded_images, 1500, 100, 64),
+    "nested": Workload(matrices, 20_000, 5000, 256),
+}
 
 
 def folder(name: str) -> Path:
-    workload = WORKLOADS[name]
+    workload = (WORKLOADS | OTHER_KINDS)[name]
     return written(name, workload, lambda table, path: pq.write_table(table, path, row_group_size=workload.group_rows))
 
 
@@ -91,4 +153,12 @@ def columns(name: str) -> dict[str, Any]:
         },
         "vectors": {"emb": "emb", "label": "label"},
         "tokens": {"input_ids": rf.Padded("input_ids", dtype="int64")},
+        "categories": {
+            "dense": rf.Stack("d*", dtype="float32", fill=0),
+            "hashed": rf.Stack([rf.Category(f"s{number}", buckets=100_000) for number in range(26)]),
+        },
+        "text": {"text": "text"},
+        "chat": {"messages": "messages"},
+        "images": {"image": "image.bytes"},
+        "nested": {"x": rf.Column("x", shape=(16, 32))},
     }[name] | {"id": "id"}

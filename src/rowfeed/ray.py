@@ -9,9 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from rowfeed._columns.choose import Columns
-from rowfeed._columns.open_rows import Source
+from rowfeed._datasets.mix import AnyDataset, Mix, open_dataset
 from rowfeed._errors import DataError
 from rowfeed._loader.devices import map_leaves
+from rowfeed._loader.internals import Internals
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import framework
 from rowfeed._order.lanes import Cut
@@ -92,7 +93,9 @@ def from_torch(
     return _read_in_order(source, read_options)
 
 
-def read_parquet(source: Source, *, columns: Columns = None, nulls: str = "error", **read_options: Any) -> Any:
+def read_parquet(
+    source: AnyDataset | Mix, *, columns: Columns = None, nulls: str = "error", **read_options: Any
+) -> Any:
     """A Ray dataset of Parquet rows, in file order. Dense arrays become Ray's tensor columns.
 
     Args:
@@ -246,13 +249,13 @@ def _plain(value: Any) -> Any:
 class _ParquetDatasource(Datasource):  # type: ignore[misc]
     """Each task reads one rank's share of an unshuffled epoch."""
 
-    def __init__(self, source: Source, columns: Columns, nulls: str) -> None:
+    def __init__(self, source: AnyDataset | Mix, columns: Columns, nulls: str) -> None:
         super().__init__()
         # This reads the footers once for all tasks, and finds wrong columns before any task starts.
-        rows = Loader(source, 1, columns=columns, nulls=nulls, world_size=1, **_LOADER_SETTINGS)._rows
-        opened: Any = rows.dataset
+        opened = open_dataset(source)
         self._make_loader = partial(Loader, opened, columns=columns, nulls=nulls, **_LOADER_SETTINGS)
-        self._rows, self._row_bytes = int(rows.identity["rows"]), int(rows.window_row_bytes)
+        known = Internals(self._make_loader(1, world_size=1))
+        self._rows, self._row_bytes = known.rows, known.row_bytes
 
     def get_name(self) -> str:
         return "RowfeedParquet"

@@ -1,7 +1,6 @@
 """Adapters for `tf.data`: a fast tokenizing step, and a loader as a dataset."""
 
 import atexit
-import copy
 import functools
 import os
 import threading
@@ -11,9 +10,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from rowfeed._columns.keys import Dense, Valid
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
+from rowfeed._loader.internals import Internals
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import framework
 from rowfeed._runtime.arguments import flag, suggestion, whole_number
@@ -107,7 +106,7 @@ def as_dataset(loader: Loader, *, label: str | None = None) -> Any:
     """
     if not isinstance(loader, Loader):
         raise TypeError(f"as_dataset takes a rowfeed.Loader, not a {type(loader).__name__}.")
-    sample = _arrays(_peek(loader))
+    sample = _arrays(Internals(loader).peek())
     if label is not None and not (isinstance(sample, dict) and label in sample):
         keys = list(sample) if isinstance(sample, dict) else []
         raise ValueError(f"The batches have no key {label!r}.{suggestion(str(label), keys)} Their keys are {keys}.")
@@ -201,16 +200,6 @@ def _check_features(dataset: Any, text_key: str, output_key: str) -> None:
         raise ValueError(f"The dataset has a feature {output_key!r} already. Give another output_key=.")
 
 
-def _peek(loader: Loader) -> Any:
-    """The next batch, from a twin with a position of its own."""
-    twin = copy.copy(loader)
-    twin._passes = copy.copy(loader._passes)
-    try:
-        return next(twin.steps(1))
-    finally:
-        twin._passes.halt()
-
-
 def _arrays(batch: Any, key: str = "the batch") -> Any:
     """The batch as NumPy arrays, in the only containers that `tf.data` knows: dicts and tuples."""
     if isinstance(batch, Mapping):
@@ -231,12 +220,12 @@ def _arrays(batch: Any, key: str = "the batch") -> Any:
 
 def _signature(loader: Loader, sample: Any) -> Any:
     """The number of rows is open. So are the other sizes, where a column's own may vary."""
-    varying = {name for name, key in loader._rows.keys.items() if not isinstance(key, Dense | Valid)}
+    known = Internals(loader).has_fixed_shape
+    varying = {name for name, is_fixed in known.items() if not is_fixed}
 
     def specs(value: Any, varies: bool) -> Any:
         if isinstance(value, dict):
             # A key that a transform made may come from any column.
-            known = loader._rows.keys
             return {name: specs(item, name in varying if name in known else varies) for name, item in value.items()}
         if isinstance(value, tuple):
             return tuple(specs(item, varies) for item in value)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rowfeed._errors import StateError, printable, warn
+from rowfeed._loader.internals import Internals
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import framework
 from rowfeed._storage.locate import locate
@@ -69,13 +70,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return super().get_train_dataloader()
         self.args.per_device_train_batch_size = self._train_batch_size = loader.batch_size
         ranks = self.get_total_train_batch_size(self.args) // loader.batch_size // self.args.gradient_accumulation_steps
-        if ranks != (world_size := loader._ranks.find()[1]):
+        if ranks != (world_size := Internals(loader).world_size):
             raise ValueError(
                 f"The Trainer has {ranks} data-parallel rank(s), but the loader has world_size={world_size}. "
                 "Leave out rank= and world_size=, or under tensor parallelism give the data-parallel group=."
             )
         to_inputs = self._inputs_maker("Training")
-        if loader._tail == "pad" and self.args.remove_unused_columns and "valid" not in self._signature_columns:
+        if Internals(loader).pads and self.args.remove_unused_columns and "valid" not in self._signature_columns:
             raise ValueError("The model takes no `valid`, so it would train on padding. Use tail='short' or 'drop'.")
         return _Batches(loader, to_inputs)
 
@@ -96,7 +97,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def num_examples(self, dataloader: Any) -> Any:
         if isinstance(dataloader, _Batches):
-            return dataloader.loader._rows.identity["rows"]
+            return Internals(dataloader.loader).rows
         return super().num_examples(dataloader)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
@@ -121,7 +122,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         epochs, epoch_updates, *unchanged, max_steps = values
         loader, (updates_done, state) = dataloader.loader, self._saved_position
         loader.load_state_dict(state)
-        updates_left = math.ceil((len(loader) - loader._where().steps) / args.gradient_accumulation_steps)
+        updates_left = math.ceil((len(loader) - Internals(loader).steps_done) / args.gradient_accumulation_steps)
         # How many more updates there are up to this epoch's end than if all had been made with today's settings.
         surplus = updates_done + updates_left - epoch_updates * (loader.epoch + 1)
         if args.max_steps > 0:
@@ -142,7 +143,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             loader, accumulated = batches.loader, self.args.gradient_accumulation_steps
             loader.set_epoch(options["epoch"])
             # Trainer counts on having stopped at a whole update, but the accumulation may have changed since.
-            done = loader._where().steps
+            done = Internals(loader).steps_done
             steps = len(loader) - done % accumulated
             options.update(
                 steps_in_epoch=steps,
@@ -232,7 +233,7 @@ class _EvaluationBatches(_Batches, DataLoaderStateMixin):  # type: ignore[misc]
         self.begin()
         for step, batch in enumerate(self.loader, 1):
             self.end_of_dataloader = step == steps
-            valid = batch["valid"] if self.loader._tail == "pad" else None
+            valid = batch["valid"] if Internals(self.loader).pads else None
             inputs = self._to_inputs(batch)
             rows = find_batch_size(inputs) if valid is None else int(valid.sum())
             # A batch that is all padding still goes through the model, which may exchange data among ranks.

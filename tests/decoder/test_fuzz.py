@@ -3,21 +3,35 @@
 from collections import Counter
 
 import numba
-import numpy as np
 import pytest
 from fuzzing import fuzz_footers, fuzz_pages
 
-from rowfeed._kernels.rows import copy_lists
+from rowfeed._kernels.compiler import routine
+from rowfeed._kernels.memory import move, view
+from rowfeed._parquet import codecs
+from rowfeed._parquet.leaves import DirectLeaves
 
 
-@pytest.mark.parametrize(("fuzz", "files", "cases"), [(fuzz_pages, 80, 50), (fuzz_footers, 20, 50)])
+@pytest.mark.parametrize(("fuzz", "files", "cases"), [(fuzz_pages, 90, 40), (fuzz_footers, 20, 50)])
 def test_mutated_files_give_values_or_a_data_error(tmp_path, fuzz, files, cases):
     outcomes = sum((fuzz(tmp_path, seed, cases) for seed in range(files)), Counter())
     assert min(outcomes["values"], outcomes["DataError"]) > files * cases / 20
 
 
 @pytest.mark.skipif(not numba.config.BOUNDSCHECK, reason="NUMBA_BOUNDSCHECK is not set")
-def test_bounds_checks_cover_raw_memory_access():
-    target, source = np.zeros(100, np.uint8), np.zeros(10, np.uint8)
+@pytest.mark.parametrize("planted", ["in a kernel", "in a C function"])
+def test_a_planted_fault_fails_the_fuzzer(tmp_path, monkeypatch, planted):
+    if planted == "in a kernel":
+        # A chunk's codec is then looked for beyond the table.
+        original = DirectLeaves.codecs
+        monkeypatch.setattr(DirectLeaves, "codecs", lambda leaves: original(leaves)[:0])
+    else:
+        faulty = routine(copies_too_much)
+        monkeypatch.setattr(codecs, "decompressors", lambda codec: (faulty.address, faulty.address))
     with pytest.raises(IndexError):
-        copy_lists(target, 0, 24, -1, source, np.array([[0, 11, -1]]), 1)
+        fuzz_pages(tmp_path, 0, 5, compression="snappy")
+
+
+def copies_too_much(target, size, source, end):
+    move(view(target, size), 0, view(source, end), 0, size + 1)
+    return size

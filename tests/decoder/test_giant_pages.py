@@ -28,7 +28,7 @@ def read(path, spec, **options):
 @pytest.mark.parametrize("nulls", [False, True])
 @pytest.mark.parametrize("writer", ["duckdb", "1.0", "2.0"])
 def test_slices_of_a_giant_page_are_right_and_do_not_read_it_again(tmp_path, monkeypatch, writer, nulls):
-    monkeypatch.setattr("rowfeed._loader.feed._WORTH_FILLING", 0)  # so that each slice is a window, as large ones are
+    monkeypatch.setattr("rowfeed._engine.lane._WORTH_FILLING", 0)  # so that each slice is a window, as large ones are
     table, path = lists(nulls), tmp_path / "a.parquet"
     if writer == "duckdb":
         with duckdb.connect() as connection:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from random_files import pick, random_file
+from random_files import pick, random_file, random_nested_file, random_shaped_file
 from support import loader
 
 import rowfeed as rf
@@ -43,32 +43,49 @@ def mutated(rng, data, starts):
     return result
 
 
-def small_file(folder, seed):
+def small_file(folder, seed, compression=None):
+    """A file of one flat, nested or shaped column, and the loader's arguments for it."""
     # A checksum would hide every change from the decoder, and so would most codecs.
-    codec = pick(np.random.default_rng(seed), ["none"] * 5 + ["snappy"] * 2 + ["zstd", "gzip", "lz4"])
-    path = random_file(folder / f"{seed}.parquet", seed, columns=1, compression=codec, write_page_checksum=False)
-    kind = pq.read_schema(path).types[0]
+    codec = compression or pick(np.random.default_rng(seed), ["none"] * 5 + ["snappy"] * 2 + ["zstd", "gzip", "lz4"])
+    path, options = folder / f"{seed}.parquet", {"compression": codec, "write_page_checksum": False}
+    if seed % 5 in (1, 2):
+        return random_nested_file(path, seed, **options), {"output": "arrow" if seed % 15 == 1 else "numpy"}
+    if seed % 10 == 3:
+        shape = random_shaped_file(path, seed, **options).shape[1:]
+        return path, {"columns": {"c0": rf.Column("c0", shape=shape)}}
+    kind = pq.read_schema(random_file(path, seed, columns=1, **options)).types[0]
     spec = rf.Ragged("c0", mask=True) if pa.types.is_list(kind) else rf.Column("c0", mask=True)
-    return path, {"c0": spec}
+    return path, {"columns": {"c0": spec}}
 
 
 def outcome(read):
+    # An exception cannot leave a C function, so a failed bounds check in one would only be printed.
+    unraisable, hook = [], sys.unraisablehook
+    sys.unraisablehook = unraisable.append
     try:
         read()
     except rf.DataError:
         return "DataError"
+    finally:
+        sys.unraisablehook = hook
+        if unraisable:
+            raise unraisable[0].exc_value
     return "values"
 
 
-def fuzz_pages(folder, seed, cases):
-    path, columns = small_file(folder, seed)
+def fuzz_pages(folder, seed, cases, compression=None):
+    path, options = small_file(folder, seed, compression)
     rng, metadata, status = np.random.default_rng([seed, 2]), pq.read_metadata(path), path.stat()
-    chunks = [metadata.row_group(group).column(0) for group in range(metadata.num_row_groups)]
+    groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
+    chunks = [group.column(leaf) for group in groups for leaf in range(group.num_columns)]
     starts = [at - 4 for chunk in chunks for at in (chunk.data_page_offset, chunk.dictionary_page_offset) if at]
     pages = path.read_bytes()[4 : -8 - metadata.serialized_size]
     # Ranks enter chunks in the middle. Opening once and keeping the timestamp makes a case quick.
     shares = [{"rank": rank, "world_size": size} for rank, size in [(0, 1), (0, 1), (0, 2), (1, 3), (2, 3)]]
-    readers = [loader(path, 2000, columns=columns, threads=0, tail="pad", **share) for share in shares]
+    readers = [loader(path, 2000, threads=0, tail="pad", **options, **share) for share in shares]
+    # With a split, only some of the rows are taken from each page.
+    with warnings.catch_warnings(action="ignore", category=rf.RowfeedWarning):
+        readers.append(loader(rf.ParquetDataset(path).split(0.4)[0], 2000, threads=0, **options))
 
     def read(reader):
         with reader:

@@ -54,7 +54,8 @@ def rows_of(batch, key):
     values = batch[key]
     if isinstance(values, list):
         return values
-    values = np.where(batch[f"{key}_mask"], values.astype(object), None) if f"{key}_mask" in batch else values
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        values = np.where(batch[f"{key}_mask"], values.astype(object), None) if f"{key}_mask" in batch else values
     rows = values.tolist()
     if f"{key}_offsets" in batch:
         rows = [rows[start:stop] for start, stop in pairwise(batch[f"{key}_offsets"].tolist())]

@@ -8,7 +8,7 @@ from itertools import accumulate, islice
 import numpy as np
 import pytest
 
-from rowfeed._kernels.rows import shuffle
+from rowfeed._kernels.shuffle import shuffle
 from rowfeed._order import state
 from rowfeed._order.deals import Deal, quotas
 from rowfeed._order.lanes import TAILS

@@ -7,15 +7,17 @@ import numpy as np
 
 from rowfeed._cli import advice
 from rowfeed._cli.source_flags import Report, add_source_flags, aligned, counted, open_source, show
-from rowfeed._columns.resolve import Wishes, resolve
+from rowfeed._columns.resolve import BatchOptions
 from rowfeed._datasets.catalog import SourceColumn, usable
 from rowfeed._datasets.dataset import selection_of
+from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import FileTable
+from rowfeed._engine.sources import TableSource
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import codecs
 from rowfeed._parquet.index import Index
+from rowfeed._parquet.leaves import DirectLeaves
 from rowfeed._runtime.arguments import size_text
-from rowfeed._windows.fields import Block
 
 _LONGEST_TYPE = 32
 
@@ -82,20 +84,20 @@ def _column_entry(table: FileTable, column: SourceColumn, filled: Array) -> Repo
     if column.absence:
         return entry
     try:
-        program = resolve(table, [column.name], Wishes())
+        source = TableSource(Selection(table, table.index.rows), [column.name], BatchOptions())
     except ValueError as error:
         return entry | {"problem": str(error)}
-    decoder, reasons = _decoder(program.blocks[0], filled) if column.by_file is None else ("partition", [])
+    decoder, reasons = _decoder(source.leaves, filled) if column.by_file is None else ("partition", [])
     return entry | {
-        "tensors": {name: str(key) for name, key in program.keys.items()},
+        "tensors": {name: str(key) for name, key in source.program.draft.keys.items()},
         "decoder": decoder,
         "reasons": reasons,
     }
 
 
-def _decoder(block: Block, filled: Array) -> tuple[str, list[str]]:
-    refused = np.flatnonzero(filled & ~block.direct.possible[:, 0]).tolist()
-    reasons = sorted({block.direct.refusal(group, 0) for group in refused})
+def _decoder(leaves: DirectLeaves, filled: Array) -> tuple[str, list[str]]:
+    refused = np.flatnonzero(filled & ~leaves.possible[:, 0]).tolist()
+    reasons = sorted({leaves.refusal(group, 0) for group in refused})
     return "direct" if not refused else "pyarrow" if len(refused) == filled.sum() else "mixed", reasons
 
 

@@ -1,1 +1,1 @@
-"""From column specs to batches: resolves the specs into a program, which gathers from windows."""
+"""What a batch holds: column specs, resolved into the fields of a window and a program that gathers them."""

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._columns import arrow_values
 from rowfeed._columns.specs import Category
 from rowfeed._datasets.value_hashes import can_hash, hash_values
 from rowfeed._errors import DataError
 from rowfeed._kernels.hashes import find_hashes, index_hashes
 from rowfeed._kernels.tables import Array, address_of
 from rowfeed._parquet import types
-from rowfeed._windows import arrow_values
 
 
 class CategoryIds:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._columns.fields import Field
 from rowfeed._columns.program import holds
 from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._kernels.tables import NO_MARKS, PRESENCE
 from rowfeed._parquet.types import Dtype
-from rowfeed._windows.fields import LIST, SCALAR, Field
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Numbers:
     may_have_nulls: bool = False  # by its footers
     prepare: Callable[[pa.Array], pa.Array] | None = None
     id_table: int = 0
+    is_nested: bool = False  # lists of lists, which must have this shape
 
     @property
     def name(self) -> str:
@@ -43,11 +45,11 @@ class NullRule:
     field: Field
     bits: int  # a null's value in the batch
     refused: bool  # a null is an error
-    needs_step: bool  # the field's stand-in for a null is not enough
+    needs_copy: bool  # the field's stand-in for a null is not enough
 
 
 def null_rule(source: Numbers, dtype: Dtype, fill: Any, masked: bool) -> NullRule:
-    """A null becomes `fill`; else 0 for masked integers; else NaN if the type has it; else an error."""
+    """Decide what a null becomes: `fill`, or else 0 for masked integers, NaN for floats, and otherwise an error."""
     # Some writers' counts of nulls are wrong, so they are not trusted where a user expects nulls.
     has_nulls = source.may_have_nulls or (source.nullable and (masked or fill is not None))
     if fill is not None:
@@ -61,17 +63,18 @@ def null_rule(source: Numbers, dtype: Dtype, fill: Any, masked: bool) -> NullRul
     presence = has_nulls and (masked or not stands_in) and not source.id_table
     field = Field(
         source.column,
-        LIST if source.is_list else SCALAR,
         source.stored,
+        is_list=source.is_list,
         null_bits=bits_of(value, source.stored) if stands_in else 0,
         nulls_allowed=stands_in or presence,
-        presence=presence,
+        marks=PRESENCE if presence else NO_MARKS,
         prepare=source.prepare,
         id_table=source.id_table,
+        shape=source.shape if source.is_nested and source.count else (),
     )
     # A null list has no elements for which the decoder could refuse or stand in.
-    needs_step = (presence and not stands_in) or (source.is_list and source.nullable and value is None)
-    return NullRule(field, bits_of(value or 0, dtype), refused=value is None, needs_step=needs_step)
+    needs_copy = (presence and not stands_in) or (source.is_list and source.nullable and value is None)
+    return NullRule(field, bits_of(value or 0, dtype), refused=value is None, needs_copy=needs_copy)
 
 
 def checked_value(argument: str, value: Any, dtype: Dtype, column: str) -> Any:
@@ -88,19 +91,21 @@ def checked_value(argument: str, value: Any, dtype: Dtype, column: str) -> Any:
 
 
 def bits_of(value: Any, dtype: Dtype) -> int:
-    """An int64 that holds the value as often as it fits."""
+    """Return an int64 that holds the value as often as it fits."""
     return int(np.full(8 // dtype.itemsize, value, dtype).view(np.int64)[0])
 
 
-def gathered_dtype(dtype: Dtype, sources: list[Numbers], computed: bool = False) -> Dtype:
-    """The type that the gather writes. It cannot round to float16, so NumPy does that afterwards."""
+def gathered_dtype(dtype: Dtype, sources: list[Numbers], general: bool, computed: bool = False) -> Dtype:
+    """Return the type that the gather writes. It cannot round to float16, so NumPy does that afterwards."""
+    if dtype == np.float16 and general:
+        return np.dtype(np.float64)
     if dtype != np.float16 or (not computed and all(source.stored == dtype for source in sources)):
         return dtype
     return np.dtype(np.float64 if any(source.stored.itemsize == 8 for source in sources) else np.float32)
 
 
 def moment(name: str, given: Any, neutral: float, sources: Sequence[Numbers]) -> Any:
-    """One float64 for each value of a stacked row."""
+    """Return one float64 for each value of a stacked row."""
     width = sum(source.count for source in sources)
     try:
         if isinstance(given, Mapping) or hasattr(given, "keys"):

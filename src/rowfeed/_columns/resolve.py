@@ -3,7 +3,7 @@
 Every key, type and shape is fixed here, at open, and so is every error that needs no data.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns import keys, shapes, steps
+from rowfeed._columns import arrow_keys, copies, keys, nested, shapes, text_keys
 from rowfeed._columns.categories import CategoryIds
 from rowfeed._columns.choose import Columns, choices, stack_members
+from rowfeed._columns.fields import ARROW, OFFSET, TEXT, Field
 from rowfeed._columns.numbers import Numbers, bits_of, checked_value, gathered_dtype, moment, null_rule
-from rowfeed._columns.program import Buffer, Draft, Program, Step
+from rowfeed._columns.program import Buffer, ColumnProgram, Copy, Draft
 from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, Spec, Stack, Tokens
 from rowfeed._columns.tokens import Tokenizing
 from rowfeed._datasets.catalog import SourceColumn, usable
@@ -25,41 +26,43 @@ from rowfeed._kernels.tables import address_of
 from rowfeed._parquet import types
 from rowfeed._parquet.types import Dtype
 from rowfeed._text.tokenizer import open_tokenizer
-from rowfeed._windows.fields import OBJECT, TEXT, Field
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 
 
 @dataclass(frozen=True)
-class Wishes:
+class BatchOptions:
     """What the loader's other arguments ask of its columns."""
 
     mask_nulls: bool = False
     valid_key: bool = False
     as_table: bool = False  # columns with no spec keep their Arrow types and their nulls
     only_32_bits: bool = False
+    # Choose buffers that suit any files, since the sources of a mix must share them.
+    general: bool = False
 
 
-def resolve(table: FileTable, columns: Columns, wishes: Wishes) -> Program:
-    resolver = _Resolver(table, wishes)
-    for key, choice in choices(table.catalog, columns, keep_structs=wishes.as_table):
+def resolve(table: FileTable, columns: Columns, options: BatchOptions) -> ColumnProgram:
+    resolver = _Resolver(table, options)
+    for key, choice in choices(table.catalog, columns, keep_structs=options.as_table):
+        resolver.draft.begin(key)
         resolver.add(key, choice)
-    if wishes.valid_key:
-        resolver.draft.add_key("valid", keys.Valid())
-    return Program(resolver.draft, table)
+    if options.valid_key:
+        resolver.draft.add_key("valid", keys.Present())
+    return ColumnProgram(resolver.draft)
 
 
 class _Resolver:
-    def __init__(self, table: FileTable, wishes: Wishes) -> None:
-        self._table, self._wishes = table, wishes
+    def __init__(self, table: FileTable, options: BatchOptions) -> None:
+        self._table, self._options = table, options
         self.draft = Draft()
-        if wishes.only_32_bits:
+        if options.only_32_bits:
             self.draft.cast_advice = " JAX has 64-bit integers only after jax.config.update('jax_enable_x64', True)."
 
     def add(self, key: str, choice: SourceColumn | Spec) -> None:
         match choice:
             case SourceColumn():
-                (self._add_as_arrow if self._wishes.as_table else self._add_plain)(key, usable(choice))
+                (self._add_as_arrow if self._options.as_table else self._add_plain)(key, usable(choice))
             case Column():
                 self._add_column(key, choice)
             case Stack():
@@ -97,25 +100,43 @@ class _Resolver:
             self._add_other(key, column, spec)
 
     def _add_other(self, key: str, column: SourceColumn, spec: Column) -> None:
-        """Text, and whatever becomes Python objects."""
+        """Add text, or any other column that becomes Python objects."""
         kind = types.plain(column.type)
         if not types.is_text(kind):
             if spec.fill is not None or spec.mask:
                 raise ValueError(
                     f"Column {column.name!r} holds {kind}, which takes no fill= or mask=. Its nulls are None."
                 )
-            self.draft.fields.append(field := Field(column, OBJECT))
-            self.draft.add_key(key, keys.ArrowKey(partial(keys.object_array, field, column.type), f"list of {kind}"))
+            self._add_nested(key, column, f"list of {kind}", may_have_nulls=False)
             return
         python_type = str if types.is_string(kind) else bytes
         if not isinstance(spec.fill, python_type | None):
             raise TypeError(f"fill must be {python_type.__name__} for column {column.name!r}, not {spec.fill!r}.")
-        data, marks = steps.text_buffers(self.draft, Field(column, TEXT))
-        large = pa.large_string() if python_type is str else pa.large_binary()
-        build = partial(keys.text_array, data, marks, kind if self._wishes.as_table else large, spec.fill)
-        self.draft.add_key(key, keys.ArrowKey(build, f"list of {python_type.__name__}"))
+        text = text_keys.Text(
+            copies.address_buffer(self.draft, Field(column, OFFSET, TEXT)), column.name, kind, spec.fill
+        )
+        description = f"list of {python_type.__name__}"
+        if self._options.as_table:
+            self.draft.add_key(key, arrow_keys.ArrowKey(text.array, description))
+        else:
+            self.draft.add_key(key, keys.ObjectKey(text.objects, description))
         if spec.mask:
-            self.draft.add_key(_mask_key(key, spec.mask), keys.Dense(marks, _BOOL))
+            self.draft.add_key(_mask_key(key, spec.mask), keys.Present(text.buffer))
+
+    def _add_nested(self, key: str, column: SourceColumn, description: str, may_have_nulls: bool) -> None:
+        """Hold a column by its leaves if the direct decoder can read them all, and otherwise as Arrow arrays."""
+        as_table = self._options.as_table
+        tree = None if self._options.general else nested.add_leaves(self.draft, self._table, column, as_table)
+        if tree and not as_table:
+            self.draft.add_key(key, keys.ObjectKey(tree.objects, description))
+            return
+        if tree:
+            build: Callable[[keys.Gathered], pa.Array] = tree.array
+        else:
+            build = partial(
+                arrow_keys.stored_array, copies.address_buffer(self.draft, Field(column, OFFSET, ARROW)), column.type
+            )
+        self.draft.add_key(key, arrow_keys.ArrowKey(build, description, may_have_nulls))
 
     def _add_as_arrow(self, key: str, column: SourceColumn) -> None:
         kind = column.type
@@ -125,20 +146,20 @@ class _Resolver:
             self._add_other(key, column, Column(column.name))
             return
         if not as_is or types.number_dtype(element) is None:
-            self.draft.fields.append(field := Field(column, OBJECT))
-            self.draft.add_key(key, keys.ArrowKey(partial(keys.object_array, field, kind), str(kind), column.nullable))
+            self._add_nested(key, column, str(kind), column.nullable)
             return
         source = self._numbers(column.name, None, dense=False)
         rule = null_rule(source, source.dtype, None, masked=True)
         if source.is_list:
-            values, marks = steps.list_buffers(
-                self.draft, rule, source.dtype, Step(gather.LIST, rule.field, 0, count=-1), False, True
+            values, marks = copies.list_buffers(
+                self.draft, rule, source.dtype, Copy(gather.LIST, rule.field, 0, count=-1), False, True
             )
-            build = partial(keys.list_array, values, marks, steps.row_marks(self.draft, rule.field), kind)
+            build = partial(arrow_keys.list_array, values, marks, copies.row_marks(self.draft, rule.field), kind)
         else:
-            values, marks = steps.matrix_buffers(self.draft, [(source, rule)], source.dtype, masked=rule.field.presence)
-            build = partial(keys.number_array, values, marks, kind)
-        self.draft.add_key(key, keys.ArrowKey(build, str(kind), source.may_have_nulls))
+            masked = bool(rule.field.marks) or self._options.general
+            values, marks = copies.matrix_buffers(self.draft, [(source, rule)], source.dtype, masked)
+            build = partial(arrow_keys.number_array, values, marks, kind)
+        self.draft.add_key(key, arrow_keys.ArrowKey(build, str(kind), source.may_have_nulls))
 
     def _add_stack(self, key: str, stack: Stack) -> None:
         members = stack_members(self._table.catalog, stack)
@@ -167,15 +188,17 @@ class _Resolver:
         mask: Mask = False,
         moments: Any = None,
     ) -> None:
-        """Scalars and dense lists side by side, each with its fill."""
+        """Add scalars and dense lists side by side, each with its fill."""
         dtype = self._narrowed(dtype)
         mask = mask or any(self._masks_itself(source, fill) for source, fill in members)
-        written = gathered_dtype(dtype, [source for source, _ in members], computed=moments is not None)
+        written = gathered_dtype(
+            dtype, [source for source, _ in members], self._options.general, computed=moments is not None
+        )
         rules = [(source, null_rule(source, written, fill, bool(mask))) for source, fill in members]
-        values, marks = steps.matrix_buffers(self.draft, rules, written, bool(mask))
+        values, marks = copies.matrix_buffers(self.draft, rules, written, bool(mask))
         if moments is not None:
             self.draft.constants.append(moments)
-            self.draft.steps.append(Step(gather.STANDARDIZE, None, values, count=shape[0], bits=address_of(moments)))
+            self.draft.copies.append(Copy(gather.STANDARDIZE, None, values, count=shape[0], bits=address_of(moments)))
         self.draft.add_key(key, keys.Dense(values, dtype, shape))
         if marks is not None:
             self.draft.add_key(_mask_key(key, mask), keys.Dense(marks, _BOOL, shape))
@@ -184,32 +207,30 @@ class _Resolver:
         if not source.is_list:
             raise ValueError(f"{spec!r} needs a list column, but {source.name!r} holds single values. Use Column.")
         dtype = self._narrowed(spec.dtype or source.dtype)
-        written = gathered_dtype(dtype, [source])
-        step, mask, row_mask = Step(gather.LIST, None, 0, count=-1), spec.mask, spec.row_mask
+        written = gathered_dtype(dtype, [source], self._options.general)
+        copy, mask, row_mask = Copy(gather.LIST, None, 0, count=-1), spec.mask, spec.row_mask
         if isinstance(spec, Padded):
             mask = mask or self._masks_itself(source, None)
             value = checked_value("value", spec.value, written, source.name)
-            step = replace(step, count=spec.length or -1, bits=bits_of(value, written))
-            step = replace(step, pad_left=spec.side == "left", keep_last=spec.keep == "last")
+            copy = replace(copy, count=spec.length or -1, bits=bits_of(value, written))
+            copy = replace(copy, pad_left=spec.side == "left", keep_last=spec.keep == "last")
             # The mask costs no presence bytes where the footers rule out nulls.
             trusted = replace(source, nullable=source.may_have_nulls)
             rule = null_rule(trusted, written, value if mask else None, bool(mask))
             rule = (
-                rule
-                if rule.field.presence or not mask
-                else replace(rule, field=replace(rule.field, nulls_allowed=False))
+                rule if rule.field.marks or not mask else replace(rule, field=replace(rule.field, nulls_allowed=False))
             )
         else:
             if self._masks_itself(source, spec.fill) and not mask:
                 mask, row_mask = True, row_mask or True
             rule = null_rule(source, written, spec.fill, bool(mask))
         padded = isinstance(spec, Padded)
-        values, marks = steps.list_buffers(
-            self.draft, rule, written, replace(step, field=rule.field), padded, bool(mask)
+        values, marks = copies.list_buffers(
+            self.draft, rule, written, replace(copy, field=rule.field), padded, bool(mask)
         )
-        self._add_list_keys(key, values, marks, mask, dtype, step, padded)
+        self._add_list_keys(key, values, marks, mask, dtype, copy, padded)
         if row_mask:
-            row_marks = steps.row_marks(self.draft, rule.field)
+            row_marks = copies.row_marks(self.draft, rule.field)
             self.draft.add_key(_mask_key(f"{key}_row", row_mask), keys.Dense(row_marks, _BOOL))
 
     def _add_tokens(self, key: str, spec: Tokens) -> None:
@@ -220,28 +241,28 @@ class _Resolver:
         if spec.eos:
             tokenizer.require_eos()
         mask = not spec.ragged if spec.mask is None else spec.mask
-        text, _ = steps.text_buffers(self.draft, Field(column, TEXT))
+        text = copies.address_buffer(self.draft, Field(column, OFFSET, TEXT))
         values = self.draft.add_buffer(Buffer(dtype, blank=checked_value("value", spec.value, dtype, column.name)))
         marks = self.draft.add_buffer(Buffer(_BOOL)) if mask else None
         self.draft.afterwards.append(Tokenizing(spec, tokenizer, dtype, text, values, marks))
         count = spec.length if spec.length and not spec.ragged else -1
-        step = Step(gather.LIST, None, values, count=count, pad_left=spec.side == "left")
-        self._add_list_keys(key, values, marks, mask, dtype, step, not spec.ragged)
+        copy = Copy(gather.LIST, None, values, count=count, pad_left=spec.side == "left")
+        self._add_list_keys(key, values, marks, mask, dtype, copy, not spec.ragged)
 
     def _add_list_keys(
-        self, key: str, values: int, marks: int | None, mask: Mask, dtype: Dtype, step: Step, padded: bool
+        self, key: str, values: int, marks: int | None, mask: Mask, dtype: Dtype, copy: Copy, padded: bool
     ) -> None:
-        offsets = "" if padded or self._wishes.as_table else f"{key}_offsets"
+        offsets = "" if padded or self._options.as_table else f"{key}_offsets"
 
         def key_for(number: int, kind: Dtype) -> keys.Key:
             buffer = self.draft.buffers[number]
-            if step.count >= 0:
-                return keys.Dense(number, kind, (step.count,))
+            if copy.count >= 0:
+                return keys.Dense(number, kind, (copy.count,))
             if padded or offsets:
-                return keys.Varying(number, kind, padded, buffer.blank, step.pad_left, offsets)
+                return keys.Varying(number, kind, padded)
             element, listed = pa.from_numpy_dtype(buffer.dtype), pa.large_list(pa.from_numpy_dtype(kind))
-            return keys.ArrowKey(
-                lambda rows: keys.list_array(number, None, None, element, rows).cast(listed), str(listed)
+            return arrow_keys.ArrowKey(
+                lambda rows: arrow_keys.list_array(number, None, None, element, rows).cast(listed), str(listed)
             )
 
         self.draft.add_key(key, key_for(values, dtype))
@@ -288,13 +309,14 @@ class _Resolver:
             may_have_nulls=has_nulls and self._table.extent(column).may_have_nulls,
             prepare=prepare or form.flattener(shape),
             id_table=prepare.id_table if prepare else 0,
+            is_nested=prepare is None and form.depth > 1,
         )
 
     def _masks_itself(self, source: Numbers, fill: Any) -> bool:
-        return self._wishes.mask_nulls and fill is None and source.nullable and source.dtype.kind != "f"
+        return self._options.mask_nulls and fill is None and source.nullable and source.dtype.kind != "f"
 
     def _narrowed(self, dtype: Dtype) -> Dtype:
-        return np.dtype(f"{dtype.kind}4") if self._wishes.only_32_bits and dtype.itemsize == 8 else dtype
+        return np.dtype(f"{dtype.kind}4") if self._options.only_32_bits and dtype.itemsize == 8 else dtype
 
 
 def _mask_key(key: str, mask: Mask) -> str:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns.keys import Gathered, real_rows
+from rowfeed._columns.keys import Gathered
 from rowfeed._columns.specs import Tokens
+from rowfeed._columns.text_keys import joined
 from rowfeed._parquet.types import Dtype
 from rowfeed._text.tokenizer import Tokenizer
 
@@ -24,8 +25,8 @@ class Tokenizing:
     marks: int | None
 
     def __call__(self, gathered: Gathered) -> None:
-        spec, bounds, real = self.spec, gathered.bounds, real_rows(gathered)
-        parts = [None, pa.py_buffer(gathered.starts[self.text]), pa.py_buffer(gathered.buffers[self.text])]
+        spec, bounds, real = self.spec, gathered.bounds, gathered.real_rows()
+        parts = [None, *map(pa.py_buffer, joined(gathered.buffers[self.text], gathered))]
         ids, offsets = self.tokenizer.encode(pa.Array.from_buffers(pa.large_binary(), len(real), parts), spec.eos)
 
         # All of these are [rows].

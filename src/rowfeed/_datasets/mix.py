@@ -5,15 +5,19 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Real
 from typing import Any
 
-from rowfeed._datasets.dataset import ParquetDataset
-from rowfeed._datasets.tokens import TokenDataset
+from rowfeed._datasets.dataset import ParquetDataset, selection_of
+from rowfeed._datasets.selection import Selection
+from rowfeed._datasets.tokens import PackedRows, TokenDataset, packed_rows_of
 from rowfeed._runtime.arguments import whole_number
 from rowfeed._storage.listing import Paths
+
+AnyDataset = ParquetDataset | TokenDataset | Paths
 
 _MOST_ROWS = (1 << 63) - 1
 
@@ -29,37 +33,75 @@ class Mix:
         rows: The rows in an epoch, over all sources and ranks.
     """
 
-    def __init__(self, sources: Iterable[tuple[ParquetDataset | TokenDataset | Paths, float]], *, rows: int) -> None:
-        self._rows = whole_number("rows", rows, minimum=1)
-        if self._rows > _MOST_ROWS:
+    def __init__(self, sources: Iterable[tuple[AnyDataset, float]], *, rows: int) -> None:
+        rows = whole_number("rows", rows, minimum=1)
+        if rows > _MOST_ROWS:
             raise ValueError(f"rows must be below 2**63, not {rows}. For batches without end, use loader.steps().")
         pairs = _pairs(sources)
         weights = [_weight(number, weight) for number, (_, weight) in enumerate(pairs)]
         if not any(weights):
             raise ValueError("A Mix needs at least one source with a weight above 0.")
-        # By their numbers in the list, which errors name.
-        self._sources = {number: _open(number, source) for number, (source, _) in enumerate(pairs) if weights[number]}
+        datasets = {number: _open(number, source) for number, (source, _) in enumerate(pairs) if weights[number]}
         denominator = math.lcm(*(weight.denominator for weight in weights))
-        self._weights = [int(weight * denominator) for weight in weights if weight]
-        self._shares = [weight / sum(self._weights) for weight in self._weights]
+        whole = [int(weight * denominator) for weight in weights if weight]
+        shown = (
+            f"({each!r}, {weight / sum(whole):.4g})" for each, weight in zip(datasets.values(), whole, strict=True)
+        )
+        opened = {number: _rows_of(dataset) for number, dataset in datasets.items()}
+        self._mixture = Mixture(opened, whole, rows, f"Mix([{', '.join(shown)}], rows={rows})")
 
     def __len__(self) -> int:
-        return self._rows
+        return self._mixture.rows
 
     def __repr__(self) -> str:
-        pairs = zip(self._sources.values(), self._shares, strict=True)
-        return f"Mix([{', '.join(f'({source!r}, {share:.4g})' for source, share in pairs)}], rows={self._rows})"
+        return self._mixture.description
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """What a loader reads. A plain dataset is one source without a weight."""
+
+    sources: dict[int, Selection | PackedRows]  # by their numbers in the user's list, which errors name
+    weights: list[int] | None
+    rows: int
+    description: str
 
     @property
-    def _identity(self) -> dict[str, Any]:
-        identities = [source._identity for source in self._sources.values()]
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must match."""
+        return self._joined([source.identity for source in self.sources.values()])
+
+    def unpruned_identity(self) -> dict[str, Any]:
+        """Return the identity as if `where` had left no file out, which older states have. This opens those files."""
+        return self._joined([source.unpruned().identity for source in self.sources.values()])
+
+    def _joined(self, identities: list[dict[str, Any]]) -> dict[str, Any]:
+        if self.weights is None:
+            return identities[0]
         data = json.dumps([[identity["data"], identity["rows"]] for identity in identities])
-        shares = (f"{share} ({each['selection']})" for share, each in zip(self._shares, identities, strict=True))
+        pairs = zip(self.weights, identities, strict=True)
+        shares = (f"{weight / sum(self.weights)} ({each['selection']})" for weight, each in pairs)
         return {
-            "rows": self._rows,
+            "rows": self.rows,
             "data": hashlib.sha256(data.encode()).hexdigest()[:32],
             "selection": f"mix of {', '.join(shares)}",
         }
+
+
+def open_dataset(source: AnyDataset | Mix) -> ParquetDataset | TokenDataset | Mix:
+    """Return the dataset that a loader's `source` stands for."""
+    return source if isinstance(source, TokenDataset | Mix) else ParquetDataset._of(source)
+
+
+def mixture_of(source: AnyDataset | Mix) -> Mixture:
+    dataset = open_dataset(source)
+    if isinstance(dataset, Mix):
+        return dataset._mixture
+    return Mixture({0: _rows_of(dataset)}, None, len(dataset), repr(dataset))
+
+
+def _rows_of(dataset: ParquetDataset | TokenDataset) -> Selection | PackedRows:
+    return packed_rows_of(dataset) if isinstance(dataset, TokenDataset) else selection_of(dataset)
 
 
 def _pairs(sources: Any) -> list[Any]:
@@ -82,9 +124,8 @@ def _weight(number: int, weight: Any) -> Fraction:
 
 
 def _open(number: int, source: Any) -> ParquetDataset | TokenDataset:
-    if isinstance(source, Mix):
+    if isinstance(dataset := open_dataset(source), Mix):
         raise TypeError(f"Source {number} of the Mix is a Mix. List its sources here, and multiply their weights.")
-    dataset = source if isinstance(source, TokenDataset) else ParquetDataset._of(source)
     if not len(dataset):
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else dataset
         raise ValueError(

@@ -7,8 +7,9 @@ from contextlib import closing
 
 import numpy as np
 
-from rowfeed._datasets.token_stream import Excerpt, holding
+from rowfeed._datasets.token_stream import Excerpt, Reading, holding
 from rowfeed._errors import DataError, printable
+from rowfeed._parquet.fallback import Allowance
 from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import StoredFile, read_bytes
 from rowfeed._storage.listing import Listing, relative_names
@@ -40,13 +41,16 @@ class MegatronStream:
             digest.update(f"{name}\0{pair.data.size}\0".encode(errors="surrogateescape") + pair.digest)
         self.fingerprint = digest.hexdigest()[:32]
 
-    def reader(self) -> "MegatronStream":
+    def reader(self, allowance: Allowance) -> "MegatronStream":
+        return self
+
+    def unpruned(self) -> "MegatronStream":
         return self
 
     def name(self, unit: int) -> str:
         return str(self._pairs[unit].data)
 
-    def read(self, unit: int, start: int, into: Excerpt) -> int:
+    def read(self, unit: int, start: int, into: Excerpt, reading: Reading) -> None:
         index, data = self._pairs[unit].index, self._pairs[unit].data
         stored = into.tokens if index.dtype == self.dtype else np.empty(len(into.tokens), index.dtype)
         offset = start * stored.itemsize
@@ -57,7 +61,7 @@ class MegatronStream:
             into.tokens[:] = stored
         for starts in index.document_starts(start, start + len(stored)):
             into.is_start[starts - start] = True
-        return stored.nbytes
+        reading.tally.add("bytes", "read", stored.nbytes)
 
     def close(self) -> None:
         """No file stays open between reads."""
@@ -77,7 +81,7 @@ class _Pair:
 
 
 def _find_pairs(listing: Listing) -> list[tuple[StoredFile, StoredFile]]:
-    """The index and the tokens of each pair of which the listing has either file."""
+    """Return the index and the tokens of each pair of which the listing has either file."""
     listed = {file.path: file for file in listing.files if file.path.endswith((".idx", ".bin"))}
     pairs = []
     for prefix, file in {path[: -len(".idx")]: file for path, file in listed.items()}.items():

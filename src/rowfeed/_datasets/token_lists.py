@@ -1,6 +1,7 @@
 """A Parquet column of lists of integers as a stream of tokens. Each row is a document."""
 
 from collections.abc import Generator, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,13 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._datasets.catalog import Catalog, SourceColumn, usable
-from rowfeed._datasets.dataset import ParquetDataset
 from rowfeed._datasets.scan import map_reads
+from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import ColumnReader
-from rowfeed._datasets.token_stream import Excerpt, holding
+from rowfeed._datasets.token_pages import SlotReader, token_leaves
+from rowfeed._datasets.token_stream import Excerpt, Reading, holding
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
+from rowfeed._parquet.fallback import Allowance
+from rowfeed._parquet.leaves import DirectLeaves
 
 INPUT_IDS, LABELS = "input_ids", "labels"
 # Tokenizers put these beside the ids.
@@ -35,41 +39,47 @@ class ListStream:
 
     is_seekable = False
 
-    def __init__(self, dataset: ParquetDataset, column: str | None, labels: str | None) -> None:
-        self._dataset, catalog = dataset, dataset._table.catalog
-        # Row groups are always read from top to end, so this keeps no cursors, only parsed footers.
-        self._index, self._reader = dataset._table.index, ColumnReader(dataset._table)
+    def __init__(self, rows: Selection, column: str | None, labels: str | None) -> None:
+        self.rows, self._index, catalog = rows, rows.table.index, rows.table.catalog
         self._tokens = _checked(catalog.find(column) if column else _token_column(catalog))
         found = [each.name for each in catalog.top_level if _holds_integer_lists(each) and each is not self._tokens]
         # Only the default may be absent, or be something else, such as a class for each document.
         self._labels = _checked(catalog.find(labels)) if labels and (labels != LABELS or LABELS in found) else None
         self.has_labels = self._labels is not None
-        elements = [each.type.value_type for each in (self._tokens, self._labels) if each]
-        self.dtype = holding(*(np.dtype(element.to_pandas_dtype()) for element in elements))
-        self.documents, self.unit_tokens = len(dataset), self._count_tokens()
-        self.fingerprint = dataset._identity["data"]
-        self.selection = f"column {self._tokens.name!r} of {dataset._identity['selection']}"
+        self.columns = [each for each in (self._tokens, self._labels) if each]
+        self.dtype = holding(*(np.dtype(each.type.value_type.to_pandas_dtype()) for each in self.columns))
+        self.documents, self.unit_tokens = int(rows.group_rows.sum()), self._count_tokens()
+        self.fingerprint, self.selection = rows.table.fingerprint, f"column {self._tokens.name!r} of {rows.text}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_reader": None}
+        return {name: value for name, value in vars(self).items() if name != "leaves"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _reader=ColumnReader(state["_dataset"]._table))
+    @cached_property
+    def leaves(self) -> DirectLeaves:
+        return token_leaves(self.rows, self.columns)
 
-    def reader(self) -> "_ListReader":
-        return _ListReader(self)
+    def reader(self, allowance: Allowance) -> "_ListReader":
+        return _ListReader(self, ColumnReader(self.rows.table, allowance))
+
+    def unpruned(self) -> "ListStream":
+        rows = self.rows.unpruned()
+        return (
+            self
+            if rows is self.rows
+            else ListStream(rows, self._tokens.name, self._labels.name if self._labels else None)
+        )
 
     def name(self, unit: int) -> str:
         return f"{self._index.file_of(unit)}, row group {self._index.number_in_file[unit]}"
 
-    def documents_of(self, group: int) -> Generator[_Documents, None, None]:
-        """A row group's selected documents, in chunks of moderate size."""
+    def documents_of(self, group: int, reader: ColumnReader) -> Generator[_Documents, None, None]:
+        """Yield a row group's selected documents through PyArrow, in chunks of moderate size."""
         first_token, expected = 0, self.unit_tokens[group]
-        for rows, (tokens, *labels) in self._lists(group, [each for each in (self._tokens, self._labels) if each]):
-            lengths, values = _lengths(tokens), self._values(group, self._tokens, rows, tokens)
+        for first, (tokens, *labels) in self._lists(group, self.columns, reader):
+            lengths, values = _lengths(tokens), self._values(group, self._tokens, first, tokens)
             if first_token + len(values) > expected:
                 break
-            label_values = self._label_values(group, rows, labels[0], lengths) if labels else None
+            label_values = self._label_values(group, first, labels[0], lengths) if labels else None
             yield _Documents(first_token, values, label_values, np.cumsum(lengths) - lengths)
             first_token += len(values)
         # No reader asks for more once it has the last token.
@@ -78,40 +88,34 @@ class ListStream:
 
     def _count_tokens(self) -> Array:
         """A footer counts each empty list as a null value, so most files need not be read for this."""
-        chunks, selected = self._index.chunks(self._tokens.path), self._dataset._group_rows
+        chunks, selected = self._index.chunks(self._tokens.path), self.rows.group_rows
         counts: Array = np.where(selected > 0, chunks["values"] - chunks["nulls"], 0)
         unknown = (chunks["nulls"] < 0) | (counts <= 0) | (selected != self._index.rows)
-        groups = np.flatnonzero(unknown & (selected > 0)).tolist()
+        groups, reader = np.flatnonzero(unknown & (selected > 0)).tolist(), ColumnReader(self.rows.table)
 
         def count(group: int) -> int:
-            return sum(int(_lengths(tokens).sum()) for _, (tokens,) in self._lists(group, [self._tokens]))
+            return sum(int(_lengths(tokens).sum()) for _, (tokens,) in self._lists(group, [self._tokens], reader))
 
-        counts[groups] = list(map_reads(self._dataset._table, count, groups))
+        counts[groups] = list(map_reads(self.rows.table, count, groups))
         return counts
 
-    def _lists(self, group: int, columns: list[SourceColumn]) -> Iterator[tuple[Array, list[pa.Array]]]:
-        """The selected rows' numbers, and their lists in each column."""
-        selected = self._dataset._selected(group, 0, int(self._dataset._group_rows[group]))
-        sources = [self._arrays(group, column) for column in columns]
-        rests, done = [pa.nulls(0)] * len(columns), 0
-        while done < self._index.rows[group]:
-            rests = [rest if len(rest) else next(source) for rest, source in zip(rests, sources, strict=True)]
-            count = min(map(len, rests))
-            arrays, rests = [rest[:count] for rest in rests], [rest[count:] for rest in rests]
-            if selected is None:
-                yield np.arange(done, done + count), arrays
-            else:
-                rows = selected[np.searchsorted(selected, done) : np.searchsorted(selected, done + count)]
-                yield rows, [array.take(rows - done) for array in arrays]
-            done += count
+    def _lists(
+        self, group: int, columns: list[SourceColumn], reader: ColumnReader
+    ) -> Iterator[tuple[int, list[pa.Array]]]:
+        """Yield some selected rows' lists in each column, with how many of the row group's came before them."""
+        done, (start, stop) = 0, self.rows.edges[group : group + 2].tolist()
+        for table in self.rows.read(range(start, stop), columns, reader=reader):
+            yield (
+                done,
+                [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns],
+            )
+            done += len(table)
 
-    def _arrays(self, group: int, column: SourceColumn) -> Iterator[pa.Array]:
-        try:
-            yield from self._reader.read(group, column, 0, int(self._index.rows[group]))
-        except DataError as error:
-            raise self._index.error(group, column.name, str(error)) from error.__cause__
+    def _error(self, group: int, column: SourceColumn, problem: str, selected_row: int) -> DataError:
+        rows = self.rows.selected(group, selected_row, selected_row + 1)
+        return self._index.error(group, column.name, problem, selected_row if rows is None else int(rows[0]))
 
-    def _values(self, group: int, column: SourceColumn, rows: Array, lists: pa.Array) -> Array:
+    def _values(self, group: int, column: SourceColumn, first: int, lists: pa.Array) -> Array:
         values = lists.flatten()
         unfit, problem = None, ""
         if values.null_count:
@@ -119,12 +123,12 @@ class ListStream:
         elif values.type == pa.uint64():
             unfit, problem = pc.greater(values, pa.scalar((1 << 63) - 1, pa.uint64())), "a token does not fit int64."
         if unfit is not None and (place := pc.index(unfit, True).as_py()) >= 0:
-            row = rows[np.searchsorted(np.cumsum(_lengths(lists)), place, side="right")]
-            raise self._index.error(group, column.name, problem, int(row))
+            row = first + int(np.searchsorted(np.cumsum(_lengths(lists)), place, side="right"))
+            raise self._error(group, column, problem, row)
         result: Array = values.to_numpy()
         return result
 
-    def _label_values(self, group: int, rows: Array, labels: pa.Array, lengths: Array) -> Array:
+    def _label_values(self, group: int, first: int, labels: pa.Array, lengths: Array) -> Array:
         assert self._labels
         counts = _lengths(labels)
         if (counts != lengths).any():
@@ -133,22 +137,31 @@ class ListStream:
                 f"it has {counts[place]:,} labels for {lengths[place]:,} tokens. Give each token a label, "
                 "or leave the column out with TokenDataset(..., labels=None)."
             )
-            raise self._index.error(group, self._labels.name, problem, int(rows[place]))
-        return self._values(group, self._labels, rows, labels)
+            raise self._error(group, self._labels, problem, first + int(place))
+        return self._values(group, self._labels, first, labels)
 
 
 class _ListReader:
-    """A list cannot be found without decoding those before it, so this goes on from its last read."""
+    """Reads through the direct decoder where it can. PyArrow cannot skip lists, so it goes on from its last read."""
 
-    def __init__(self, stream: ListStream) -> None:
-        self._stream, self._unit = stream, -1
+    def __init__(self, stream: ListStream, reader: ColumnReader) -> None:
+        self._stream, self._reader, self._unit = stream, reader, -1
+        self._direct = SlotReader(stream.rows, stream.columns, stream.leaves)
         self._rest: Generator[_Documents, None, None] | None = None
         self._chunk = _NO_DOCUMENTS
 
-    def read(self, unit: int, start: int, into: Excerpt) -> int:
+    def read(self, unit: int, start: int, into: Excerpt, reading: Reading) -> None:
+        stream = self._stream
+        if self._direct.read(unit, start, into, int(stream.unit_tokens[unit]), reading):
+            return
+        for place, column in enumerate(stream.columns):
+            reason = (
+                "its values need a check" if stream.leaves.possible[unit, place] else stream.leaves.refusal(unit, place)
+            )
+            reading.tally.add("decoder", ((column.name,), reason), 1)
         if self._rest is None or unit != self._unit or start < self._chunk.first_token:
             self.close()
-            self._unit, self._rest = unit, self._stream.documents_of(unit)
+            self._unit, self._rest = unit, stream.documents_of(unit, self._reader)
         done = 0
         while done < len(into.tokens):
             chunk, low = self._chunk, start + done - self._chunk.first_token
@@ -161,12 +174,12 @@ class _ListReader:
                 into.labels[done : done + count] = chunk.labels[low : low + count]
             into.is_start[chunk.starts[(low <= chunk.starts) & (chunk.starts < low + count)] + (done - low)] = True
             done += count
-        return 0
 
     def close(self) -> None:
         if self._rest:
             self._rest.close()
         self._rest, self._chunk = None, _NO_DOCUMENTS
+        self._reader.keep_only(())
 
 
 _NO_DOCUMENTS = _Documents(0, np.empty(0, np.int64), None, np.empty(0, np.int64))
@@ -190,7 +203,7 @@ def _checked(column: SourceColumn) -> SourceColumn:
 
 
 def _token_column(catalog: Catalog) -> SourceColumn:
-    """`input_ids`, or else the only column that can hold tokens."""
+    """Return `input_ids`, or else the only column that can hold tokens."""
     names = [column.name for column in catalog.top_level]
     lists = [each.name for each in catalog.top_level if _holds_integer_lists(each) and each.name not in _NEVER_TOKENS]
     if INPUT_IDS in names or len(lists) == 1:

@@ -5,6 +5,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rowfeed._kernels.tables import Array
+from rowfeed._parquet.direct import Decoder
+from rowfeed._parquet.fallback import Allowance
+from rowfeed._runtime.arena import Arena
+from rowfeed._runtime.tally import Tally
 
 
 class Excerpt(NamedTuple):
@@ -19,11 +23,20 @@ class Excerpt(NamedTuple):
         return Excerpt(self.tokens[start:stop], labels, self.is_start[start:stop])
 
 
+class Reading(NamedTuple):
+    """What the engine lends a reader for one read."""
+
+    decoder: Decoder
+    cursors: Array  # for the unit's tokens and labels
+    cache: Arena
+    tally: Tally
+
+
 class TokenReader(Protocol):
     """Serves one thread at a time, and is fastest when it is asked for ascending places."""
 
-    def read(self, unit: int, start: int, into: Excerpt) -> int:
-        """Fill `into` from token `start` of a unit on. Returns the bytes that it read, if it knows."""
+    def read(self, unit: int, start: int, into: Excerpt, reading: Reading) -> None:
+        """Fill `into` from token `start` of a unit on."""
 
     def close(self) -> None: ...
 
@@ -39,13 +52,16 @@ class TokenStream(Protocol):
     fingerprint: str
     selection: str
 
-    def reader(self) -> TokenReader: ...
+    def reader(self, allowance: Allowance) -> TokenReader: ...
+
+    def unpruned(self) -> "TokenStream":
+        """Return the same tokens, over all files. See `Selection.unpruned`."""
 
     def name(self, unit: int) -> str:
-        """For errors."""
+        """Return what errors call a unit."""
 
 
 def holding(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
-    """The narrowest of a stream's types for values of all these."""
+    """Return the narrowest of a stream's types for values of all these."""
     narrow = (np.dtype(np.uint16), np.dtype(np.int32))
     return next((kind for kind in narrow if all(np.can_cast(dtype, kind) for dtype in dtypes)), np.dtype(np.int64))

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rowfeed._datasets.dataset import ParquetDataset
-from rowfeed._datasets.job_output import MANIFEST, check_finished
+from rowfeed._datasets.dataset import ParquetDataset, selection_of
+from rowfeed._datasets.job_output import MANIFEST, finished_files
 from rowfeed._datasets.token_files import MegatronStream, holds_megatron_files
 from rowfeed._datasets.token_lists import LABELS, ListStream
 from rowfeed._datasets.token_stream import TokenStream
@@ -54,42 +54,60 @@ class TokenDataset:
         storage_options: Mapping[str, Any] | None = None,
         cache: Any = None,
     ) -> None:
-        self._seq_len, self._shift = whole_number("seq_len", seq_len, minimum=1), flag("shift", shift)
+        seq_len, shift = whole_number("seq_len", seq_len, minimum=1), flag("shift", shift)
         for name, value in ("column", column), ("labels", labels):
             if not isinstance(value, str | None):
                 raise TypeError(f"{name} must be the name of a column or None, not {value!r}.")
         storage = {"filesystem": filesystem, "storage_options": storage_options, "cache": cache}
-        self._stream = _open_stream(path, column, labels, storage)
-        # [units + 1]: where each starts in the stream.
-        self._unit_starts = np.concatenate([[0], np.cumsum(self._stream.unit_tokens)])
-        self._tokens = int(self._unit_starts[-1])
-        if self._tokens and not len(self):
-            warn(f"The dataset has no rows: its {self._tokens:,} tokens are fewer than seq_len={self._seq_len:,}.")
-        # [groups + 1]: the first row of each group of rows that the plan permutes.
-        if self._stream.is_seekable:
-            block = max(1, min(_BLOCK_TOKENS // self._seq_len, len(self) // _FEWEST_BLOCKS))
-            self._group_starts = np.append(np.arange(0, len(self), block), len(self))
-        else:
-            # A row belongs to the row group in which it starts.
-            self._group_starts = np.minimum(-(-self._unit_starts // self._seq_len), len(self))
+        self._rows = rows = PackedRows(_open_stream(path, column, labels, storage), seq_len, shift)
+        if rows.tokens and not rows.count:
+            warn(f"The dataset has no rows: its {rows.tokens:,} tokens are fewer than seq_len={seq_len:,}.")
 
     @property
     def seq_len(self) -> int:
-        return self._seq_len
+        return self._rows.seq_len
 
     def __len__(self) -> int:
-        return self._tokens // self._seq_len
+        return self._rows.count
 
     def __repr__(self) -> str:
+        rows = self._rows
         return (
-            f"TokenDataset({len(self):,} rows, seq_len={self._seq_len}, shift={self._shift}, "
-            f"{self._stream.documents:,} documents, {self._tokens % self._seq_len:,} tokens left over)"
+            f"TokenDataset({rows.count:,} rows, seq_len={rows.seq_len}, shift={rows.shift}, "
+            f"{rows.stream.documents:,} documents, {rows.tokens % rows.seq_len:,} tokens left over)"
         )
 
+
+class PackedRows:
+    """A stream of tokens, cut into rows. The rest of rowfeed knows a `TokenDataset` only by this."""
+
+    def __init__(self, stream: TokenStream, seq_len: int, shift: bool) -> None:
+        self.stream, self.seq_len, self.shift = stream, seq_len, shift
+        # [units + 1]: where each starts in the stream.
+        self.unit_starts = np.concatenate([[0], np.cumsum(stream.unit_tokens)])
+        self.tokens = int(self.unit_starts[-1])
+        self.count = self.tokens // seq_len
+        # [groups + 1]: the first row of each group of rows that the plan permutes.
+        if stream.is_seekable:
+            block = max(1, min(_BLOCK_TOKENS // seq_len, self.count // _FEWEST_BLOCKS))
+            self.group_starts = np.append(np.arange(0, self.count, block), self.count)
+        else:
+            # A row belongs to the row group in which it starts.
+            self.group_starts = np.minimum(-(-self.unit_starts // seq_len), self.count)
+
     @property
-    def _identity(self) -> dict[str, Any]:
-        selection = f"{self._stream.selection}, packed to seq_len={self._seq_len}"
-        return {"rows": len(self), "data": self._stream.fingerprint, "selection": selection}
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must match."""
+        selection = f"{self.stream.selection}, packed to seq_len={self.seq_len}"
+        return {"rows": self.count, "data": self.stream.fingerprint, "selection": selection}
+
+    def unpruned(self) -> "PackedRows":
+        """Return the same rows, known as those of all files, even of partitions that `where` has left out."""
+        return PackedRows(self.stream.unpruned(), self.seq_len, self.shift)
+
+
+def packed_rows_of(dataset: TokenDataset) -> PackedRows:
+    return dataset._rows
 
 
 def _open_stream(
@@ -98,18 +116,18 @@ def _open_stream(
     if isinstance(source, ParquetDataset):
         if given := [name for name, value in storage.items() if value is not None]:
             raise ValueError(f"Give {given[0]}= to the ParquetDataset, which has opened the files already.")
-        return ListStream(source, column, labels)
+        return ListStream(selection_of(source), column, labels)
     is_several = isinstance(source, Sequence | Iterator) and not isinstance(source, str | bytes)
     paths: list[Any] = list(source) if is_several else [source]  # type: ignore[arg-type]
     if not paths:
         raise ValueError("The list of paths is empty.")
-    listings = [_list(path, storage) for path in paths]
+    listings = [finished_files(_list(path, storage)) for path in paths]
     others = [(path, listing) for path, listing in zip(paths, listings, strict=True) if _is_parquet(listing)]
     if others and any(map(holds_megatron_files, listings)):
         where = others[0][1].files[0] if others[0][1].named else printable(others[0][1].root)
         raise ValueError(f"{where} holds no Megatron files, but other paths do. For two formats, use a Mix.")
     if others:
-        return ListStream(ParquetDataset([path for path, _ in others], **storage), column, labels)
+        return ListStream(selection_of(ParquetDataset([path for path, _ in others], **storage)), column, labels)
     if column is not None or labels not in (None, LABELS):
         raise ValueError("Megatron files have no columns. column= and labels= are for Parquet.")
     return MegatronStream(listings)
@@ -117,7 +135,6 @@ def _open_stream(
 
 def _is_parquet(listing: Listing) -> bool:
     """Whether it must be read as Parquet. A job whose input was empty leaves no files of either format."""
-    check_finished(listing)
     if not listing.files and not any(file.path.endswith(f"/{MANIFEST}") for file in listing.hidden):
         raise FileNotFoundError(f"{printable(listing.root)} holds no token files, in Megatron's format or Parquet.")
     return bool(listing.files) and not holds_megatron_files(listing)

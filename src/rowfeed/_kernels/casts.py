@@ -13,11 +13,12 @@ from rowfeed._kernels.compiler import routine
 from rowfeed._kernels.memory import load, prefetch
 from rowfeed._kernels.vectors import LANES, LINE, convert_eight, convert_four, convert_one, stream_sixteen
 
-# The int64 arguments of a cast of scalars, which lie at the address that it is given.
-TARGET, TARGET_STRIDE, SOURCE, SOURCE_STRIDE, COUNT = range(0, 40, 8)
+# The int64 arguments of a cast of scalars, which lie at the address that it is given. TARGET is the
+# address of each row's address, and COLUMN the offset in a row.
+TARGET, COLUMN, SOURCE, SOURCE_STRIDE, COUNT = range(0, 40, 8)
 # For a cast of lists, each row has a TARGET, a SOURCE and a COUNT in this many bytes.
 MOVE_BYTES = 40
-# A shorter stretch gains nothing by going past the caches.
+# A shorter copy gains nothing from non-temporal stores.
 STREAM_BYTES = 512
 
 
@@ -27,7 +28,7 @@ def scalar_cast(old: str, new: str) -> Any:
 
     def cast(arguments: int, rows: int, order: int, ahead: int) -> int:
         """Cast the same columns of `rows` rows, and prefetch them for the `ahead` rows that follow."""
-        target, target_stride = load(arguments, TARGET, np.int64), load(arguments, TARGET_STRIDE, np.int64)
+        places, column = load(arguments, TARGET, np.int64), load(arguments, COLUMN, np.int64)
         source, source_stride = load(arguments, SOURCE, np.int64), load(arguments, SOURCE_STRIDE, np.int64)
         count = load(arguments, COUNT, np.int64)
         for row in range(rows):
@@ -35,7 +36,8 @@ def scalar_cast(old: str, new: str) -> Any:
                 following = source + load(order, (rows + row) * 4, np.int32) * source_stride
                 prefetch(following)
                 prefetch(following + count * old_width - 1)
-            to, start = target + row * target_stride, source + load(order, row * 4, np.int32) * source_stride
+            to = load(places, row * 8, np.int64) + column
+            start = source + load(order, row * 4, np.int32) * source_stride
             # The last values overlap those before them, which is faster than a loop over the rest.
             if count >= LANES:
                 place = count - LANES

@@ -1,7 +1,8 @@
 """Gathers rows from windows into batch buffers, stacking, casting and padding on the way.
 
-A gather is a small program: a table of steps, run on a few dozen rows at a time so that each
-window row is fetched from memory once. Narrow rows are put together in scratch, and then written
+A gather is a small program: a table of copies, run on a few dozen rows at a time so that each window
+row is fetched from memory once. Each row goes to the row of the buffers that an index names, so the rows
+of several lanes and sources land interleaved. Narrow rows are put together in scratch, and then written
 out in whole cache lines. All addresses here come from our own tables, never from a file.
 """
 
@@ -9,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from rowfeed._kernels.casts import COUNT, MOVE_BYTES, SOURCE, SOURCE_STRIDE, STREAM_BYTES, TARGET, TARGET_STRIDE
+from rowfeed._kernels.casts import COLUMN, COUNT, MOVE_BYTES, SOURCE, SOURCE_STRIDE, STREAM_BYTES, TARGET
 from rowfeed._kernels.compiler import brief_kernel, helper, kernel
 from rowfeed._kernels.memory import call, load, move, prefetch, set_bytes, store
-from rowfeed._kernels.tables import NULL_LENGTH, SPAN_BYTES, SPAN_LENGTH, SPAN_PRESENCE, SPAN_START, Array, record
+from rowfeed._kernels.tables import NULL_LENGTH, SPAN_BYTES, SPAN_LENGTH, SPAN_MARKS, SPAN_START, Array, record
 from rowfeed._kernels.vectors import LINE, stream, stream_word
 
-SCALARS, SCALAR_NULLS, ONES, LIST, LIST_NULLS, LIST_MASK, ROW_MASK, STANDARDIZE = range(8)
+SCALARS, SCALAR_NULLS, ONES, LIST, LIST_NULLS, LIST_MASK, ROW_MASK, STANDARDIZE, ADDRESSES = range(9)
 NO_FAULT, CHANGED_VALUE, NULL_VALUE, WRONG_LENGTH = range(4)
 
-STEP = record(
+COPY = record(
     "kind",
     # From where: a block of the window, its bytes per row, and the offset in a row.
     "block",
@@ -37,19 +38,23 @@ STEP = record(
     "pad_left",
     "keep_last",
 )
-# Rows of one window. `order` is the address of their int32 slots, or 0 for rows of padding.
-SEGMENT = record("window", "blocks", "order", "rows")
+# Rows of one window. `order` is the address of their int32 slots, and `targets` of their ascending int64
+# rows in the buffers. `blocks` is the address of each block's offset in the window.
+SEGMENT = record("window", "blocks", "order", "targets", "rows")
 BUFFER = record(
     "address",
     "width",
     "row_bytes",
     "starts",  # where rows vary in width, the address of each row's int64 offset, in values
-    "stage",  # the offset in scratch where its rows are put together
+    "stage",  # the offset in scratch of STAGE_HEADER bytes, and after those of room to put rows together
+    "is_staged",
 )
 
 BLOCK_ROWS = 32
 # Scratch starts with the arguments for casts.
 MOVES_BYTES = BLOCK_ROWS * MOVE_BYTES
+# For each row of a block: the address where it is put together, and then its size.
+_SIZES, STAGE_HEADER = BLOCK_ROWS * 8, BLOCK_ROWS * 16
 STAGED_ROW_BYTES = 2048
 _ONES = 0x0101_0101_0101_0101
 
@@ -66,7 +71,7 @@ def _fill(target: int, size: int, bits: int) -> None:
 
 @helper
 def _pad(target: int, size: int, bits: int, streaming: bool) -> None:
-    """`_fill`, past the caches where that pays."""
+    """Like `_fill`, with non-temporal stores where those pay."""
     head, tail = size, 0
     if streaming and size >= STREAM_BYTES:
         head, tail = -target % LINE, (target + size) % LINE
@@ -77,63 +82,52 @@ def _pad(target: int, size: int, bits: int, streaming: bool) -> None:
 
 
 @helper
-def _fill_absent(target: int, presence: int, count: int, step: Any) -> bool:
+def _fill_absent(target: int, presence: int, count: int, copy: Any) -> bool:
     """Returns False at an absent value that may not be filled."""
     for place in range(count):
         if not load(presence, place, np.uint8):
-            if step["no_nulls"]:
+            if copy["no_nulls"]:
                 return False
-            _fill(target + place * step["width"], step["width"], step["bits"])
+            _fill(target + place * copy["width"], copy["width"], copy["bits"])
     return True
 
 
 @helper
 def _list_rows(
-    step: Any,
-    target: int,
-    row_bytes: int,
-    starts: int,
-    window: int,
-    spans: int,
-    order: int,
-    rows: int,
-    moves: int,
-    streaming: bool,
+    copy: Any, places: int, window: int, spans: int, order: int, rows: int, moves: int, streaming: bool
 ) -> int:
-    """Run a step on list rows. Returns -1, or the row of a fault."""
-    kind, width = step["kind"], step["width"]
+    """Run a copy on list rows. Returns -1, or the row of a fault."""
+    kind, width = copy["kind"], copy["width"]
     for row in range(rows):
         span = spans + load(order, row * 4, np.int32) * SPAN_BYTES
-        length, presence = load(span, SPAN_LENGTH, np.int64), load(span, SPAN_PRESENCE, np.int64)
-        to, room = target + row * row_bytes, step["count"]
-        if room < 0:
-            to = target + (load(starts, row * 8, np.int64) - load(starts, 0, np.int64)) * width
-            room = load(starts, row * 8 + 8, np.int64) - load(starts, row * 8, np.int64)
+        length, marks = load(span, SPAN_LENGTH, np.int64), load(span, SPAN_MARKS, np.int64)
+        to = load(places, row * 8, np.int64) + copy["column"] * width
+        room = copy["count"] if copy["count"] >= 0 else load(places, _SIZES + row * 8, np.int64) // width
         count = min(max(length, 0), room)
-        skipped = max(length - count, 0) if step["keep_last"] else 0
-        values = to + (room - count) * width if step["pad_left"] else to
+        skipped = max(length - count, 0) if copy["keep_last"] else 0
+        values = to + (room - count) * width if copy["pad_left"] else to
         if kind == ROW_MASK:
             store(to, 0, np.uint8, length != NULL_LENGTH)
         elif kind == LIST_NULLS:
-            if step["no_nulls"] and step["dense"] and length == NULL_LENGTH:
+            if copy["no_nulls"] and copy["dense"] and length == NULL_LENGTH:
                 return row
-            if presence >= 0 and not _fill_absent(values, window + presence + skipped, count, step):
+            if marks >= 0 and not _fill_absent(values, window + marks + skipped, count, copy):
                 return row
         else:
-            _pad(to if step["pad_left"] else to + count * width, (room - count) * width, step["bits"], streaming)
+            _pad(to if copy["pad_left"] else to + count * width, (room - count) * width, copy["bits"], streaming)
             if kind == LIST:
-                if step["dense"] and length != room and length != NULL_LENGTH:
+                if copy["dense"] and length != room and length != NULL_LENGTH:
                     return row
-                source = window + load(span, SPAN_START, np.int64) + skipped * step["source_width"]
-                for line in range(0, min(count * step["source_width"], 4 * LINE), LINE):
+                source = window + load(span, SPAN_START, np.int64) + skipped * copy["source_width"]
+                for line in range(0, min(count * copy["source_width"], 4 * LINE), LINE):
                     prefetch(source + line)
                 prefetch(values)
                 prefetch(values + count * width)
                 store(moves, row * MOVE_BYTES + TARGET, np.int64, values)
                 store(moves, row * MOVE_BYTES + SOURCE, np.int64, source)
                 store(moves, row * MOVE_BYTES + COUNT, np.int64, count)
-            elif presence >= 0:
-                move(values, 0, window, presence + skipped, count)
+            elif marks >= 0:
+                move(values, 0, window, marks + skipped, count)
             else:
                 _pad(values, count, _ONES, streaming)
     return -1
@@ -150,94 +144,129 @@ def _standardize(target: int, count: int, width: int, moments: int) -> None:
 
 
 @helper
-def _place(buffer: Any, first: int, rows: int) -> tuple[int, int, bool]:
-    """The offset and size of these rows in their buffer, and whether they are put together in scratch."""
-    start, stop = first * buffer["row_bytes"], (first + rows) * buffer["row_bytes"]
-    if buffer["starts"]:
-        start = load(buffer["starts"], first * 8, np.int64) * buffer["width"]
-        stop = load(buffer["starts"], (first + rows) * 8, np.int64) * buffer["width"]
-    return start, stop - start, stop - start <= rows * STAGED_ROW_BYTES
-
-
-@kernel
-def gather(steps: Array, segments: Array, buffers: Array, scratch: int, flag: int) -> tuple[int, int, int]:
-    """Returns a fault, with its step and row."""
-    store(flag, 0, np.uint8, 0)
-    first = 0
-    for index in range(len(segments)):
-        segment = segments[index]
-        window, order, stop = segment["window"], segment["order"], first + segment["rows"]
-        while order and first < stop:
-            rows = min(BLOCK_ROWS, stop - first)
-            ahead = min(BLOCK_ROWS, stop - first - rows)
-            for number in range(len(steps)):
-                step = steps[number]
-                kind, count, buffer = step["kind"], step["count"], buffers[step["buffer"]]
-                source = window + load(segment["blocks"], step["block"] * 8, np.int64) + step["offset"]
-                row_bytes = buffer["row_bytes"]
-                start, size, staged = _place(buffer, first, rows)
-                target = scratch + buffer["stage"] if staged else buffer["address"] + start
-                target += step["column"] * step["width"]
-                fault, row = CHANGED_VALUE, -1
-                if kind == SCALARS:
-                    store(scratch, TARGET, np.int64, target)
-                    store(scratch, TARGET_STRIDE, np.int64, row_bytes)
-                    store(scratch, SOURCE, np.int64, source)
-                    store(scratch, SOURCE_STRIDE, np.int64, step["stride"])
-                    store(scratch, COUNT, np.int64, count)
-                    row = call(step["cast"], scratch, rows, order, ahead)
-                elif LIST <= kind <= ROW_MASK:
-                    for coming in range(rows, rows + ahead):
-                        prefetch(source + load(order, coming * 4, np.int32) * SPAN_BYTES + SPAN_LENGTH)
-                    starts = buffer["starts"] + first * 8
-                    row = _list_rows(step, target, row_bytes, starts, window, source, order, rows, scratch, not staged)
-                    if row >= 0:
-                        fault = WRONG_LENGTH if kind == LIST else NULL_VALUE
-                    elif kind == LIST:
-                        row = call(step["cast"], scratch, rows, not staged, 0)
-                else:
-                    fault, row = NULL_VALUE, _other_rows(step, target, row_bytes, source, order, rows)
-                if row >= 0:
-                    return fault, number, first + row
-            for number in range(len(buffers)):
-                buffer = buffers[number]
-                start, size, staged = _place(buffer, first, rows)
-                if staged:
-                    stream(buffer["address"] + start, scratch + buffer["stage"], size)
-            first, order = first + rows, order + rows * 4
-        first = stop
-    store(flag, 0, np.uint8, 1)
-    return NO_FAULT, 0, 0
-
-
-@helper
-def _other_rows(step: Any, target: int, row_bytes: int, source: int, order: int, rows: int) -> int:
+def _other_rows(copy: Any, places: int, window: int, source: int, order: int, rows: int) -> int:
     for row in range(rows):
-        to = target + row * row_bytes
-        if step["kind"] == ONES:
-            set_bytes(to, 0, step["count"], 1)
-        elif step["kind"] == STANDARDIZE:
-            _standardize(to, step["count"], step["width"], step["bits"])
-        elif not _fill_absent(to, source + load(order, row * 4, np.int32) * step["stride"], step["count"], step):
+        to = load(places, row * 8, np.int64) + copy["column"] * copy["width"]
+        if copy["kind"] == ONES:
+            set_bytes(to, 0, copy["count"], 1)
+        elif copy["kind"] == STANDARDIZE:
+            _standardize(to, copy["count"], copy["width"], copy["bits"])
+        elif copy["kind"] == ADDRESSES:
+            for at in range(0, load(places, _SIZES + row * 8, np.int64), 8):
+                offset = load(to, at, np.int64)
+                if offset:
+                    store(to, at, np.int64, window + offset)
+        elif not _fill_absent(to, source + load(order, row * 4, np.int32) * copy["stride"], copy["count"], copy):
             return row
     return -1
 
 
-@brief_kernel
-def lay_out(segments: Array, block: int, bounds: Array, padded: bool, starts: Array) -> None:
-    """Find where each row of a list starts in its buffer: after the row before it, or, if `padded`,
-    after that row's padding to the longest of its batch. Batch i is rows `bounds[i:i + 2]`."""
+@helper
+def _offset(buffer: Any, row: int) -> int:
+    """Return where a row starts in its buffer, in bytes."""
+    offset: int = (
+        load(buffer["starts"], row * 8, np.int64) * buffer["width"] if buffer["starts"] else row * buffer["row_bytes"]
+    )
+    return offset
+
+
+@helper
+def _choose_places(buffer: Any, places: int, targets: int, rows: int) -> None:
+    """Note where each row of a block is put together: in scratch if the rows are narrow, else in the buffer."""
+    size = 0
+    for row in range(rows):
+        target = load(targets, row * 8, np.int64)
+        start, stop = _offset(buffer, target), _offset(buffer, target + 1)
+        store(places, row * 8, np.int64, buffer["address"] + start)
+        store(places, _SIZES + row * 8, np.int64, stop - start)
+        size += stop - start
+    buffer["is_staged"], at = size <= rows * STAGED_ROW_BYTES, places + STAGE_HEADER
+    for row in range(rows if buffer["is_staged"] else 0):
+        store(places, row * 8, np.int64, at)
+        at += load(places, _SIZES + row * 8, np.int64)
+
+
+@helper
+def _write_out(buffer: Any, places: int, targets: int, rows: int) -> None:
+    """Copy staged rows to their buffer, neighbours in one piece."""
     row = 0
+    while row < rows:
+        target, count = load(targets, row * 8, np.int64), rows - row
+        if load(targets, rows * 8 - 8, np.int64) != target + count - 1:
+            count = 1
+            while load(targets, (row + count) * 8, np.int64) == target + count:
+                count += 1
+        start = _offset(buffer, target)
+        stream(buffer["address"] + start, load(places, row * 8, np.int64), _offset(buffer, target + count) - start)
+        row += count
+
+
+@kernel
+def gather(copies: Array, segments: Array, buffers: Array, scratch: int, flag: int) -> tuple[int, int, int]:
+    """Run the copies on the segments' rows. Returns a fault, with its copy and its row in the buffers."""
+    store(flag, 0, np.uint8, 0)
+    placed = 0
+    for index in range(len(segments)):
+        segment = segments[index]
+        window = segment["window"]
+        for first in range(0, segment["rows"], BLOCK_ROWS):
+            rows = min(BLOCK_ROWS, segment["rows"] - first)
+            ahead = min(BLOCK_ROWS, segment["rows"] - first - rows)
+            order, targets = segment["order"] + first * 4, segment["targets"] + first * 8
+            for number in range(len(buffers)):
+                buffer = buffers[number]
+                # Narrow rows of one width are always put together in the same places.
+                if (rows > placed) | (buffer["starts"] != 0) | (buffer["is_staged"] == 0):
+                    _choose_places(buffer, scratch + buffer["stage"], targets, rows)
+            placed = max(placed, rows)
+            for number in range(len(copies)):
+                copy = copies[number]
+                kind, buffer = copy["kind"], buffers[copy["buffer"]]
+                source = window + load(segment["blocks"], copy["block"] * 8, np.int64) + copy["offset"]
+                places, streaming = scratch + buffer["stage"], not buffer["is_staged"]
+                fault, row = CHANGED_VALUE, -1
+                if kind == SCALARS:
+                    store(scratch, TARGET, np.int64, places)
+                    store(scratch, COLUMN, np.int64, copy["column"] * copy["width"])
+                    store(scratch, SOURCE, np.int64, source)
+                    store(scratch, SOURCE_STRIDE, np.int64, copy["stride"])
+                    store(scratch, COUNT, np.int64, copy["count"])
+                    row = call(copy["cast"], scratch, rows, order, ahead)
+                elif LIST <= kind <= ROW_MASK:
+                    for coming in range(rows, rows + ahead):
+                        prefetch(source + load(order, coming * 4, np.int32) * SPAN_BYTES + SPAN_LENGTH)
+                    row = _list_rows(copy, places, window, source, order, rows, scratch, streaming)
+                    if row >= 0:
+                        fault = WRONG_LENGTH if kind == LIST else NULL_VALUE
+                    elif kind == LIST:
+                        row = call(copy["cast"], scratch, rows, streaming, 0)
+                else:
+                    fault, row = NULL_VALUE, _other_rows(copy, places, window, source, order, rows)
+                if row >= 0:
+                    return fault, number, load(targets, row * 8, np.int64)
+            for number in range(len(buffers)):
+                if buffers[number]["is_staged"]:
+                    _write_out(buffers[number], scratch + buffers[number]["stage"], targets, rows)
+    store(flag, 0, np.uint8, 1)
+    return NO_FAULT, 0, 0
+
+
+@brief_kernel
+def measure_lists(segments: Array, block: int, lengths: Array) -> None:
+    """Write the length of each row's list at its target."""
     for segment in segments:
-        for place in range(segment["rows"]):
-            # A row of padding gives its batch a width, even if no other row does.
-            length = int(padded)
-            if segment["order"]:
-                spans = segment["window"] + load(segment["blocks"], block * 8, np.int64)
-                slot = load(segment["order"], place * 4, np.int32)
-                length = max(load(spans, slot * SPAN_BYTES + SPAN_LENGTH, np.int64), 0)
-            row += 1
-            starts[row] = length
+        spans = segment["window"] + load(segment["blocks"], block * 8, np.int64)
+        for row in range(segment["rows"]):
+            length = load(spans, load(segment["order"], row * 4, np.int32) * SPAN_BYTES + SPAN_LENGTH, np.int64)
+            lengths[load(segment["targets"], row * 8, np.int64)] = max(length, 0)
+
+
+@brief_kernel
+def lay_out(bounds: Array, padded: bool, starts: Array) -> None:
+    """Turn the lengths in `starts[1:]` into the offsets of rows that follow each other.
+
+    If `padded`, each row takes as much room as the longest of its batch. Batch i is rows `bounds[i:i + 2]`.
+    """
     starts[0] = 0
     for batch in range(len(bounds) - 1):
         longest = 0

@@ -6,7 +6,7 @@ import numpy as np
 
 from rowfeed._kernels.compiler import helper
 from rowfeed._kernels.memory import address, byte_width, load, move, store
-from rowfeed._kernels.tables import SPAN_BYTES, Array, Damaged
+from rowfeed._kernels.tables import Array, Damaged
 from rowfeed._kernels.thrift import varint
 from rowfeed._kernels.unpacking import MAX_VECTOR_BITS, look_up_eight, trailing_zeros
 from rowfeed._kernels.vectors import LANES
@@ -15,6 +15,9 @@ PACKED = -1
 # By a value's width: its bits in a word, and the factor that fills the word with it.
 _LOW_BYTES = np.array([(1 << 8 * width) - 1 for width in range(8)] + [-1], np.int64)
 _REPEATS = np.array([sum(1 << 8 * at for at in range(0, 8, width or 8)) for width in range(9)], np.int64)
+# By a level's bits: how many levels one load is sure to hold, and the lowest bit of each.
+_LEVELS_IN_WORD = np.array([56 // (bits or 1) for bits in range(8)], np.int64)
+_LOWEST_BITS = np.array([sum(1 << at * bits for at in range(56 // (bits or 56))) for bits in range(8)], np.int64)
 
 
 @helper
@@ -102,6 +105,16 @@ def look_up(
                 byte = (load(data, bit >> 3, np.uint16) >> (bit & 7)) & 0xFF
                 store(target, out, np.int64, ((byte & 0x7F) * 0x2_0408_1020_4081 | byte << 49) & 0x101_0101_0101_0101)
                 out, bit = out + 8, bit + 8
+        elif width == 1 and bits == 2:
+            while out + 8 <= stop:
+                word = (load(data, bit >> 3, np.int64) >> (bit & 7)) & 0xFFFF
+                word = (word | word << 24) & 0xFF_0000_00FF
+                word = (word | word << 12) & 0xF_000F_000F_000F
+                word = (word | word << 6) & 0x303_0303_0303_0303
+                if entries < 4 and word & word >> 1:
+                    break
+                store(target, out, np.int64, word)
+                out, bit = out + 8, bit + 16
         while out < stop:
             index = repeated
             if repeated == PACKED:
@@ -118,34 +131,39 @@ def look_up(
 
 @helper
 def find_rows(
-    data: Array, at: int, end: int, count: int, row: int, rows: int, target: Array, spans: int
+    data: Array, at: int, end: int, bits: int, count: int, row: int, rows: int, edges: Array
 ) -> tuple[int, int, int]:
     """Walk a page's `count` repetition levels, in which 0 begins a row, without expanding them.
 
-    `row` numbers the first row to begin here; rows 0 to `rows - 1` are wanted. Each wanted row's
-    first value number is written to its span. Returns the wanted values' range and the next row,
+    `row` numbers the first row to begin here; rows 0 to `rows - 1` are wanted. The number of each wanted
+    row's first level is written to `edges`, as int32. Returns the wanted levels' range and the next row,
     or any row beyond `rows`.
     """
-    first, stop, seen = (0 if row > 0 else count), count, 0
+    first, stop, seen, begun = (0 if row > 0 else count), count, 0, 0
+    lowest, step = _LOWEST_BITS[bits], _LEVELS_IN_WORD[bits]
     while seen < count and row <= rows:
-        length, repeated, start, at = next_run(data, at, end, 1)
+        length, repeated, start, at = next_run(data, at, end, bits)
         length = min(length, count - seen)
-        if repeated > 1:
-            raise Damaged("a repetition level is out of range")
-        place = length if repeated == 1 else 0
+        place = length if repeated > 0 else 0
         while place < length:
             if repeated == PACKED:
-                # A load holds at least 56 levels.
-                ones = min(trailing_zeros(~(load(data, start + (place >> 3), np.int64) >> (place & 7))), 56)
-                place += ones
-                if ones == 56 or place >= length:
+                word = load(data, start + (place * bits >> 3), np.int64) >> (place * bits & 7)
+                for _ in range(1, bits):
+                    word |= word >> 1
+                zeros = ~word & lowest
+                if not zeros:
+                    place += step
+                    continue
+                place += trailing_zeros(zeros) // bits
+                if place >= length:
                     continue
             if row == 0:
                 first = seen + place
             if row == rows:
                 stop = seen + place
             if 0 <= row < rows:
-                store(target, spans + row * SPAN_BYTES, np.int64, seen + place)
+                store(edges, begun * 4, np.int32, seen + place)
+                begun += 1
             row, place = row + 1, place + 1
         seen += length
     return first, stop, row

@@ -134,6 +134,27 @@ def call(typing: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 
 
 @instruction
+def call_with_float(typing: Any, function: Any, value: Any) -> Any:
+    """Call a C function that takes one double."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        callee = builder.inttoptr(args[0], ir.FunctionType(INT64, [ir.DoubleType()]).as_pointer())
+        return builder.call(callee, args[1:])
+
+    return types.int64(types.int64, types.float64), emit
+
+
+@instruction
+def fetch_and_add(typing: Any, counter: Any, amount: Any) -> Any:
+    """Add to the int64 at an address atomically, and return its value from before."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.inttoptr(args[0], INT64.as_pointer()), args[1], "monotonic")
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@instruction
 def prefetch(typing: Any, start: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         shape = ir.FunctionType(ir.VoidType(), [BYTE.as_pointer(), INT32, INT32, INT32])

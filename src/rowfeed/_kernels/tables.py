@@ -26,12 +26,17 @@ class Unsupported(Exception):
     """The bytes may be valid, but only PyArrow reads them."""
 
 
-class NeedsRoom(Exception):
-    """A buffer is too small. The caller grows it and calls again."""
+class Full(Exception):
+    """A window's arena has no room left."""
 
 
-# Where one row's list or text lies in a window: byte offsets of its values and of their presence
-# bytes (-1 if all are present), and its length in values.
-SPAN_START, SPAN_LENGTH, SPAN_PRESENCE = 0, 8, 16
+# A span says where one row's list lies in a window: the byte offset of its values, their number, and
+# the byte offset of their marks, which is -1 if they have none.
+SPAN_START, SPAN_LENGTH, SPAN_MARKS = 0, 8, 16
 SPAN_BYTES = 24
 NULL_LENGTH = -1
+
+# A mark is a byte beside a value. It is 1 where the value is present, or for a leaf of a nested column
+# it holds the value's definition level in its low bits and its repetition level above them.
+NO_MARKS, PRESENCE, LEVELS = range(3)
+DEFINITION_BITS = 5

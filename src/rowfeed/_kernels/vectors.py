@@ -21,7 +21,7 @@ def constant(element: Any, lanes: int, value: float) -> Any:
     return ir.Constant(ir.VectorType(element, lanes), [element(value)] * lanes)
 
 
-def _store_past_caches(builder: Any, values: Any, place: Any, alignment: int) -> None:
+def _store_non_temporal(builder: Any, values: Any, place: Any, alignment: int) -> None:
     # Such stores are weakly ordered, but other threads look only after a lock, which orders them.
     stored = builder.store(values, typed(builder, place, values.type), align=alignment)
     stored.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
@@ -34,7 +34,7 @@ def stream_line(typing: Any, target: Any, source: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         values = builder.load(typed(builder, args[1], ir.VectorType(INT64, LINE // 8)), align=1)
-        _store_past_caches(builder, values, args[0], LINE)
+        _store_non_temporal(builder, values, args[0], LINE)
 
     return types.void(types.int64, types.int64), emit
 
@@ -47,14 +47,14 @@ def stream_word(typing: Any, target: Any, word: Any) -> Any:
         values = constant(INT64, LINE // 8, 0)
         for lane in range(LINE // 8):
             values = builder.insert_element(values, args[1], INT32(lane))
-        _store_past_caches(builder, values, args[0], LINE)
+        _store_non_temporal(builder, values, args[0], LINE)
 
     return types.void(types.int64, types.int64), emit
 
 
 @helper
 def stream(target: int, source: int, size: int) -> None:
-    """Copy between addresses, past the caches."""
+    """Copy between addresses with non-temporal stores."""
     head = min(-target % LINE, size)
     body = size - (size - head) % LINE
     move(target, 0, source, 0, head)
@@ -97,7 +97,7 @@ def _converter(lanes: int, streaming: bool = False) -> Any:
             values = builder.load(typed(builder, args[1], ir.VectorType(_element(old), lanes)), align=1)
             values, changed = _convert(builder, values, old, new)
             if streaming:
-                _store_past_caches(builder, values, args[0], min(lanes * int(new[1]), LINE))
+                _store_non_temporal(builder, values, args[0], min(lanes * int(new[1]), LINE))
             else:
                 builder.store(values, typed(builder, args[0], values.type), align=1)
             if changed is None:

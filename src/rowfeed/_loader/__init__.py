@@ -1,1 +1,1 @@
-"""The loader: the pipeline that turns a plan into a stream of batches."""
+"""The loader: its public face, its position, its rank, and what becomes of batches after the engine."""

@@ -4,21 +4,20 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 from rowfeed._columns.choose import Columns
-from rowfeed._columns.mixed_rows import MixedRows
-from rowfeed._columns.open_rows import Source, open_rows
-from rowfeed._columns.resolve import Wishes
-from rowfeed._datasets.mix import Mix
-from rowfeed._errors import printable
-from rowfeed._loader.budget import Budget
-from rowfeed._loader.delivery import Delivery
+from rowfeed._columns.keys import Varying
+from rowfeed._columns.resolve import BatchOptions
+from rowfeed._datasets.mix import AnyDataset, Mix, mixture_of
+from rowfeed._engine.budget import Budget
+from rowfeed._engine.pipeline import Pipeline
+from rowfeed._engine.recipe import Recipe
+from rowfeed._errors import DataError, StateError, printable
 from rowfeed._loader.devices import check_device
-from rowfeed._loader.mixed_supply import MixedSupply
+from rowfeed._loader.finisher import BatchFinisher
+from rowfeed._loader.limits import MOST_THREADS, check_batch_bytes
 from rowfeed._loader.outputs import OUTPUTS, TABLES, converter, framework
 from rowfeed._loader.passes import Passes
 from rowfeed._loader.ranks import DATALOADER_ADVICE, Ranks
 from rowfeed._loader.statistics import Statistics
-from rowfeed._loader.stream import Stream
-from rowfeed._loader.supply import PlainSupply, Supply
 from rowfeed._loader.transforms import Transform
 from rowfeed._loader.window_size import WindowSize
 from rowfeed._order import state as saved
@@ -64,7 +63,7 @@ class Loader:
 
     def __init__(
         self,
-        source: Source | Mix,
+        source: AnyDataset | Mix,
         batch_size: int,
         *,
         columns: Columns = None,
@@ -88,10 +87,10 @@ class Loader:
         self._shuffle, self._seed = flag("shuffle", shuffle), whole_number("seed", seed)
         self._tail, self._output = one_of("tail", tail, TAILS), one_of("output", output, OUTPUTS)
         self._memory = byte_size("memory", memory)
-        self._threads = None if threads is None else whole_number("threads", threads, minimum=0)
+        self._threads = None if threads is None else whole_number("threads", threads, 0, MOST_THREADS)
         self._lanes = None if lanes is None else whole_number("lanes", lanes, minimum=1)
         window_rows = None if window_rows is None else whole_number("window_rows", window_rows, minimum=1)
-        self._ranks = Ranks.checked(rank, world_size, group)
+        self._ranks = Ranks.checked(rank, world_size, group, device, output)
         if device is not None and transform is None and output not in ("torch", "jax"):
             raise ValueError(
                 f"device= needs output='torch' or 'jax', or a transform that makes arrays of {output} batches."
@@ -100,18 +99,17 @@ class Loader:
         if self._ranks.explicit:
             self._share()
 
-        wishes = Wishes(
+        options = BatchOptions(
             mask_nulls=one_of("nulls", nulls, ("error", "mask")) == "mask",
             valid_key=tail == "pad",
             as_table=output in TABLES,
             only_32_bits=output == "jax" and not framework("jax", "output='jax'").config.jax_enable_x64,
         )
-        self._rows = (
-            MixedRows(source, columns, wishes) if isinstance(source, Mix) else open_rows(source, columns, wishes)
-        )
-        self._window = WindowSize(window_rows, self._shuffle, self._memory, self._lanes or 1, self._rows)
+        self._recipe = Recipe(mixture_of(source), columns, options)
+        check_batch_bytes(self._recipe, self._batch_size if tail == "pad" else 1)
+        self._window = WindowSize(window_rows, self._shuffle, self._memory, self._lanes or 1, self._recipe)
         self._statistics = Statistics(self._memory)
-        converter(output, self._rows.keys)  # fails now if the framework is missing
+        converter(output, self._recipe.keys)  # fails now if the framework is missing
         check_device(device, output)
         self._passes = Passes(self._statistics, self._shuffle)
 
@@ -140,11 +138,11 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """One pass, from the top of the epoch or from a loaded state, to the epoch's end."""
-        return self._passes.one_pass(self._stream_from)
+        return self._passes.one_pass(self._pipeline_from)
 
     def steps(self, n: int | None = None) -> Iterator[Any]:
         """The next `n` batches, or batches without end, from the last one handed over, across epochs."""
-        return self._passes.steps(self._stream_from, None if n is None else whole_number("n", n, minimum=0))
+        return self._passes.steps(self._pipeline_from, None if n is None else whole_number("n", n, minimum=0))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over: small, plain JSON, the same on every rank."""
@@ -152,7 +150,15 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any world size, batch size and tail."""
-        window_rows, position = saved.restore(self._identity(), state)
+        try:
+            window_rows, position = saved.restore(self._identity(), state)
+        except StateError as error:
+            try:
+                window_rows, position = saved.restore(
+                    self._identity() | self._recipe.mixture.unpruned_identity(), state
+                )
+            except (StateError, DataError):
+                raise error from None
         if self._shuffle and window_rows != self._window.rows:
             self._window.adopt(window_rows, self._plan_from(position))
         self._passes.load(position)
@@ -177,45 +183,38 @@ class Loader:
 
     def __repr__(self) -> str:
         settings = f"batch_size={self._batch_size}, shuffle={self._shuffle}, output={self._output!r}"
-        head = f"Loader({self._rows.dataset!r}, {settings})"
-        return "\n".join([head, *(printable(f"  {name}: {key}") for name, key in self._rows.keys.items())])
+        head = f"Loader({self._recipe.mixture.description}, {settings})"
+        return "\n".join([head, *(printable(f"  {name}: {key}") for name, key in self._recipe.keys.items())])
 
     def _where(self) -> Position:
         return self._passes.position
 
     def _identity(self) -> dict[str, Any]:
-        return self._rows.identity | {"shuffle": self._shuffle, "seed": self._seed}
+        return self._recipe.identity | {"shuffle": self._shuffle, "seed": self._seed}
 
     def _share(self) -> Share:
-        """Found anew at each use, since a loader is often made before its process group."""
+        """Find this rank's share anew at each use, since a loader is often made before its process group."""
         return Share.of(*self._ranks.find(), self._lanes, self._batch_size, self._tail)
 
     def _plan_from(self, position: Position) -> EpochPlan:
-        return EpochPlan(self._rows.identity["rows"], self._share(), position)
+        return EpochPlan(self._recipe.identity["rows"], self._share(), position)
 
-    def _supply(self) -> Supply:
-        seed = self._seed if self._shuffle else None
-        if isinstance(self._rows, MixedRows):
-            return MixedSupply(self._rows, seed, self._window.rows)
-        return PlainSupply(self._rows, seed, self._window.rows)
-
-    def _delivery(self) -> Delivery:
-        return Delivery(
-            self._rows.keys, self._output, self._transform, self._device, self._seed, self._statistics.tally
-        )
-
-    def _stream_from(self, position: Position, paused: Stream | None) -> Stream:
-        """The stream that paused at this position, with its read-ahead, or else a new one."""
+    def _pipeline_from(self, position: Position, paused: Pipeline | None) -> Pipeline:
+        """Return the pipeline that paused at this position, with its read-ahead, or else a new one."""
         self._ranks.check_dataloader_worker()
-        plan = self._plan_from(position)
+        plan, recipe, statistics = self._plan_from(position), self._recipe, self._statistics
         if paused and paused.plan.share == plan.share:
             return paused
+        if sharding := self._ranks.sharding:
+            varying = [name for name, key in recipe.keys.items() if isinstance(key, Varying)]
+            sharding.check_shapes(plan, self._batch_size, varying, self._transform.function is not None)
         self._window.warn_once(plan)
         threads = self._threads
         if threads is None:
             threads = min(share_of_cores(), max(2, self._memory // _BYTES_PER_THREAD))
-        budget, statistics = Budget(self._memory, len(plan.share.lanes), threads), self._statistics
-        return Stream(self._supply(), plan, self._delivery(), budget, statistics.tally, statistics.note_held)
+        finisher = BatchFinisher(recipe.keys, self._output, self._transform, self._device, self._seed, statistics.tally)
+        budget, seed = Budget(self._memory, len(plan.share.lanes), threads), self._seed if self._shuffle else None
+        return Pipeline(recipe, seed, self._window.rows, plan, finisher, budget, statistics.tally, statistics.note_held)
 
 
 class _Sampler:

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns.keys import ArrowKey, Key
+from rowfeed._columns.arrow_keys import ArrowKey
+from rowfeed._columns.keys import Key, ObjectKey
 
 OUTPUTS = ("torch", "numpy", "jax", "arrow", "pandas")
 TABLES = ("arrow", "pandas")
 
-# From each key's values in some batches, to those batches.
-Converter = Callable[[Sequence[Sequence[Any]]], list[Any]]
+# From each key's value in one batch to that batch.
+Converter = Callable[[Sequence[Any]], Any]
 
 
 def framework(name: str, wanted_for: str) -> ModuleType:
@@ -29,40 +31,30 @@ def framework(name: str, wanted_for: str) -> ModuleType:
 
 
 def converter(output: str, keys: Mapping[str, Key]) -> Converter:
+    names = list(keys)
     if output in TABLES:
         make = _arrow_table if output == "arrow" else _frame_maker(keys)
-        return lambda values: [make(dict(zip(keys, batch, strict=True))) for batch in zip(*values, strict=True)]
-    wrap = None
+        return lambda values: make(dict(zip(names, values, strict=True)))
+    wrap: Callable[[Any], Any] = np.asarray
     if output != "numpy":
         module = framework(output, f"output={output!r}")
         wrap = module.from_numpy if output == "torch" else module.device_put
-    names = list(keys)
-    wrappers = [_python_list if isinstance(key, ArrowKey) else wrap for key in keys.values()]
+    call: Any = operator.call
+    wrappers = [
+        call if isinstance(key, ObjectKey) else _python_list if isinstance(key, ArrowKey) else wrap
+        for key in keys.values()
+    ]
+    # This runs for every batch, where even zip's keyword shows.
+    return lambda values: dict(zip(names, map(call, wrappers, values)))  # noqa: B905
 
-    def convert(values: Sequence[Sequence[Any]]) -> list[Any]:
-        wrapped = [map(wrapper, each) if wrapper else each for wrapper, each in zip(wrappers, values, strict=True)]
-        return [dict(zip(names, batch, strict=False)) for batch in zip(*wrapped, strict=True)]
 
-    return convert
-
-
-def late_converter(output: str, keys: Mapping[str, Key]) -> Callable[[Sequence[Any]], Any] | None:
-    """From one batch's arrays to that batch, where this is so little work that the consumer's thread does it best.
-
-    It takes the GIL on any thread, and there it finds the caches warm and nobody to contend with.
-    """
-    if output not in ("torch", "numpy") or any(isinstance(key, ArrowKey) for key in keys.values()):
-        return None
-    names = list(keys)
-    if output == "numpy":
-        return lambda arrays: dict(zip(names, arrays))  # noqa: B905
-    from_numpy = framework(output, f"output={output!r}").from_numpy
-    return lambda arrays: dict(zip(names, map(from_numpy, arrays)))  # noqa: B905
+def is_quick(output: str, keys: Mapping[str, Key]) -> bool:
+    """Whether converting a batch only wraps its arrays, and makes Python objects in one native call for each key."""
+    return output in ("torch", "numpy") and not any(isinstance(key, ArrowKey) for key in keys.values())
 
 
 def _python_list(array: pa.Array) -> list[Any]:
-    is_text = array.type in (pa.large_string(), pa.large_binary())
-    result: list[Any] = array.to_numpy(zero_copy_only=False).tolist() if is_text else array.to_pylist()
+    result: list[Any] = array.to_pylist()
     return result
 
 

@@ -8,14 +8,14 @@ rules here are those under which none of that loses or repeats a row.
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rowfeed._engine.pipeline import Pipeline
 from rowfeed._errors import warn
 from rowfeed._loader.statistics import Statistics
-from rowfeed._loader.stream import Stream
 from rowfeed._order.plan import EpochPlan
 from rowfeed._order.state import Position
 
-# Gives a stream from a position. It may use the one that is paused there, if any.
-StreamFrom = Callable[[Position, Stream | None], Stream]
+# Gives a pipeline from a position. It may use the one that is paused there, if any.
+PipelineFrom = Callable[[Position, Pipeline | None], Pipeline]
 
 # A peek and a sanity check are normal. More restarts than that are likely a mistake.
 _RESTARTS_BEFORE_WARNING = 3
@@ -28,14 +28,14 @@ class Passes:
         # The position is `_steps` steps into `_plan`, or without a plan the start of the pass.
         self._plan: EpochPlan | None = None
         self._steps = 0
-        self._stream: Stream | None = None
-        self._reader: object | None = None  # stands for the one iterator that may go on
+        self._pipeline: Pipeline | None = None
+        self._iterator_token: object | None = None  # stands for the one iterator that may go on
         self._ended_epoch_may_be_set = self._next_pass_is_empty = False
         self._restarts, self._may_warn_of_restarts = 0, shuffle
         self._has_ended_an_epoch = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_stream": None, "_reader": None}
+        return self.__dict__ | {"_pipeline": None, "_iterator_token": None}
 
     @property
     def position(self) -> Position:
@@ -57,22 +57,22 @@ class Passes:
 
     def halt(self) -> None:
         """End the current pass and its threads, and free its buffers."""
-        stream, self._stream, self._reader = self._stream, None, None
+        pipeline, self._pipeline, self._iterator_token = self._pipeline, None, None
         self._statistics.stop()
-        if stream:
-            stream.close()
+        if pipeline:
+            pipeline.close()
 
-    def one_pass(self, stream_from: StreamFrom) -> Iterator[Any]:
+    def one_pass(self, pipeline_from: PipelineFrom) -> Iterator[Any]:
         if self._next_pass_is_empty:
             self._next_pass_is_empty = self._ended_epoch_may_be_set = False
             return
         if self.position != self._pass_start:
             self._count_restart()
-        yield from self._read(self._open(stream_from, self._pass_start), None, one_epoch=True)
+        yield from self._read(self._open(pipeline_from, self._pass_start), None, one_epoch=True)
 
-    def steps(self, stream_from: StreamFrom, count: int | None) -> Iterator[Any]:
+    def steps(self, pipeline_from: PipelineFrom, count: int | None) -> Iterator[Any]:
         if count != 0:
-            yield from self._read(self._open(stream_from, self.position), count, one_epoch=False)
+            yield from self._read(self._open(pipeline_from, self.position), count, one_epoch=False)
 
     def _start_passes_at(self, position: Position) -> None:
         self._pass_start, self._plan, self._restarts = position, None, 0
@@ -86,76 +86,83 @@ class Passes:
                 "batches. To go on from the last batch, use loader.steps(n); for a new order, call set_epoch()."
             )
 
-    def _open(self, stream_from: StreamFrom, position: Position) -> Stream:
-        last = self._stream
-        if not last or self._reader or last.pool.forked or last.plan.after(last.step) != position:
+    def _open(self, pipeline_from: PipelineFrom, position: Position) -> Pipeline:
+        last = self._pipeline
+        if not last or self._iterator_token or last.pool.forked or last.plan.after(last.step) != position:
             self.halt()
-        stream = stream_from(position, self._stream)
-        if stream is not self._stream:
+        pipeline = pipeline_from(position, self._pipeline)
+        if pipeline is not self._pipeline:
             self.halt()
-        self._stream = stream
-        return stream
+        self._pipeline = pipeline
+        return pipeline
 
-    def _read(self, stream: Stream, steps: int | None, one_epoch: bool) -> Iterator[Any]:
-        self._reader = reader = object()
+    def _read(self, pipeline: Pipeline, steps: int | None, one_epoch: bool) -> Iterator[Any]:
+        self._iterator_token = token = object()
         self._ended_epoch_may_be_set = self._next_pass_is_empty = False
         self._statistics.start()
         # The next epoch is read ahead for those who have shown that they will want it, or who leave time for it.
-        read_past_epoch = not one_epoch or self._has_ended_an_epoch
+        read_past_epoch = True if not one_epoch or self._has_ended_an_epoch else None
         try:
-            while self._reader is reader:
-                self._plan, self._steps = plan, _ = stream.plan, stream.step
+            while self._iterator_token is token:
+                self._plan, self._steps = plan, _ = pipeline.plan, pipeline.step
                 plan.check()
-                count = min(plan.steps - stream.step, plan.steps if steps is None else steps)
+                count = min(plan.steps - pipeline.step, plan.steps if steps is None else steps)
                 steps = None if steps is None else steps - count
                 is_last = one_epoch or steps == 0
                 if count:
-                    yield from self._hand_over(stream, count, reader, is_last, read_past_epoch)
+                    yield from self._hand_over(pipeline, count, token, is_last, read_past_epoch)
                 else:
                     _explain_empty_epoch(plan, one_epoch)
-                    self._end_stretch(stream, is_last)
+                    self._end_steps(pipeline, is_last)
                 if is_last:
                     return
             raise _superseded()
         finally:
-            if self._reader is reader:
+            if self._iterator_token is token:
                 self.halt()
 
     def _hand_over(
-        self, stream: Stream, count: int, reader: object, is_last: bool, read_past_epoch: bool
+        self, pipeline: Pipeline, count: int, token: object, is_last: bool, read_past_epoch: bool | None
     ) -> Iterator[Any]:
-        statistics, finish, stop = self._statistics, stream.hand_over, stream.step + count
-        turns = stream.pool.turns
-        for run in stream.runs(count, read_past_epoch):
-            ready = run.steps
-            for rows in run.taken.real_rows[: len(ready)]:
-                if 1 in turns.flags:
-                    turns.give()
-                if finish:
-                    ready[0] = finish(ready[0])
+        statistics, finish, stop = self._statistics, pipeline.hand_over, pipeline.step + count
+        flags, give_turn = pipeline.pool.turns.flags, pipeline.pool.turns.give
+        while run := pipeline.next_run(stop, read_past_epoch):
+            take = run.steps.popleft
+            for rows in run.rows.real_rows[: len(run.steps)]:
+                if 1 in flags:
+                    give_turn()
+                try:
+                    step = take()
+                except IndexError:  # the pipeline has just been closed
+                    break
+                # In a list, so that this frame does not keep the batch alive.
+                step = [finish(step) if finish else step]
+                if self._iterator_token is not token:
+                    break
                 self._steps += 1
                 statistics.rows += rows
                 statistics.batches += 1
                 # Trainers that count steps never ask for more, so all is settled before the last.
-                if ends := self._steps == stop:
-                    self._end_stretch(stream, is_last)
-                yield ready.popleft()
-                if ends:
+                if self._steps == stop:
+                    self._end_steps(pipeline, is_last)
+                    yield step.pop()
                     return
-                if self._reader is not reader:
-                    raise _superseded()
+                yield step.pop()
+            if self._iterator_token is not token:
+                break
             if run.error:
                 raise run.error
+        raise _superseded()
 
-    def _end_stretch(self, stream: Stream, is_last: bool) -> None:
-        if stream.step == stream.plan.steps:
-            self._start_passes_at(stream.plan.end)
+    def _end_steps(self, pipeline: Pipeline, is_last: bool) -> None:
+        if pipeline.step == pipeline.plan.steps:
+            self._start_passes_at(pipeline.plan.end)
             self._has_ended_an_epoch = True
-            stream.begin_next_epoch()
+            pipeline.begin_next_epoch()
         if is_last:
-            self._reader = None
+            self._iterator_token = None
             self._statistics.stop()
-            stream.pool.pause()
+            pipeline.pool.pause()
 
 
 def _explain_empty_epoch(plan: EpochPlan, one_epoch: bool) -> None:

@@ -1,6 +1,7 @@
 """What `Loader.stats` reports."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from rowfeed._errors import warn
@@ -25,21 +26,19 @@ class Statistics:
     def stop(self) -> None:
         self._seconds, self._started = self._elapsed(), 0.0
 
-    def note_held(self, size: int) -> None:
+    def note_held(self, size: int, floor: Callable[[], str]) -> None:
         if self._peak <= self._memory < size:
-            warn(
-                f"The loader's buffers need {size_text(size)}, more than memory={size_text(self._memory)}: the floor "
-                "is a batch, and a page and a dictionary for each thread. Raise memory=, or lower batch_size=."
-            )
+            warn(f"The loader's buffers need {size_text(size)}, more than memory={size_text(self._memory)}. {floor()}")
         self._peak = max(self._peak, size)
 
     def report(self) -> dict[str, Any]:
         seconds, spent = self._elapsed(), self.tally.totals("seconds")
         decoders: dict[str, dict[str, Any]] = {}
-        for (column, reason), count in self.tally.totals("decoder").items():
-            entry = decoders.setdefault(column, {"direct": 0, "pyarrow": 0, "reasons": []})
-            entry["pyarrow" if reason else "direct"] += int(count)
-            entry["reasons"] += [reason] if reason else []
+        for (columns, reason), count in self.tally.totals("decoder").items():
+            for column in columns:
+                entry = decoders.setdefault(column, {"direct": 0, "pyarrow": 0, "reasons": []})
+                entry["pyarrow" if reason else "direct"] += int(count)
+                entry["reasons"] += [reason] if reason else []
         waited = {wait.removeprefix("waiting for "): spent.get(wait, 0.0) for wait in _WAITS}
         return {
             "rows": self.rows,

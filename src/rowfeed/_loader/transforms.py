@@ -16,6 +16,7 @@ from rowfeed._runtime.workers import Tasks, Workers
 
 # The outputs that cross to a worker as NumPy arrays, which is cheaper, and the framework's function for those.
 WRAPPED_IN_WORKERS = {"torch": "from_numpy", "jax": "device_put"}
+_MOST_PROCESSES = 1024
 
 
 class Transform:
@@ -24,7 +25,7 @@ class Transform:
     def __init__(self, function: Callable[..., Any] | None, processes: int) -> None:
         if function is not None and not callable(function):
             raise TypeError(f"transform must be a function of a batch, not {function!r}.")
-        self.function, self.processes = function, whole_number("processes", processes, minimum=0)
+        self.function, self.processes = function, whole_number("processes", processes, 0, _MOST_PROCESSES)
         if function is None:
             self.processes = 0
         self._keyed = keyed(function)

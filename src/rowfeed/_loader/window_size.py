@@ -1,26 +1,18 @@
 """How many rows a loader shuffles together: as asked, as saved, or as its memory allows."""
 
-from typing import Protocol
-
+from rowfeed._engine.recipe import Recipe
 from rowfeed._errors import StateError, warn
 from rowfeed._order.plan import EpochPlan
 from rowfeed._order.windows import GROUPS_PER_WINDOW, MAX_WINDOW_ROWS, default_window_rows
 from rowfeed._runtime.arguments import size_text
 
 
-class Measured(Protocol):
-    """What `Rows` and a mix of them both say of their size."""
-
-    nominal_size: tuple[int, int]
-    window_row_bytes: float
-
-
 class WindowSize:
-    def __init__(self, asked: int | None, shuffle: bool, memory: int, lanes: int, source: Measured) -> None:
+    def __init__(self, asked: int | None, shuffle: bool, memory: int, lanes: int, recipe: Recipe) -> None:
         # Unshuffled, a window is only the size of a read.
         self._asked = min(asked, MAX_WINDOW_ROWS) if asked and shuffle else None
-        self._memory, self._row_bytes = memory, source.window_row_bytes
-        self.rows = self._own = self._asked or default_window_rows(memory, *source.nominal_size, lanes)
+        self._memory, self._row_bytes = memory, recipe.window_row_bytes
+        self.rows = self._own = self._asked or default_window_rows(memory, *recipe.nominal_size, lanes)
         self._may_warn = shuffle
 
     def adopt(self, saved: int, plan: EpochPlan) -> None:
@@ -48,7 +40,7 @@ class WindowSize:
             warn(f"memory={memory} is too small to mix well: only {self.rows} rows are shuffled together.")
 
     def _memory_for(self, rows: int, plan: EpochPlan) -> int:
-        """The least budget in which a window is filled in one pass. See `Budget.window`."""
+        """Return the least budget in which a window is filled at once. See `Budget.window`."""
         return int(min(rows, _lane_rows(plan)) * self._row_bytes * len(plan.share.lanes) * 16 / 5)
 
 

@@ -13,12 +13,14 @@ _UNITS = {"": 1, "b": 1} | {
 }
 
 
-def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
+def whole_number(name: str, value: Any, minimum: int | None = None, maximum: int | None = None) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     number = operator.index(value)
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}.")
+    if maximum is not None and number > maximum:
+        raise ValueError(f"{name}={number:,} is beyond the limit of {maximum:,}.")
     return number
 
 

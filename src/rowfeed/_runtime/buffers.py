@@ -1,6 +1,5 @@
-"""Memory that is used again. Faulting in fresh pages is many times slower than copying to them."""
+"""Buffers that are used again, since faulting in fresh pages is many times slower than copying to them."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,45 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowfeed._runtime.pages import ALIGNMENT, Bytes, reserve, reuse
-
-
-class Full(Exception):
-    """An arena has no room left."""
-
-
-class Arena:
-    """One window's memory: threads claim parts of it, and all are freed at once."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        # Kernels read whole words at the end.
-        self.bytes = reuse(capacity + ALIGNMENT)
-        self.used = self.touched = self._elsewhere = 0
-        self._lock = threading.Lock()
-
-    @property
-    def held(self) -> int:
-        return self.touched + self._elsewhere
-
-    def claim(self, size: int) -> int:
-        """The offset of `size` bytes, on a cache line of their own."""
-        with self._lock:
-            start, stop = self.used, self.used + size + -size % ALIGNMENT
-            if stop + self._elsewhere > self.capacity:
-                raise Full
-            self.used, self.touched = stop, max(self.touched, stop)
-            return start
-
-    def count(self, size: int) -> None:
-        """Charge bytes that the window holds outside the arena."""
-        with self._lock:
-            self._elsewhere += size
-            if self.used + self._elsewhere > self.capacity:
-                raise Full
-
-    def reset(self) -> None:
-        self.used = self._elsewhere = 0
+from rowfeed._runtime.pages import Bytes, reserve
 
 
 class BufferPool:
@@ -64,7 +25,7 @@ class BufferPool:
         return sum([size * len(blocks) for size, blocks in self._idle.copy().items()])
 
     def lend(self, size: int, dtype: np.dtype[Any]) -> tuple[NDArray[Any], int]:
-        """A flat array of `size` bytes, and its address."""
+        """Return a flat array of `size` bytes, and its address."""
         rounded = 1 << max((size - 1).bit_length(), 6)
         try:
             block = self._idle[rounded].pop()
@@ -78,6 +39,7 @@ class BufferPool:
         return loan, block[1]
 
     def close(self) -> None:
+        self._idle_limit = 0
         self._loans.clear()
         self._idle.clear()
 

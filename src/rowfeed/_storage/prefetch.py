@@ -1,17 +1,16 @@
 """Fetches ranges of remote files ahead of their use: many at once, in order, within a byte limit.
 
-A reader says which ranges each of its coming steps needs, and gets a ticket for each step. A step
+A reader says which ranges each of its coming reads needs, and gets a ticket for each read. A read
 runs when its ticket has arrived, so it waits on no thread. While it runs, every handle on its thread
 reads from the ticket, and decoders need to know nothing of this. The ranges are only a forecast:
 what a ticket lacks is fetched on the spot.
 
-Pieces start in the order of their tickets. The oldest ticket is served even beyond the limit, since
+Requests start in the order of their tickets. The oldest ticket is served even beyond the limit, since
 nothing would be freed without it.
 """
 
 import os
 import threading
-import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,30 +23,29 @@ import numpy as np
 
 from rowfeed._errors import DataError
 from rowfeed._runtime.buffers import BufferPool
-from rowfeed._runtime.parallel import ordered_map, until
+from rowfeed._runtime.parallel import join_briefly, ordered_map, until
 from rowfeed._storage.files import ByteRange, StoredFile
 from rowfeed._storage.retries import StoreError
 
 FileRange = tuple[StoredFile, int, int]
 
 _KIB, _MIB = 1 << 10, 1 << 20
-_LARGEST_PIECE = 4 * _MIB
+_LARGEST_REQUEST = 4 * _MIB
 _MOST_REQUESTS = 64
-# This fills a link of 1 GB/s with round trips of 60 ms. More would only make the first piece later.
+# This fills a link of 1 GB/s with round trips of 60 ms. More would only make the first request later.
 _MOST_BYTES_UNDER_WAY = 64 * _MIB
 # When this many files in a row are given up, the store is down, and no more time is spent on it.
 _FILES_TO_AN_OUTAGE = 2
-_GRACE_SECONDS = 0.25
 
 
 class Fetches(Protocol):
-    """What a store that is not local has besides."""
+    """The method that a remote store has besides those of any store."""
 
     def fetch(self, file: StoredFile, start: int, buffer: memoryview) -> None: ...
 
 
 @dataclass(eq=False)
-class _Piece:
+class _Request:
     """The bytes of one request."""
 
     file: StoredFile
@@ -62,12 +60,12 @@ class _Piece:
 
 
 class Ticket:
-    """The ranges that one step will read."""
+    """The ranges that one read will need."""
 
     def __init__(self, fetcher: "Prefetcher") -> None:
         self.arrived: Future[None] = Future()
         self.reads: list[FileRange] = []  # what was read in fact
-        self.pieces: dict[StoredFile, list[_Piece]] = defaultdict(list)
+        self.requests: dict[StoredFile, list[_Request]] = defaultdict(list)
         self.pending = 0
         self._fetcher = fetcher
         self._unforeseen: ReadAhead | None = None
@@ -83,56 +81,58 @@ class Ticket:
             self._fetcher.release([self])
 
     def bytes_at(self, file: StoredFile, offset: int, wanted: int) -> memoryview:
-        """At least one byte from `offset` on."""
-        pieces = self.pieces.get(file, [])
-        at = bisect_right(pieces, offset, key=lambda piece: piece.stop)
-        if at < len(pieces) and pieces[at].start <= offset:
-            outcome = pieces[at].outcome
+        """Return at least one byte from `offset` on."""
+        requests = self.requests.get(file, [])
+        at = bisect_right(requests, offset, key=lambda request: request.stop)
+        if at < len(requests) and requests[at].start <= offset:
+            outcome = requests[at].outcome
             if not isinstance(outcome, memoryview):
                 raise _again(outcome)
-            return outcome[offset - pieces[at].start :]
-        return self._read_ahead(file, offset, wanted, pieces[at].start if at < len(pieces) else file.size)
+            return outcome[offset - requests[at].start :]
+        return self._read_ahead(file, offset, wanted, requests[at].start if at < len(requests) else file.size)
 
     def _read_ahead(self, file: StoredFile, offset: int, wanted: int, stop: int) -> memoryview:
         if not self._unforeseen or (self._unforeseen.file, self._unforeseen.stop) != (file, stop):
-            self._unforeseen = ReadAhead(file, stop, 256 * _KIB, self._fetcher.step_bytes)
+            self._unforeseen = ReadAhead(file, stop, 256 * _KIB, self._fetcher.ticket_bytes)
         with self._fetcher.noting_failure(file):
             return self._unforeseen.bytes_at(offset, wanted)
 
 
 class Prefetcher:
     def __init__(self, limit: int) -> None:
-        self.step_bytes = max(limit // 8, 256 * _KIB)  # what a ticket should stay under
+        self.ticket_bytes = max(limit // 8, 256 * _KIB)  # what a ticket should stay under
         self.peak = 0
         self.closed: Future[None] = Future()
-        self._limit, self._piece_bytes = limit * 3 // 4, _piece_bytes(limit)
+        self._limit, self._request_bytes = limit * 3 // 4, _request_bytes(limit)
         self._buffers = BufferPool(limit // 4)
         self._lock, self._process = threading.Lock(), os.getpid()
         self._tickets: dict[Ticket, None] = {}  # not yet released, oldest first
-        self._waiting: deque[_Piece] = deque()
+        self._waiting: deque[_Request] = deque()
         self._held = self._under_way = 0
         self._threads: set[threading.Thread] = set()
         self._failed: dict[StoredFile, Exception] = {}
         self._given_up: list[Exception] = []  # since the last success
 
-    def plan(self, steps: Sequence[Sequence[FileRange]]) -> list[Ticket]:
-        """A ticket for each step. These steps share requests, so they should follow each other soon."""
+    def plan(self, reads: Sequence[Sequence[FileRange]]) -> list[Ticket]:
+        """Return a ticket for each read. These reads share requests, so they should follow each other soon."""
         by_file: dict[StoredFile, list[ByteRange]] = defaultdict(list)
-        for file, start, stop in (wanted for step in steps for wanted in step):
+        for file, start, stop in (wanted for read in reads for wanted in read):
             by_file[file].append((start, stop))
-        pieces = {
-            file: [_Piece(file, *part) for whole in merged(ranges) for part in _parts(*whole, self._piece_bytes)]
+        requests = {
+            file: [_Request(file, *part) for whole in merged(ranges) for part in _parts(*whole, self._request_bytes)]
             for file, ranges in by_file.items()
         }
-        tickets, in_order = [Ticket(self) for _ in steps], list[_Piece]()
-        for ticket, step in zip(tickets, steps, strict=True):
-            for file, start, stop in sorted(step, key=lambda wanted: wanted[1]):
-                first = bisect_right(pieces[file], start, key=lambda piece: piece.stop)
-                for piece in pieces[file][first : bisect_left(pieces[file], stop, key=lambda piece: piece.start)]:
-                    if ticket not in piece.users[-1:]:
-                        in_order += [] if piece.users else [piece]
-                        piece.users.append(ticket)
-                        ticket.pieces[file].append(piece)
+        tickets, in_order = [Ticket(self) for _ in reads], list[_Request]()
+        for ticket, read in zip(tickets, reads, strict=True):
+            for file, start, stop in sorted(read, key=lambda wanted: wanted[1]):
+                first = bisect_right(requests[file], start, key=lambda request: request.stop)
+                for request in requests[file][
+                    first : bisect_left(requests[file], stop, key=lambda request: request.start)
+                ]:
+                    if ticket not in request.users[-1:]:
+                        in_order += [] if request.users else [request]
+                        request.users.append(ticket)
+                        ticket.requests[file].append(request)
                         ticket.pending += 1
             if not ticket.pending:
                 ticket.arrived.set_result(None)
@@ -146,10 +146,10 @@ class Prefetcher:
         with self._lock:
             for ticket in tickets:
                 self._tickets.pop(ticket, None)
-                for piece in (piece for pieces in ticket.pieces.values() for piece in pieces):
-                    piece.users.remove(ticket)
-                    self._free_if_unused(piece)
-                ticket.pieces.clear()
+                for request in (request for requests in ticket.requests.values() for request in requests):
+                    request.users.remove(ticket)
+                    self._free_if_unused(request)
+                ticket.requests.clear()
             self._start_requests()
 
     def close(self) -> None:
@@ -157,10 +157,10 @@ class Prefetcher:
         if self._process != os.getpid() or self.closed.done():
             return
         self.closed.set_result(None)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for thread in self._threads.copy() - {threading.current_thread()}:
-            if thread.is_alive():
-                thread.join(max(0.0, deadline - time.monotonic()))
+        join_briefly(self._threads.copy())
+        # Tickets and their requests refer to each other, and would hold their bytes until the next collection.
+        for ticket in self._tickets.copy():
+            ticket.requests = {}
         self._buffers.close()
 
     @contextmanager
@@ -178,51 +178,51 @@ class Prefetcher:
             self._given_up.clear()
 
     def _start_requests(self) -> None:
-        while len(self._threads) < _MOST_REQUESTS and (piece := self._admit()):
-            thread = threading.Thread(target=self._work, args=(piece,), name="rowfeed-fetch", daemon=True)
+        while len(self._threads) < _MOST_REQUESTS and (request := self._admit()):
+            thread = threading.Thread(target=self._work, args=(request,), name="rowfeed-fetch", daemon=True)
             self._threads.add(thread)
             thread.start()
 
-    def _admit(self) -> _Piece | None:
+    def _admit(self) -> _Request | None:
         while self._waiting and not self._waiting[0].users:
             self._waiting.popleft()
         if not self._waiting or self.closed.done() or self._under_way >= _MOST_BYTES_UNDER_WAY:
             return None
-        piece = self._waiting[0]
-        if self._held + piece.size > self._limit and piece.users[0] is not next(iter(self._tickets)):
+        request = self._waiting[0]
+        if self._held + request.size > self._limit and request.users[0] is not next(iter(self._tickets)):
             return None
-        self._held, self._under_way = self._held + piece.size, self._under_way + piece.size
+        self._held, self._under_way = self._held + request.size, self._under_way + request.size
         self.peak = max(self.peak, self._held + self._buffers.idle_bytes)
         return self._waiting.popleft()
 
-    def _work(self, piece: _Piece | None) -> None:
-        while piece:
-            outcome = self._fetch(piece)
+    def _work(self, request: _Request | None) -> None:
+        while request:
+            outcome = self._fetch(request)
             with self._lock:
-                piece.outcome, self._under_way = outcome, self._under_way - piece.size
+                request.outcome, self._under_way = outcome, self._under_way - request.size
                 del outcome
-                for ticket in piece.users:
+                for ticket in request.users:
                     ticket.pending -= 1
-                complete = [ticket for ticket in piece.users if not ticket.pending]
-                self._free_if_unused(piece)
-                if not (piece := self._admit()):
+                complete = [ticket for ticket in request.users if not ticket.pending]
+                self._free_if_unused(request)
+                if not (request := self._admit()):
                     self._threads.remove(threading.current_thread())
                 self._start_requests()
             for ticket in complete:
                 ticket.arrived.set_result(None)
 
-    def _fetch(self, piece: _Piece) -> memoryview | Exception:
+    def _fetch(self, request: _Request) -> memoryview | Exception:
         try:
-            with until(self.closed), self.noting_failure(piece.file):
-                buffer = self._buffers.lend(piece.size, np.dtype(np.uint8))[0].data
-                _fetch(piece.file, piece.start, buffer)
+            with until(self.closed), self.noting_failure(request.file):
+                buffer = self._buffers.lend(request.size, np.dtype(np.uint8))[0].data
+                _fetch(request.file, request.start, buffer)
         except Exception as error:
             return error
         return buffer
 
-    def _free_if_unused(self, piece: _Piece) -> None:
-        if not piece.users and piece.outcome is not None:
-            piece.outcome, self._held = None, self._held - piece.size
+    def _free_if_unused(self, request: _Request) -> None:
+        if not request.users and request.outcome is not None:
+            request.outcome, self._held = None, self._held - request.size
 
 
 class ReadAhead:
@@ -237,7 +237,7 @@ class ReadAhead:
         if not 0 <= offset - self._start < len(self._data):
             self._data = memoryview(b"")
             data = memoryview(bytearray(min(max(wanted, self._ahead), self.stop - offset)))
-            parts = _parts(0, len(data), _LARGEST_PIECE)
+            parts = _parts(0, len(data), _LARGEST_REQUEST)
             list(ordered_map(lambda part: _fetch(self.file, offset + part[0], data[part[0] : part[1]]), parts))
             self._start, self._data, self._ahead = offset, data, min(2 * self._ahead, self._most)
         return self._data[offset - self._start :]
@@ -267,7 +267,7 @@ class RemoteHandle:
     def _bytes_at(self, offset: int, wanted: int) -> memoryview:
         if self._ranges is None:
             self._ranges = [
-                (start, ReadAhead(self._file, min(stop, self._file.size), _LARGEST_PIECE, 4 * _LARGEST_PIECE))
+                (start, ReadAhead(self._file, min(stop, self._file.size), _LARGEST_REQUEST, 4 * _LARGEST_REQUEST))
                 for start, stop in merged(self._expected)
             ]
         reader = next((reader for start, reader in self._ranges if start <= offset < reader.stop), None)
@@ -282,7 +282,7 @@ _current = _Current()
 
 
 def merged(ranges: Iterable[ByteRange]) -> list[ByteRange]:
-    """In order, and joined across gaps that cost less than a request does."""
+    """Sort the ranges, and join them across gaps that cost less than a request does."""
     result: list[ByteRange] = []
     for start, stop in sorted(ranges):
         if result and start - result[-1][1] <= min(max(8 * _KIB, (stop - start) // 4), _MIB):
@@ -292,9 +292,9 @@ def merged(ranges: Iterable[ByteRange]) -> list[ByteRange]:
     return result
 
 
-def _piece_bytes(limit: int) -> int:
-    """A power of two, as the buffers are."""
-    return min(max(1 << (limit // 16).bit_length() >> 1, 32 * _KIB), _LARGEST_PIECE)
+def _request_bytes(limit: int) -> int:
+    """Return a power of two, as the buffers are."""
+    return min(max(1 << (limit // 16).bit_length() >> 1, 32 * _KIB), _LARGEST_REQUEST)
 
 
 def _parts(start: int, stop: int, size: int) -> list[ByteRange]:
@@ -306,6 +306,6 @@ def _fetch(file: StoredFile, start: int, buffer: memoryview) -> None:
 
 
 def _again(error: Exception | None) -> Exception:
-    """A copy, since an exception that is raised again and again gathers every traceback."""
+    """Return a copy, since an exception that is raised again and again gathers every traceback."""
     assert error
     return type(error)(*error.args) if isinstance(error, DataError) else error

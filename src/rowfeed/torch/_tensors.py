@@ -9,11 +9,11 @@ import torch
 
 from rowfeed._columns import shapes
 from rowfeed._columns.choose import stack_members
-from rowfeed._columns.parquet_rows import ParquetRows
-from rowfeed._columns.resolve import Wishes
-from rowfeed._columns.rows import Rows
+from rowfeed._columns.resolve import BatchOptions
 from rowfeed._columns.specs import Column, Spec, Stack
 from rowfeed._datasets.dataset import ParquetDataset, selection_of
+from rowfeed._datasets.mix import mixture_of
+from rowfeed._engine.recipe import Recipe
 from rowfeed._loader.whole import read_whole
 from rowfeed._parquet import types
 from rowfeed._parquet.types import Dtype
@@ -75,14 +75,14 @@ def parquet_to_tensor(
         specs["targets"] = Column(target_name, dtype="float32", fill=fill)
 
     device = torch.device("cuda", torch.cuda.current_device()) if use_GPU_RAM else None
-    rows = ParquetRows(dataset, specs, Wishes())
-    keys: Mapping[str, Any] = rows.keys
+    recipe = Recipe(mixture_of(dataset), specs, BatchOptions())
+    keys: Mapping[str, Any] = recipe.keys
     tensors = [_allocate((len(dataset), *key.shape), key.dtype, device) for key in keys.values()]
     if use_cuDF:
         _cudf.fill_tensors(dataset, [*features, *target], [*tensors[0].unbind(1), *tensors[1:]], fill)
         large = [np.any([large_columns(part.cpu().numpy()) for part in t.split(1 << 18)], axis=0) for t in tensors]
     else:
-        large = _fill(rows, tensors, check_features=may_round and may_have_large_integers(dataset, features))
+        large = _fill(recipe, tensors, check_features=may_round and may_have_large_integers(dataset, features))
 
     if may_round:
         report_rounding(dataset, features, large[0], "To keep it, give dtype=torch.float64.")
@@ -155,12 +155,12 @@ def _allocate(shape: tuple[int, ...], dtype: Dtype, device: Any) -> Any:
     return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
 
 
-def _fill(rows: Rows, tensors: Sequence[Any], check_features: bool) -> list[Any]:
+def _fill(recipe: Recipe, tensors: Sequence[Any], check_features: bool) -> list[Any]:
     """Returns `large_columns` of each tensor."""
     large = [np.zeros(tensor.shape[1:], bool) for tensor in tensors]
     on_gpu = tensors[0].is_cuda
 
-    def visit(start: int, arrays: list[Any]) -> None:
+    def visit(start: int, arrays: Sequence[Any]) -> None:
         for tensor, array, its_large in zip(tensors, arrays, large, strict=True):
             if on_gpu:
                 tensor[start : start + len(array)].copy_(torch.from_numpy(array))
@@ -168,5 +168,5 @@ def _fill(rows: Rows, tensors: Sequence[Any], check_features: bool) -> list[Any]
                 its_large[large_columns(array)] = True
 
     memory = max(sum(tensor.nbytes for tensor in tensors) // 9, _LEAST_MEMORY)
-    read_whole(rows, memory, visit, into=[] if on_gpu else [tensor.numpy() for tensor in tensors])
+    read_whole(recipe, memory, visit, into=[] if on_gpu else [tensor.numpy() for tensor in tensors])
     return large

@@ -1,0 +1,38 @@
+"""How `memory` is divided among a loader's buffers."""
+
+from dataclasses import dataclass
+
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Of sixteen parts, ten go to windows, two to batches, up to three to decoding and the rest to reading."""
+
+    memory: int
+    lanes: int  # on this rank
+    threads: int
+
+    @property
+    def window(self) -> int:
+        """The bytes for each of a lane's two windows."""
+        return self.memory * 5 // 16 // self.lanes
+
+    @property
+    def batches(self) -> int:
+        """The bytes for batches that are ready or being made. As much again may lie idle, for reuse."""
+        return self.memory // 16
+
+    @property
+    def scratch(self) -> int:
+        """The bytes for each thread's decoded columns. It has as much again for pages, and more gains nothing."""
+        return max(1 << 12, min(self.memory * 3 // 32 // max(self.threads, 1), 9 * _MIB))
+
+    @property
+    def reading(self) -> int:
+        """The bytes for remote ranges that wait to be decoded, or with local files for pages that are read twice.
+
+        PyArrow's waiting cursors may have a quarter as much again.
+        """
+        left = self.memory // 4 - 2 * self.scratch * max(self.threads, 1)
+        return min(max(left * 4 // 5, self.memory // 32), self.memory * 3 // 16)

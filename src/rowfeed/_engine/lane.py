@@ -1,0 +1,186 @@
+"""Keeps one lane supplied with one source's decoded rows: one window is served while the next is filled."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
+
+from rowfeed._engine.sources import Source
+from rowfeed._engine.window import PICKED_ROW_BYTES, Window
+from rowfeed._engine.workspace import Workspace
+from rowfeed._kernels.tables import Full
+from rowfeed._order.windows import Part
+from rowfeed._runtime.arena import Arena
+from rowfeed._runtime.threads import Task, ThreadPool
+
+_WINDOWS = 2
+# Small parts are filled together up to this size, since each fill has a fixed cost.
+_WORTH_FILLING = 32 << 20
+# But each part is planned in Python, and tiny ones would delay the first batch.
+_MOST_PARTS = 64
+
+
+class Segment(NamedTuple):
+    """Positions `start` to `stop` of a window's order."""
+
+    window: Window
+    start: int
+    stop: int
+
+
+class LaneBuffer:
+    """Only the consumer's thread calls it. `batch` is the most rows that a step takes from it."""
+
+    def __init__(
+        self, source: Source, workspace: Workspace, pool: ThreadPool, window_bytes: int, cache_bytes: int, batch: int
+    ) -> None:
+        self._filler, self._strides = source.filler(workspace, cache_bytes), source.program.strides
+        self._pool, self._tally = pool, workspace.tally
+        self._window_bytes, self._row_bytes, self._batch = window_bytes, source.window_row_bytes, batch
+        self._most_rows = self._expected_rows = max(batch, int(window_bytes / self._row_bytes))
+        self._slack, self._most_windows = 2, _WINDOWS
+        # For each epoch: the parts that were looked at or put back, and the rest.
+        self._epochs: deque[tuple[deque[Part], Iterator[Part]]] = deque()
+        self._filling: Window | None = None
+        self.filled: Future[None] | None = None
+        self._ready: deque[Window] = deque()
+        self._served = 0  # of the first ready window
+        self.available = 0
+        self._arenas: list[Arena] = []
+        self._idle: list[Arena] = []
+        self.held = 0
+        # The most that a window has taken beyond the budget, for no more rows than one batch.
+        self.floor = 0
+
+    @property
+    def drained(self) -> bool:
+        """Whether all parts that it was given are filled."""
+        return not self._epochs
+
+    def add_epoch(self, parts: Iterator[Part]) -> None:
+        self._epochs.append((deque(), parts))
+
+    def advance(self, starving: bool = False) -> None:
+        """Take in a window that has been filled, and start the next if there is room."""
+        if self._filling and self.filled:
+            if not self.filled.done():
+                return
+            window, filled, self._filling, self.filled = self._filling, self.filled, None, None
+            self._take_in(window, filled)
+        if (
+            not (self._idle or len(self._arenas) < self._most_windows or starving)
+            and self._epochs
+            and self._epochs[0][0]
+        ):
+            return
+        while self._epochs and not self._next_part():
+            self._epochs.popleft()
+        if self._epochs and (self._idle or len(self._arenas) < self._most_windows or starving):
+            parts = self._next_parts()
+            self._filling = Window(parts, self._arena_for(parts))
+            self.filled = self._pool.submit_group(partial(self._plan, self._filling))
+
+    def take(self, rows: int, segments: list[Segment]) -> list[Window]:
+        """Add the next rows to `segments`, and return the windows that this uses up."""
+        used_up = []
+        self.available -= rows
+        while rows:
+            window, start = self._ready[0], self._served
+            self._served = min(start + rows, window.rows)
+            segments.append(Segment(window, start, self._served))
+            rows -= self._served - start
+            if self._served == window.rows:
+                used_up.append(self._ready.popleft())
+                self._served = 0
+        return used_up
+
+    def release(self, window: Window) -> None:
+        """Take back a window that nothing will read again."""
+        if len(self._arenas) > self._most_windows:
+            self._arenas.remove(window.arena)
+            self._count()
+        else:
+            window.arena.reset()
+            self._idle.append(window.arena)
+
+    def close(self) -> None:
+        self._filler.close()
+
+    def _plan(self, window: Window) -> list[Task]:
+        """Return the tasks that fill a window. Runs on a worker thread."""
+        ranges, shuffles = self._tally.time("shuffle", window.arrange, self._strides)
+        return [
+            *(partial(self._tally.time, "shuffle", shuffle) for shuffle in shuffles),
+            *self._filler.plan(window, ranges),
+        ]
+
+    def _take_in(self, window: Window, filled: Future[None]) -> None:
+        if isinstance(error := filled.exception(), Full):
+            # The traceback would keep the arena alive until the next garbage collection.
+            error.__traceback__ = None
+            self._try_smaller(window)
+        else:
+            filled.result()
+            self._ready.append(window)
+            self.available += window.rows
+            self.floor = max(self.floor, window.arena.used if self._most_windows == 1 else 0)
+            if window.arena.used * self._most_rows < self._window_bytes // 4 * window.rows:
+                # The rows that were larger than expected have passed.
+                self._most_rows = min(2 * self._most_rows, self._expected_rows)
+        self._count()
+
+    def _count(self) -> None:
+        self.held = sum([arena.held for arena in self._arenas]) + self._filler.held
+
+    def _next_part(self) -> Part | None:
+        seen, rest = self._epochs[0]
+        if not seen and (part := next(rest, None)):
+            seen.append(part)
+        return seen[0] if seen else None
+
+    def _next_parts(self) -> list[Part]:
+        """Choose at least a batch of rows, so that a batch never needs a third window."""
+        seen, parts, rows = self._epochs[0][0], list[Part](), 0
+        worth_filling = min(self._most_rows * 3 // 4, _WORTH_FILLING / self._row_bytes)
+        while part := self._next_part():
+            if rows >= self._batch and (rows + part.rows > worth_filling or len(parts) >= _MOST_PARTS):
+                break
+            seen.popleft()
+            most = self._most_rows
+            if part.key is not None and (part.rows < part.window_rows or rows + part.rows > most):
+                most = max(self._batch, int(most * self._row_bytes / (self._row_bytes + PICKED_ROW_BYTES)))
+            if rows + part.rows > most:
+                # Fill it in rounds of equal size.
+                rounds = -(-part.rows // most)
+                size = max(-(-part.rows // rounds), self._batch - rows)
+                part, rest = part.split(max(1, min(size, most - rows)))
+                seen.extendleft([rest] * (rest.rows > 0))
+            parts.append(part)
+            rows += part.rows
+        return parts
+
+    def _try_smaller(self, window: Window) -> None:
+        """The footers understated these rows. Give them more room, or fill fewer at a time."""
+        if window.arena.capacity < self._window_bytes:
+            self._slack *= 4
+        elif window.rows > self._batch:
+            self._most_rows = max(self._batch, window.rows // 2)
+        else:
+            # One batch is more than the budget. That is the floor, so nothing is read ahead beside it.
+            self._window_bytes, self._most_windows = max(2 * window.arena.capacity, 1 << 12), 1
+        self._epochs[0][0].extendleft(reversed(window.parts))
+        # It has touched pages that the next try may not need.
+        self._arenas.remove(window.arena)
+
+    def _arena_for(self, parts: list[Part]) -> Arena:
+        is_picked = any(part.key is not None and part.rows < part.window_rows for part in parts)
+        size = sum(part.rows for part in parts) * (self._row_bytes + PICKED_ROW_BYTES * is_picked)
+        wanted = min(self._window_bytes, int(size + (1 << 16)) * self._slack)
+        if self._idle:
+            arena = self._idle.pop()
+            if arena.capacity >= min(wanted, self._window_bytes if self._slack > 2 else wanted * 3 // 4):
+                return arena
+            self._arenas.remove(arena)
+        self._arenas.append(arena := Arena(wanted))
+        return arena

@@ -1,0 +1,95 @@
+"""A loader's recipe: its sources with their shares, and the keys that all of them must give alike."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from rowfeed._columns.arrow_keys import ArrowKey
+from rowfeed._columns.choose import Columns, stack_members
+from rowfeed._columns.keys import Key
+from rowfeed._columns.resolve import BatchOptions
+from rowfeed._columns.specs import Stack
+from rowfeed._datasets.mix import Mixture
+from rowfeed._datasets.selection import Selection
+from rowfeed._engine.sources import Source, open_source
+from rowfeed._errors import DataError
+
+
+class Recipe:
+    """A plain dataset is a recipe of one source."""
+
+    def __init__(self, mixture: Mixture, columns: Columns, options: BatchOptions) -> None:
+        columns = list(columns) if isinstance(columns, Iterator) else columns
+        self._arguments = mixture, columns, options
+        self.mixture, self.identity = mixture, mixture.identity
+        numbered = _open_all(mixture, columns, options)
+        _check_keys(numbered)
+        _check_stacks(mixture, columns)
+        if len({_buffers_of(source) for source in numbered.values()}) > 1:
+            numbered = _open_all(mixture, columns, replace(options, general=True))
+        self.sources = list(numbered.values())
+        drafts = [source.program.draft for source in self.sources]
+        # All sources gather into the buffers of the first.
+        self.draft = drafts[0]
+        numbers = {buffer.name: number for number, buffer in enumerate(self.draft.buffers)}
+        self.buffer_numbers = [[numbers[buffer.name] for buffer in draft.buffers] for draft in drafts]
+        self.keys = {name: _for_all([draft.keys[name] for draft in drafts]) for name in self.draft.keys}
+        # Each source has windows of its own, all of the same number of rows.
+        sizes = [source.nominal_size for source in self.sources]
+        self.nominal_size = sum(row_bytes for row_bytes, _ in sizes), sum(columns for _, columns in sizes)
+        self.window_row_bytes = sum(source.window_row_bytes for source in self.sources)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Programs hold addresses, which mean nothing in a copy.
+        return Recipe, self._arguments
+
+
+def _open_all(mixture: Mixture, columns: Columns, options: BatchOptions) -> dict[int, Source]:
+    sources = {}
+    for number, rows in mixture.sources.items():
+        try:
+            sources[number] = open_source(rows, columns, options)
+        except (ValueError, DataError) as error:
+            if mixture.weights is None:
+                raise
+            kind = DataError if isinstance(error, DataError) else ValueError
+            raise kind(f"In source {number} of the Mix: {error}") from None
+    return sources
+
+
+def _buffers_of(source: Source) -> frozenset[tuple[Any, ...]]:
+    buffers = source.program.draft.buffers
+    return frozenset((each.name, each.dtype, each.row_width, each.layout and each.layout[1:]) for each in buffers)
+
+
+def _check_keys(sources: Mapping[int, Source]) -> None:
+    (first, model), *others = [(number, source.program.draft.keys) for number, source in sources.items()]
+    for number, keys in others:
+        for name in {**model, **keys}:
+            forms = [str(each.get(name, "missing")) for each in (model, keys)]
+            if forms[0] != forms[1]:
+                raise ValueError(
+                    f"The sources of a Mix must give the same batches, but batch[{name!r}] is {forms[0]} in source "
+                    f"{first} and {forms[1]} in source {number}. Give columns= with only the columns that all have, "
+                    "and with specs that settle dtype=, mask= and length."
+                )
+
+
+def _check_stacks(mixture: Mixture, columns: Columns) -> None:
+    """A pattern may match as many columns in two sources, but other ones or in another order."""
+    catalogs = {number: rows.table.catalog for number, rows in mixture.sources.items() if isinstance(rows, Selection)}
+    for name, spec in columns.items() if isinstance(columns, Mapping) and len(catalogs) > 1 else ():
+        if isinstance(spec, Stack):
+            matched = {
+                tuple(getattr(member, "name", "") for member in stack_members(catalog, spec)): number
+                for number, catalog in catalogs.items()
+            }
+            if len(matched) > 1:
+                found = " and ".join(f"{list(names)} in source {number}" for names, number in matched.items())
+                raise ValueError(f"In the Mix, batch[{name!r}] would stack {found}. Give Stack a list of names.")
+
+
+def _for_all(keys: list[Key]) -> Key:
+    if isinstance(keys[0], ArrowKey):
+        return replace(keys[0], may_have_nulls=any(getattr(key, "may_have_nulls", False) for key in keys))
+    return keys[0]

@@ -1,0 +1,153 @@
+"""Takes the rows of the next steps from the buffers of all sources and lanes."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import accumulate
+
+import numpy as np
+
+from rowfeed._engine.lane import LaneBuffer, Segment
+from rowfeed._engine.recipe import Recipe
+from rowfeed._engine.sources import Source
+from rowfeed._engine.window import Window
+from rowfeed._kernels.tables import Array
+from rowfeed._order.deals import Deal
+from rowfeed._order.mixing import MixEpoch
+from rowfeed._order.plan import EpochPlan, Share
+
+
+@dataclass
+class StepRows:
+    """The rows of consecutive steps: where they lie in windows, and where they go in the steps' batches."""
+
+    segments: list[list[Segment]]  # of each source
+    find_targets: Callable[[], Array]
+    bounds: list[int]  # step i is rows bounds[i] to bounds[i + 1], padding included
+    real_rows: list[int]  # in each step, without padding
+    used_up: list[tuple[LaneBuffer, Window]]  # windows that no later step reads
+
+    @cached_property
+    def targets(self) -> Array:
+        """For the rows of all segments in turn, their numbers in the steps. A worker works this out."""
+        return self.find_targets()
+
+    def locate(self, row: int) -> tuple[int, Window, int] | None:
+        """Return the source of a row of the steps, its window and its position there, or None for padding."""
+        return next(self._locate(np.array([row])))
+
+    def first_places(self) -> list[int | None]:
+        """Return the place in the epoch of each step's first row, or None if that is padding."""
+        return [found and found[1].place(found[2]) for found in self._locate(np.array(self.bounds[:-1]))]
+
+    def split(self, steps: int) -> tuple["StepRows", "StepRows"]:
+        edge, done = self.bounds[steps], 0
+        before: list[list[Segment]] = [[] for _ in self.segments]
+        after: list[list[Segment]] = [[] for _ in self.segments]
+        for source, segments in enumerate(self.segments):
+            for window, start, stop in segments:
+                middle = start + int(np.searchsorted(self.targets[done : done + stop - start], edge))
+                before[source] += [Segment(window, start, middle)] * (start < middle)
+                after[source] += [Segment(window, middle, stop)] * (middle < stop)
+                done += stop - start
+        early, late = self.targets[self.targets < edge], self.targets[self.targets >= edge] - edge
+        bounds = [bound - edge for bound in self.bounds[steps:]]
+        return (
+            StepRows(before, lambda: early, self.bounds[: steps + 1], self.real_rows[:steps], []),
+            StepRows(after, lambda: late, bounds, self.real_rows[steps:], self.used_up),
+        )
+
+    def _locate(self, rows: Array) -> Iterator[tuple[int, Window, int] | None]:
+        segments = [(source, segment) for source, each in enumerate(self.segments) for segment in each]
+        ends = np.cumsum([stop - start for _, (_, start, stop) in segments])
+        numbers = np.full(self.bounds[-1], -1)
+        numbers[self.targets] = np.arange(len(self.targets))
+        for number, at in zip(
+            numbers[rows].tolist(), np.searchsorted(ends, numbers[rows], "right").tolist(), strict=True
+        ):
+            if number < 0:
+                yield None
+            else:
+                source, (window, _, stop) = segments[at]
+                yield source, window, stop - (int(ends[at]) - number)
+
+
+class StepReader:
+    """Has a buffer for each source and lane. Only the consumer's thread calls it."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        seed: int | None,
+        window_rows: int,
+        share: Share,
+        new_buffer: Callable[[Source], LaneBuffer],
+    ) -> None:
+        self._recipe, self._seed, self._window_rows, self._share = recipe, seed, window_rows, share
+        # Source by source, and in each lane by lane.
+        self.buffers = [new_buffer(source) for source in recipe.sources for _ in share.lanes]
+        self._deals: deque[tuple[EpochPlan, Deal | None]] = deque(maxlen=2)  # of this epoch and the next
+
+    def add_epoch(self, plan: EpochPlan) -> None:
+        group_rows, weights = [source.group_rows for source in self._recipe.sources], self._recipe.mixture.weights
+        if weights is None:
+            deal, parts = None, plan.parts(group_rows[0], self._seed, self._window_rows)
+        else:
+            epoch = MixEpoch(group_rows, weights, self._seed, self._window_rows, plan)
+            deal, parts = (
+                epoch.deal,
+                [epoch.parts(source, lane) for source in range(len(weights)) for lane in self._share.lanes],
+            )
+        self._deals.append((plan, deal))
+        for buffer, its_parts in zip(self.buffers, parts, strict=True):
+            buffer.add_epoch(its_parts)
+
+    def take(self, plan: EpochPlan, step: int, steps: int) -> StepRows | LaneBuffer:
+        """Take as many of these steps as the filled windows allow, or else return a buffer that lacks rows."""
+        cut, lanes = self._share.cut, self._share.lanes
+        deal = next(deal for its_plan, deal in self._deals if its_plan is plan)
+        # [steps, lanes]. Only an epoch's last two steps can be short.
+        sizes = np.full((steps, len(lanes)), min(cut.batch, plan.rows))
+        if step + steps > plan.steps - 2:
+            sizes.T[:] = [plan.lane_rows(lane, step, step + steps) for lane in lanes]
+        # [steps, buffers]: the rows that each has given by the end of each step.
+        drawn, firsts = sizes.cumsum(axis=0), None
+        if deal:
+            firsts = np.array([plan.taken(lane, step) for lane in lanes], deal.sizes.dtype)
+            edges, mine = np.vstack([firsts, firsts + drawn.astype(firsts.dtype)]), slice(lanes.start, lanes.stop)
+            drawn = np.hstack([deal.drawn(source, edges, mine) for source in range(len(self._recipe.sources))])
+            drawn = (drawn[1:] - drawn[0]).astype(np.int64)
+        lacks = drawn > [buffer.available for buffer in self.buffers]
+        if lacks[-1].any():
+            steps, lacking = divmod(int(lacks.argmax()), len(self.buffers))
+            if not steps:
+                return self.buffers[lacking]
+        sizes = sizes[:steps]
+        real_rows, room = sizes.sum(axis=1).tolist(), cut.batch if cut.tail == "pad" else None
+        bounds = list(accumulate([room * len(lanes)] * steps if room else real_rows, initial=0))
+        taken = StepRows(
+            [[] for _ in self._recipe.sources],
+            partial(_targets, sizes, room, deal, lanes, firsts),
+            bounds,
+            real_rows,
+            [],
+        )
+        for number, (buffer, count) in enumerate(zip(self.buffers, drawn[steps - 1].tolist(), strict=True)):
+            taken.used_up += [(buffer, window) for window in buffer.take(count, taken.segments[number // len(lanes)])]
+        return taken
+
+
+def _targets(sizes: Array, room: int | None, deal: Deal | None, lanes: Sequence[int], firsts: Array | None) -> Array:
+    """Return the number in the steps of each buffer's rows in turn. A step has each lane's rows in turn."""
+    targets = np.arange(sizes.sum())
+    if len(lanes) > 1:
+        rooms, by_lane = np.full_like(sizes, room) if room else sizes, sizes.T.ravel()
+        starts = (np.cumsum(rooms).reshape(sizes.shape) - rooms).T.ravel()
+        targets += np.repeat(starts - (np.cumsum(by_lane) - by_lane), by_lane)
+    if deal is None or firsts is None:
+        return targets
+    ranges = zip(lanes, firsts.tolist(), sizes.sum(axis=0).tolist(), strict=True)
+    sources = np.concatenate([deal.sources(lane, first, first + count) for lane, first, count in ranges])
+    # NumPy sorts narrow integers by radix.
+    return targets[np.argsort(sources.astype(np.min_scalar_type(sources.max(initial=0))), kind="stable")]

@@ -1,0 +1,73 @@
+"""What happens to a batch after its gather: `output`, then `transform`, then `device`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rowfeed._columns.keys import Key, ObjectKey
+from rowfeed._engine.pipeline import Run
+from rowfeed._errors import DataError
+from rowfeed._loader.devices import open_device
+from rowfeed._loader.outputs import converter, framework, is_quick
+from rowfeed._loader.transforms import WRAPPED_IN_WORKERS, Transform
+from rowfeed._order import hashing
+from rowfeed._runtime.tally import Tally
+from rowfeed._runtime.turns import end_turn
+
+
+class BatchFinisher:
+    """Serves one pipeline. Make it on the consumer's thread."""
+
+    def __init__(
+        self, keys: Mapping[str, Key], output: str, transform: Transform, device: Any, seed: int, tally: Tally
+    ) -> None:
+        self._transform, self._seed, self._tally = transform, seed, tally
+        self.transforms, self.processes = transform.function is not None, transform.processes
+        self._device, self._moves = open_device(device, output, self.transforms), device is not None
+        # With nothing in between, JAX arrays go straight to their device.
+        unwrapped = output == "jax" and self._moves and not self.transforms
+        if transform.processes and output in WRAPPED_IN_WORKERS:
+            framework(output, f"output={output!r}")
+            unwrapped = True
+        self._output, self._convert = output, converter("numpy" if unwrapped else output, keys)
+        self.allocate, self.is_slow = self._device.allocate, self.transforms or self._moves
+        # Converting takes the GIL on any thread. On the consumer's, nobody contends for it, and Python
+        # objects are in the cache when they are used and take no memory before that.
+        self._converts_late = not self.is_slow and is_quick(output, keys)
+        self.finishes_late = self._converts_late and any(isinstance(key, ObjectKey) for key in keys.values())
+        # If set, it is called on the consumer's thread with each step, and its result is handed over.
+        self.hand_over = self._convert if self._converts_late else self._device.hand_over
+        self._tasks = transform.open()
+
+    def finish(self, values: Sequence[Sequence[Any]], run: Run) -> Iterator[Any]:
+        steps = zip(*values, strict=True)
+        if self._converts_late:
+            return steps
+        end_turn()
+        batches, error = [], None
+        try:
+            for step in steps:
+                batches.append(self._tally.time("convert", self._convert, step))
+        except DataError as fault:
+            error = fault
+        return self._transform_and_move(batches, run, error)
+
+    def abandon(self) -> None:
+        """Free the threads that wait for processes. The processes stay, for the next pass."""
+        if self._tasks:
+            self._tasks.abandon()
+
+    def _transform_and_move(self, batches: list[Any], run: Run, error: DataError | None) -> Iterator[Any]:
+        steps, plan = iter(batches), run.plan
+        if self.transforms and batches:
+            # A batch that is all padding takes a place beyond the epoch's.
+            places = [plan.rows + plan.share.lanes[0] if place is None else place for place in run.rows.first_places()]
+            keys = [hashing.key(hashing.TRANSFORM, self._seed, plan.position.epoch, place) for place in places]
+            first_step = plan.position.steps + run.first_step
+            steps = self._transform.apply(
+                batches, keys[: len(batches)], plan.position.epoch, first_step, self._tasks, self._output
+            )
+        for _ in batches:
+            step = self._tally.time("transform", self._device.run, next, steps) if self.transforms else next(steps)
+            yield self._tally.time("device", self._device.move, step) if self._moves else step
+        if error:
+            raise error

@@ -1,0 +1,50 @@
+"""All that rowfeed's adapters may know of a loader beyond its public face."""
+
+import copy
+from typing import Any
+
+from rowfeed._columns.keys import Dense, Present
+from rowfeed._loader.loader import Loader
+
+
+class Internals:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    @property
+    def rows(self) -> int:
+        """The rows of an epoch, over all ranks."""
+        return self._loader._recipe.mixture.rows
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of a decoded row, as the footers suggest it."""
+        return int(self._loader._recipe.window_row_bytes)
+
+    @property
+    def pads(self) -> bool:
+        """Whether the last batch of an epoch is padded, and batches have the key `valid`."""
+        return self._loader._tail == "pad"
+
+    @property
+    def world_size(self) -> int:
+        return self._loader._ranks.find()[1]
+
+    @property
+    def steps_done(self) -> int:
+        """The steps of the current epoch that were handed over."""
+        return self._loader._where().steps
+
+    @property
+    def has_fixed_shape(self) -> dict[str, bool]:
+        """For each key, whether its rows have the same shape in every batch."""
+        return {name: isinstance(key, Dense | Present) for name, key in self._loader._recipe.keys.items()}
+
+    def peek(self) -> Any:
+        """Return the next batch, from a twin with a position of its own."""
+        twin = copy.copy(self._loader)
+        twin._passes = copy.copy(self._loader._passes)
+        try:
+            return next(twin.steps(1))
+        finally:
+            twin._passes.halt()

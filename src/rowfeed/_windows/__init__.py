@@ -1,1 +1,0 @@
-"""Decodes rows into windows, from which batches are gathered."""
