@@ -254,7 +254,7 @@ class _ParquetDatasource(Datasource):  # type: ignore[misc]
         # This reads the footers once for all tasks, and finds wrong columns before any task starts.
         opened = open_dataset(source)
         self._make_loader = partial(Loader, opened, columns=columns, nulls=nulls, **_LOADER_SETTINGS)
-        known = Internals(self._make_loader(1, world_size=1))
+        known = Internals(self._make_loader(batch_size=1, world_size=1))
         self._rows, self._row_bytes = known.rows, known.row_bytes
 
     def get_name(self) -> str:

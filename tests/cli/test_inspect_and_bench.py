@@ -56,7 +56,7 @@ def test_inspect_says_what_a_loader_does(report, mixed):
         "vector": (None, {"vector": "float64 [rows, 2]"}, "direct"),
         "tokens": (None, {"tokens": "int64 [values]", "tokens_offsets": "int64 [rows + 1]"}, "direct"),
         "meta.name": (0, {"meta.name": "list of str"}, "direct"),
-        "chat": (None, {"chat": "list of list<element: struct<role: string>>"}, "pyarrow"),
+        "chat": (None, {"chat": "list of list<element: struct<role: string>>"}, "direct"),
         "dense": (0, {"dense": "int64 [rows]"}, "mixed"),
         "day": (0, {"day": "int32 [rows]"}, "partition"),
     }

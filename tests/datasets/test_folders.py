@@ -12,6 +12,7 @@ import pytest
 from support import comparable, ids, loader, one_batch, rows_of, write, write_ids
 
 import rowfeed as rf
+from rowfeed._datasets.dataset import selection_of
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
 
@@ -176,7 +177,7 @@ def test_real_folders_give_pyarrows_values(corpus):
     assert len(folders) >= 5
     for folder in folders:
         found = table_of(folder)
-        files = [file.path for file in rf.ParquetDataset(folder)._table.index.files]
+        files = [file.path for file in selection_of(folder).table.index.files]
         assert sorted(files) == sorted(ds.dataset(folder, exclude_invalid_files=True).files)
         expected = ds.dataset(files, partitioning="hive", partition_base_dir=str(folder)).to_table(use_threads=False)
         assert comparable(found.to_pydict()) == comparable(expected.to_pydict()), folder.name

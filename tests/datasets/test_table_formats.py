@@ -16,6 +16,7 @@ import pytest
 from support import ids, loader, one_batch, rows_of, write
 
 import rowfeed as rf
+from rowfeed._datasets.dataset import selection_of
 
 deltalake = pytest.importorskip("deltalake")
 
@@ -135,7 +136,7 @@ def test_deletion_vectors_across_row_groups_with_filters_and_states(tmp_path):
     live = [row for row in range(50) if row not in deleted]
     assert rows(tmp_path) == deltalakes_rows(tmp_path)
     dataset = pickle.loads(pickle.dumps(rf.ParquetDataset(tmp_path)))
-    assert dataset._group_rows.tolist() == [8, 0, 9, 9, 10]
+    assert selection_of(dataset).group_rows.tolist() == [8, 0, 9, 9, 10]
     ranks = [loader(dataset, 4, shuffle=True, window_rows=7, rank=rank, world_size=3) for rank in range(3)]
     assert sorted(row for rank in ranks for row in ids(rank)) == dataset.vocabulary("id") == live
     assert one_batch(dataset, {"row": rf.RowIndex()})["row"].tolist() == live

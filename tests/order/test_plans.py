@@ -10,7 +10,7 @@ import pytest
 
 from rowfeed._kernels.shuffle import shuffle
 from rowfeed._order import state
-from rowfeed._order.deals import Deal, quotas
+from rowfeed._order.interleaving import Interleaving, quotas
 from rowfeed._order.lanes import TAILS
 from rowfeed._order.mixing import MixEpoch
 from rowfeed._order.plan import EpochPlan, Share
@@ -186,7 +186,7 @@ def test_a_mix_holds_its_proportions_in_every_stretch_of_every_lane():
     for _ in range(100):
         weights = [rng.randint(1, 100) for _ in range(rng.choice([2, 3, 4, 8]))]
         lanes, size, depth = rng.choice([1, 3, 64]), rng.randint(1, 500), (len(weights) - 1).bit_length()
-        deal = Deal([size] * lanes, quotas(weights, lanes * size), rng.randrange(9))
+        deal = Interleaving([size] * lanes, quotas(weights, lanes * size), rng.randrange(9))
         pattern = np.array([deal.sources(lane, 0, size) for lane in range(lanes)])
         for source, weight in enumerate(weights):
             drawn = np.cumsum(np.insert(pattern == source, 0, False, axis=1), axis=1)
@@ -202,7 +202,7 @@ def test_a_lanes_roundings_cancel_over_epochs(weights, size):
     drawn, epochs, rows = np.zeros(64), 200, 64 * size
     for epoch in range(epochs):
         totals = np.subtract(quotas(weights, (epoch + 1) * rows), quotas(weights, epoch * rows)).tolist()
-        drawn += Deal([size] * 64, totals, epoch).drawn(len(weights) - 1, np.full(64, size))
+        drawn += Interleaving([size] * 64, totals, epoch).drawn(len(weights) - 1, np.full(64, size))
     assert np.abs(drawn - epochs * size * weights[-1] / sum(weights)).max() < epochs**0.5
 
 

@@ -1,4 +1,5 @@
 import ast
+from collections import Counter
 
 from support import ROOT
 
@@ -30,3 +31,9 @@ def test_imports_point_one_way():
                 if other != own and LAYER_OF[other] >= LAYER_OF[own]:
                     backwards.append(f"{path.relative_to(PACKAGE)} imports {node.module}")
     assert backwards == []
+
+
+def test_each_class_name_has_one_meaning():
+    trees = (ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py"))
+    names = Counter(node.name.lstrip("_") for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

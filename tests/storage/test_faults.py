@@ -17,6 +17,7 @@ from s3_support import KEY, SECRET, every_kind, same_batches
 from support import ids, loader, run_python, write, write_ids
 
 import rowfeed as rf
+from rowfeed._datasets.dataset import selection_of
 from rowfeed._storage.locate import locate
 
 # A test that waited for this timeout would exceed its own.
@@ -124,7 +125,7 @@ def test_credentials_are_never_shown(s3, tmp_path, way, fault):
         url = presigned(s3, "a.parquet").replace("://", f"://{KEY}:{SECRET}@")
     dataset = rf.ParquetDataset(url, storage_options=options)
     batches = loader(dataset, 9)
-    shown = [repr(dataset), repr(batches), str(batches.state_dict()), repr(dataset._table.index.files)]
+    shown = [repr(dataset), repr(batches), str(batches.state_dict()), repr(selection_of(dataset).table.index.files)]
     s3.proxy.fault = lambda request: fault
     for failing in (lambda: list(batches), lambda: rf.ParquetDataset(url, storage_options=options)):
         with pytest.raises((rf.DataError, FileNotFoundError), match=r"a\.parquet") as caught:

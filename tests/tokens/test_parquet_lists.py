@@ -1,5 +1,7 @@
 """Parquet columns of tokens, with their labels."""
 
+import warnings
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,6 +10,8 @@ from support import loader, write
 from token_support import packed, rows_in, write_lists
 
 import rowfeed as rf
+from rowfeed._datasets.token_lists import ListStream
+from rowfeed._parquet import codecs
 
 DOCUMENTS = [[1, 2, 3], [], [4, 5, 6, 7, 8]]
 LABELS = [[-100, -100, 3], [], [-100, 5, -100, 7, 8]]
@@ -87,14 +91,43 @@ def test_a_damaged_page_names_its_file(tmp_path):
         rows_at(path)
 
 
-def test_one_large_row_group_is_decoded_once_over_many_windows(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("codec", "decoder"), [("snappy", "direct"), ("brotli", "pyarrow")])
+def test_one_large_row_group_is_decoded_once_over_many_windows(tmp_path, monkeypatch, codec, decoder):
     tokens = np.arange(600_000, dtype=np.int32)
     lists = pa.ListArray.from_arrays(np.arange(0, len(tokens) + 1, 300, dtype=np.int32), tokens)
-    dataset = rf.TokenDataset(write(tmp_path / "a.parquet", {"input_ids": lists, "labels": lists}), 200)
-    opened, documents_of = [], dataset._stream.documents_of
-    monkeypatch.setattr(dataset._stream, "documents_of", lambda group: opened.append(group) or documents_of(group))
-    batches = list(loader(dataset, 10, shuffle=True, memory="2MiB", threads=1))
+    options = {"compression": codec, "compression_level": 1 if codec == "brotli" else None, "use_dictionary": False}
+    path = write(tmp_path / "a.parquet", {"input_ids": lists, "labels": lists}, data_page_size=10_000, **options)
+    opened, documents_of = [], ListStream.documents_of
+    monkeypatch.setattr(ListStream, "documents_of", lambda *given: opened.append(given[1]) or documents_of(*given))
+    batches = list(reader := loader(rf.TokenDataset(path, 200), 10, shuffle=True, memory="3MiB", threads=1))
     ids, labels = (np.concatenate([batch[key] for batch in batches]) for key in ("input_ids", "labels"))
     assert (np.sort(ids, axis=0).ravel() == tokens).all()
     assert (labels == np.where(ids % 300, ids, -100)).all()
-    assert opened == [0]
+    assert opened == [0] * (decoder == "pyarrow")
+    assert reader.stats()["decoders"]["input_ids"][decoder] > 10
+    assert reader.stats()["bytes_read"] < 1.5 * path.stat().st_size
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_both_decoders_give_the_same_rows(tmp_path, monkeypatch, seed):
+    """Empty and null documents and a split leave slots in the pages that are no tokens."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(rng.choice([0, 1]), rng.choice([3, 60, 400]), 600)
+    offsets, absent = np.r_[0, lengths.cumsum()].astype("int32"), pa.array((lengths == 0) & (rng.random(600) < 0.5))
+    tokens = rng.integers(50_000, size=offsets[-1]).astype(rng.choice(["uint16", "int32", "uint64"]))
+    columns = {"input_ids": tokens} | ({"labels": rng.integers(-100, 99, len(tokens))} if seed % 2 else {})
+    lists = {name: pa.ListArray.from_arrays(offsets, values, mask=absent) for name, values in columns.items()}
+    path = write(tmp_path / "a.parquet", lists, row_group_size=250, data_page_size=2000, write_statistics=seed % 5 > 0)
+
+    def read(decoder):
+        documents = rf.ParquetDataset(path).split(0.5)[0] if seed % 3 == 0 else path
+        options = {"shuffle": seed % 4 > 0, "memory": "256KiB", "rank": 1, "world_size": 2, "tail": "pad"}
+        batches = loader(rf.TokenDataset(documents, 7), 16, threads=0, **options)
+        with warnings.catch_warnings(action="ignore", category=rf.RowfeedWarning):
+            found = [{key: values.tolist() for key, values in batch.items()} for batch in batches]
+        assert not batches.stats()["decoders"]["input_ids"]["pyarrow" if decoder == "direct" else "direct"]
+        return found
+
+    direct = read("direct")
+    monkeypatch.setattr(codecs, "DIRECT", ())
+    assert direct == read("pyarrow")

@@ -11,7 +11,7 @@ from rowfeed._columns.fields import Field, lay_out
 from rowfeed._columns.keys import Gathered, Key
 from rowfeed._kernels import gather as kernels
 from rowfeed._kernels.casts import list_cast, scalar_cast
-from rowfeed._kernels.tables import SPAN_BYTES, Array
+from rowfeed._kernels.tables import SPAN_BYTES, Array, address_of
 from rowfeed._parquet.types import Dtype
 from rowfeed._runtime.turns import own_flag
 
@@ -109,6 +109,7 @@ class ColumnProgram:
         self.strides = [stride for block in self.blocks for stride in (block.stride, block.marks_stride)]
         self._homes = {field: (block, place) for block in self.blocks for place, field in enumerate(block.fields)}
         self._copies, self._fields_of_copy = self._compile()
+        self._others = any(copy.kind != kernels.SCALARS for copy in draft.copies) or None
         self.length_blocks = {
             number: self._homes[buffer.layout.field][0].number
             for number, buffer in enumerate(draft.buffers)
@@ -116,7 +117,9 @@ class ColumnProgram:
         }
 
     def run(self, segments: Array, buffers: Array, scratch: Array) -> Fault | None:
-        fault, copy, row = kernels.gather(self._copies, segments, buffers, scratch.ctypes.data, own_flag())
+        fault, copy, row = kernels.gather(
+            self._copies, segments, buffers, address_of(scratch), self._others, own_flag()
+        )
         return Fault(row, partial(self._explain, fault, copy)) if fault else None
 
     def _compile(self) -> tuple[Array, list[list[Field]]]:

@@ -13,7 +13,6 @@ from rowfeed._datasets.files import ListedFiles
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import FileTable
 from rowfeed._errors import printable, warn
-from rowfeed._kernels.tables import Array
 from rowfeed._parquet import int96
 from rowfeed._runtime.arguments import one_of, whole_number
 from rowfeed._storage.listing import Listing, Paths, list_paths
@@ -133,24 +132,6 @@ class ParquetDataset:
         index = self._selection.table.index
         sizes = f"{len(self):,} rows, {len(index.rows):,} row groups, {len(index.files):,} files"
         return f"ParquetDataset({sizes}{printable(f', {self._selection.text}') if self._selection.steps else ''})"
-
-    @property
-    def _table(self) -> FileTable:
-        return self._selection.table
-
-    @property
-    def _group_rows(self) -> Array:
-        """[groups]: how many rows of each row group are selected."""
-        return self._selection.group_rows
-
-    def _selected(self, group: int, start: int, stop: int) -> Array | None:
-        """The row numbers of a row group's selected rows `start` to `stop`. None if all are selected."""
-        bitmap = self._selection.bitmap(group)
-        return None if bitmap is None else bitmap.rows(start, stop)
-
-    @property
-    def _identity(self) -> dict[str, Any]:
-        return {"rows": len(self), "data": self._table.fingerprint, "selection": self._selection.text}
 
 
 def selection_of(source: ParquetDataset | Selection | Paths) -> Selection:

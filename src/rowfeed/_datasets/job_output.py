@@ -75,9 +75,6 @@ def finished_files(listing: Listing) -> Listing:
     return listing
 
 
-check_finished = finished_files
-
-
 def _checked(listing: Listing, store: Store, folder: str) -> Listing:
     job = read_record(store, posixpath.join(folder, JOB), "job")
     if job and not job["suffixes"]:

@@ -43,10 +43,10 @@ def describe(selection: Selection, columns: str | Iterable[str] | None) -> Descr
         raise TypeError(f"describe takes a name, a pattern such as 'x*', or a list of them, not {columns!r}.")
     found = selection.table.catalog.matching(None if columns is None else names)
     chosen, reader = [usable(column, absent_is_null=True) for column in found], ColumnReader(selection.table)
-    totals = [_Summary() for _ in chosen]
+    totals = [_ColumnSummary() for _ in chosen]
 
-    def summarize(group: int) -> list[_Summary]:
-        summaries = [_Summary() for _ in chosen]
+    def summarize(group: int) -> list[_ColumnSummary]:
+        summaries = [_ColumnSummary() for _ in chosen]
         for summary, column in zip(summaries, chosen, strict=True):
             try:
                 for array in _selected_values(selection, reader, group, column):
@@ -157,7 +157,7 @@ class _Moments:
         return _Moments(count, mean, (self.squares + self.count * (self.mean - mean) ** 2).sum(keepdims=True))
 
 
-class _Summary:
+class _ColumnSummary:
     def __init__(self) -> None:
         self._counts = {"count": 0, "nulls": 0, "nans": 0}
         self._extremes: list[Any] = []
@@ -190,7 +190,7 @@ class _Summary:
         with np.errstate(over="ignore", invalid="ignore"):
             self._add_moments(_Moments.of(numbers.reshape(-1, length or 1)), length)
 
-    def merge(self, other: "_Summary") -> None:
+    def merge(self, other: "_ColumnSummary") -> None:
         self._counts = {name: count + other._counts[name] for name, count in self._counts.items()}
         self._add_extremes(other._extremes)
         if other._moments:

@@ -16,7 +16,7 @@ from rowfeed._parquet import types
 from rowfeed._parquet.fallback import Allowance, ArrowReader
 from rowfeed._parquet.index import Extent, Index
 from rowfeed._parquet.metadata import shared_metadata
-from rowfeed._parquet.widening import cast as cast
+from rowfeed._parquet.widening import cast
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import relative_names
 

@@ -40,7 +40,7 @@ class TableFields:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _DecodeCall:
     """Tasks for one call of the direct decoder, and the range and the block of each."""
 
     tasks: Array
@@ -84,7 +84,7 @@ class TableFiller:
         result: list[Task] = []
         for cuts in planner.calls(tasks, order, chains, self._workspace.threads, fetched):
             tickets = forecast.fetch(needs, cuts) if forecast else [None] * len(cuts)
-            calls = (_Call(tasks[cut], work[cut], ticket) for cut, ticket in zip(cuts, tickets, strict=True))
+            calls = (_DecodeCall(tasks[cut], work[cut], ticket) for cut, ticket in zip(cuts, tickets, strict=True))
             result.append(partial(self._follow, window, deque(calls)))
         return result
 
@@ -107,7 +107,7 @@ class TableFiller:
             window.ranges.append(each)
             yield each
 
-    def _follow(self, window: Window, calls: deque[_Call]) -> Later | None:
+    def _follow(self, window: Window, calls: deque[_DecodeCall]) -> Later | None:
         """Make the next call if its bytes have arrived, and give the thread back until the one after it can be made."""
         try:
             ticket = calls[0].ticket
@@ -123,7 +123,7 @@ class TableFiller:
             return None
         return Later(calls[0].ticket.arrived if calls[0].ticket else None, partial(self._follow, window, calls))
 
-    def _run(self, window: Window, call: _Call) -> None:
+    def _run(self, window: Window, call: _DecodeCall) -> None:
         with ExitStack() as opened:
             decoder = opened.enter_context(self._workspace.decoder())
             opened.callback(self._note_largest_page, decoder)
@@ -140,7 +140,7 @@ class TableFiller:
                 reason = left.reason or DataError(unopened[call.tasks[left.task]["file"]])
                 self._finish(window, call, decoder, left._replace(reason=reason))
 
-    def _finish(self, window: Window, call: _Call, decoder: Decoder, left: Undecoded) -> None:
+    def _finish(self, window: Window, call: _DecodeCall, decoder: Decoder, left: Undecoded) -> None:
         """Give PyArrow a chunk that the direct decoder left, or else note its failure."""
         (rows, block), task = call.work[left.task], call.tasks[left.task]
         field = block.fields[place := left.field - block.first_field]

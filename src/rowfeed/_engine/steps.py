@@ -13,7 +13,7 @@ from rowfeed._engine.recipe import Recipe
 from rowfeed._engine.sources import Source
 from rowfeed._engine.window import Window
 from rowfeed._kernels.tables import Array
-from rowfeed._order.deals import Deal
+from rowfeed._order.interleaving import Interleaving
 from rowfeed._order.mixing import MixEpoch
 from rowfeed._order.plan import EpochPlan, Share
 
@@ -87,36 +87,38 @@ class StepReader:
         self._recipe, self._seed, self._window_rows, self._share = recipe, seed, window_rows, share
         # Source by source, and in each lane by lane.
         self.buffers = [new_buffer(source) for source in recipe.sources for _ in share.lanes]
-        self._deals: deque[tuple[EpochPlan, Deal | None]] = deque(maxlen=2)  # of this epoch and the next
+        self._interleavings: deque[tuple[EpochPlan, Interleaving | None]] = deque(
+            maxlen=2
+        )  # of this epoch and the next
 
     def add_epoch(self, plan: EpochPlan) -> None:
         group_rows, weights = [source.group_rows for source in self._recipe.sources], self._recipe.mixture.weights
         if weights is None:
-            deal, parts = None, plan.parts(group_rows[0], self._seed, self._window_rows)
+            interleaving, parts = None, plan.parts(group_rows[0], self._seed, self._window_rows)
         else:
             epoch = MixEpoch(group_rows, weights, self._seed, self._window_rows, plan)
-            deal, parts = (
-                epoch.deal,
+            interleaving, parts = (
+                epoch.interleaving,
                 [epoch.parts(source, lane) for source in range(len(weights)) for lane in self._share.lanes],
             )
-        self._deals.append((plan, deal))
+        self._interleavings.append((plan, interleaving))
         for buffer, its_parts in zip(self.buffers, parts, strict=True):
             buffer.add_epoch(its_parts)
 
     def take(self, plan: EpochPlan, step: int, steps: int) -> StepRows | LaneBuffer:
         """Take as many of these steps as the filled windows allow, or else return a buffer that lacks rows."""
         cut, lanes = self._share.cut, self._share.lanes
-        deal = next(deal for its_plan, deal in self._deals if its_plan is plan)
+        interleaving = next(interleaving for its_plan, interleaving in self._interleavings if its_plan is plan)
         # [steps, lanes]. Only an epoch's last two steps can be short.
         sizes = np.full((steps, len(lanes)), min(cut.batch, plan.rows))
         if step + steps > plan.steps - 2:
             sizes.T[:] = [plan.lane_rows(lane, step, step + steps) for lane in lanes]
         # [steps, buffers]: the rows that each has given by the end of each step.
         drawn, firsts = sizes.cumsum(axis=0), None
-        if deal:
-            firsts = np.array([plan.taken(lane, step) for lane in lanes], deal.sizes.dtype)
+        if interleaving:
+            firsts = np.array([plan.taken(lane, step) for lane in lanes], interleaving.sizes.dtype)
             edges, mine = np.vstack([firsts, firsts + drawn.astype(firsts.dtype)]), slice(lanes.start, lanes.stop)
-            drawn = np.hstack([deal.drawn(source, edges, mine) for source in range(len(self._recipe.sources))])
+            drawn = np.hstack([interleaving.drawn(source, edges, mine) for source in range(len(self._recipe.sources))])
             drawn = (drawn[1:] - drawn[0]).astype(np.int64)
         lacks = drawn > [buffer.available for buffer in self.buffers]
         if lacks[-1].any():
@@ -128,7 +130,7 @@ class StepReader:
         bounds = list(accumulate([room * len(lanes)] * steps if room else real_rows, initial=0))
         taken = StepRows(
             [[] for _ in self._recipe.sources],
-            partial(_targets, sizes, room, deal, lanes, firsts),
+            partial(_targets, sizes, room, interleaving, lanes, firsts),
             bounds,
             real_rows,
             [],
@@ -138,16 +140,18 @@ class StepReader:
         return taken
 
 
-def _targets(sizes: Array, room: int | None, deal: Deal | None, lanes: Sequence[int], firsts: Array | None) -> Array:
+def _targets(
+    sizes: Array, room: int | None, interleaving: Interleaving | None, lanes: Sequence[int], firsts: Array | None
+) -> Array:
     """Return the number in the steps of each buffer's rows in turn. A step has each lane's rows in turn."""
     targets = np.arange(sizes.sum())
     if len(lanes) > 1:
         rooms, by_lane = np.full_like(sizes, room) if room else sizes, sizes.T.ravel()
         starts = (np.cumsum(rooms).reshape(sizes.shape) - rooms).T.ravel()
         targets += np.repeat(starts - (np.cumsum(by_lane) - by_lane), by_lane)
-    if deal is None or firsts is None:
+    if interleaving is None or firsts is None:
         return targets
     ranges = zip(lanes, firsts.tolist(), sizes.sum(axis=0).tolist(), strict=True)
-    sources = np.concatenate([deal.sources(lane, first, first + count) for lane, first, count in ranges])
+    sources = np.concatenate([interleaving.sources(lane, first, first + count) for lane, first, count in ranges])
     # NumPy sorts narrow integers by radix.
     return targets[np.argsort(sources.astype(np.min_scalar_type(sources.max(initial=0))), kind="stable")]

@@ -39,9 +39,9 @@ def run_job(job: Job, output: PathLike | None, options: JobOptions, checkpoint: 
         raise ValueError("append=True needs files as the input, and an output or checkpoint that lists the old ones.")
     appends = Appends.find(job, places, options) if places else None
     if appends:
-        summary = _joined([Run(part, folder, options).run() for part, folder in appends.unfinished()])
+        summary = _joined([Runner(part, folder, options).run() for part, folder in appends.unfinished()])
     else:
-        summary = Run(job, JobFolder(*places) if places else None, options).run()
+        summary = Runner(job, JobFolder(*places) if places else None, options).run()
     if options.progress and summary.tasks_skipped and not summary.tasks_run:
         say_nothing_ran(job.label or job.kind, str(summary.output), summary.complete)
     return summary if output is not None else replace(summary, output=None)
@@ -55,7 +55,7 @@ def _joined(runs: Sequence[Summary]) -> Summary:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _TaskCall:
     number: int
     digits: int
     task: Task
@@ -63,7 +63,7 @@ class _Call:
     attempt: int = 1
 
 
-class Run:
+class Runner:
     """Runs one worker's share of a job.
 
     With `alone_if_need_be`, it goes on to the other workers' tasks when its own are done. That is for a job
@@ -125,7 +125,7 @@ class Run:
             if isinstance(tasks, Sequence):
                 # Two workers that wrote different bytes for a task at the same moment leave it unfinished.
                 spoilt = sorted(self._mine.keys() - self._finished.keys())
-                self._execute(_Call(number, self._digits, tasks[number]) for number in spoilt)
+                self._execute(_TaskCall(number, self._digits, tasks[number]) for number in spoilt)
             self._finish(folder)
         if self._options.num_workers == 1 and folder.writes_manifest and not folder.manifest():
             raise JobError(f"Files in {folder} were changed or removed while the job ran. Run it again.")
@@ -140,7 +140,7 @@ class Run:
         for number in self._finished:
             self._check_input(number, tasks[number])
         mine = range(*get_worker_assignment(len(tasks), self._options.worker_id, self._options.num_workers))
-        calls = [_Call(number, self._digits, tasks[number]) for number in mine if not self._skip(number)]
+        calls = [_TaskCall(number, self._digits, tasks[number]) for number in mine if not self._skip(number)]
         if calls:
             total = sum(tasks[number].size for number in mine)
             with closing(self._progress(total, total - sum(call.task.size for call in calls))) as progress:
@@ -148,11 +148,11 @@ class Run:
         if self._alone_if_need_be:
             self._execute(self._left_by_others(tasks, mine))
 
-    def _left_by_others(self, tasks: Sequence[Task], mine: range) -> Iterator[_Call]:
+    def _left_by_others(self, tasks: Sequence[Task], mine: range) -> Iterator[_TaskCall]:
         # Backwards, away from where their owners are working.
         for number in [*reversed(range(mine.start)), *reversed(range(mine.stop, len(tasks)))]:
             if not self._done_by_another(number):
-                yield _Call(number, self._digits, tasks[number])
+                yield _TaskCall(number, self._digits, tasks[number])
 
     def _done_by_another(self, number: int) -> bool:
         """Look for another worker's receipt, which is worth it only where workers take each other's tasks."""
@@ -164,7 +164,7 @@ class Run:
         if self._alone_if_need_be:
             workers, worker_id = 1, 0  # a stream cannot be read again for what the others left
 
-        def calls() -> Iterator[_Call]:
+        def calls() -> Iterator[_TaskCall]:
             for number, task in enumerate(tasks):
                 self._count = number + 1
                 if number == finished_count:
@@ -175,7 +175,7 @@ class Run:
                 elif self._skip(number) or finished_count is not None or self._done_by_another(number):
                     progress.skip(task.size)
                 else:
-                    yield _Call(number, self._digits, task)
+                    yield _TaskCall(number, self._digits, task)
 
         with closing(self._progress(self._job.total, 0)) as progress:
             self._execute(calls(), progress)
@@ -202,8 +202,10 @@ class Run:
         self._mine[receipt.task] = receipt
         self._job.review(receipt)
 
-    def _execute(self, calls: Iterable[_Call], progress: Progress | None = None, most_tasks: int | None = None) -> None:
-        running: dict[Future[Receipt], _Call] = {}
+    def _execute(
+        self, calls: Iterable[_TaskCall], progress: Progress | None = None, most_tasks: int | None = None
+    ) -> None:
+        running: dict[Future[Receipt], _TaskCall] = {}
         for call in calls:
             engine = self._engine or self._start_engine(most_tasks)
             running[engine.submit(call.number, call.digits, call.task, call.again)] = call
@@ -212,7 +214,7 @@ class Run:
         while running and self._engine:
             self._collect(self._engine, running, progress)
 
-    def _collect(self, engine: Engine, running: dict[Future[Receipt], _Call], progress: Progress | None) -> None:
+    def _collect(self, engine: Engine, running: dict[Future[Receipt], _TaskCall], progress: Progress | None) -> None:
         done, _ = wait(running, timeout=1, return_when=FIRST_COMPLETED)  # the timeout keeps the clock moving
         for future in sorted(done, key=lambda each: running[each].number):
             call, error = running.pop(future), future.exception()
@@ -246,7 +248,7 @@ class Run:
         if len(self._finished) < self._count:
             return
         revisions = self._job.revisions([self._finished[number] for number in range(self._count)])
-        self._execute(_Call(number, self._digits, task, again=True) for number, task in revisions)
+        self._execute(_TaskCall(number, self._digits, task, again=True) for number, task in revisions)
         final = folder.with_earlier([self._finished[number] for number in range(self._count)])
         if final is not None:
             folder.write_manifest(final, _totals(final), self._job.details(final))

@@ -57,12 +57,14 @@ def run_tasks(
     codecs: Array,
     files: Array,
     found: Array,
+    heap: bool | None,
     flag: int,
 ) -> None:
     """Run the tasks from the decoder's place on. Returns early at a chunk that is not `possible`.
 
     `leaves` is [schemas, fields], and `chunks` and `possible` are [groups, fields]. `codecs` has each codec's
     two C functions, and `files` each file's read function and handle, or zeros if it could not be opened.
+    `heap` is None if no leaf is text or lies in a list, and the code for those is then not compiled.
     """
     decoder, state = decoders[0], decoders.ctypes.data
     store(flag, 0, np.uint8, 0)
@@ -88,7 +90,7 @@ def run_tasks(
             decoder["values"], decoder["cursor"] = chunk["values"], decoder["cursors"] + field * CURSOR_BYTES
             decoder["decompress"], decoder["decompress_prefix"] = codecs[codec, 0], codecs[codec, 1]
             decoder["has_blocks"] = (codec == _SNAPPY) & (decoder["kind"] == NUMBER) & (decoder["find_ids"] == 0)
-            _decode_chunk(decoder, found, columns + place * stride, marks + place * marks_stride)
+            _decode_chunk(decoder, found, columns + place * stride, marks + place * marks_stride, heap)
             decoder["field"] += 1
         task = state + _LEAF_BYTES
         if decoder["transpose"]:
@@ -101,7 +103,7 @@ def run_tasks(
 
 
 @helper
-def _decode_chunk(decoder: Record, found: Array, out: int, marks: int) -> None:
+def _decode_chunk(decoder: Record, found: Array, out: int, marks: int, heap: bool | None) -> None:
     """Decode the task's rows of one chunk. Scalars go to address `out`, and their marks to address `marks`."""
     first_row, rows, cursor = decoder["first_row"], decoder["stop_row"] - decoder["first_row"], decoder["cursor"]
     all_rows = decoder["values"] if decoder["rows"] < 0 else decoder["rows"]
@@ -131,7 +133,7 @@ def _decode_chunk(decoder: Record, found: Array, out: int, marks: int) -> None:
         first, stop, next_row = max(-row, 0), min(count, rows - row), row + count
         edges_size = 4 * (min(count, rows) + 1) if decoder["spans"] else 0
         edges = view(buffer(decoder, EDGES, edges_size), edges_size)
-        if repeats:
+        if heap is not None and repeats:
             # Of a page that may be of no use, only the front is read.
             read_levels(decoder, 0 <= row < rows and not is_giant(decoder))
             data, start = view(decoder["page"], decoder["page_size"] + SLACK), decoder["repetitions"]
@@ -142,12 +144,18 @@ def _decode_chunk(decoder: Record, found: Array, out: int, marks: int) -> None:
                 read_dictionary(decoder, found)
                 read_header(decoder, found, at)
             low, high = max(row, 0), min(next_row, rows)
-            if decoder["spans"]:
-                for index in range(0 if repeats else high - low):
-                    store(edges, index * 4, np.int32, first + index)
-                add_lists(decoder, first, stop - first, first_row + low, high - low, edges)
-            else:
-                _add_scalars(decoder, first, stop - first, first_row + low, out + low * decoder["width"], marks + low)
+            slots = out + low * decoder["width"]
+            if not decoder["spans"]:
+                dense = decode_slots(decoder, first, stop - first, slots)
+                if decoder["marks"]:
+                    write_marks(decoder, first, stop - first, dense, marks + low)
+            if heap is not None:
+                if decoder["spans"]:
+                    for index in range(0 if repeats else high - low):
+                        store(edges, index * 4, np.int32, first + index)
+                    add_lists(decoder, first, stop - first, first_row + low, high - low, edges)
+                elif decoder["kind"] == TEXT:
+                    _add_text(decoder, stop - first, first_row + low, slots)
             if low < high:
                 store(cursor, PAGE_AT, np.int64, at)
                 store(cursor, PAGE_ROW, np.int64, row + first_row)
@@ -162,14 +170,11 @@ def _decode_chunk(decoder: Record, found: Array, out: int, marks: int) -> None:
 
 
 @helper
-def _add_scalars(decoder: Record, first: int, count: int, row: int, out: int, marks: int) -> None:
-    dense = decode_slots(decoder, first, count, out)
-    if decoder["marks"]:
-        write_marks(decoder, first, count, dense, marks)
-    if decoder["kind"] == TEXT:
-        for index in range(count if decoder["picks"] else 0):
-            if is_picked(decoder, decoder["picked"], row + index):
-                decoder["picked"] += 1
-            else:
-                store(out, index * 8, np.int64, 0)
-        keep_text(decoder, out, count)
+def _add_text(decoder: Record, count: int, row: int, slots: int) -> None:
+    """Keep the strings of the picked rows among `count` from `row` on."""
+    for index in range(count if decoder["picks"] else 0):
+        if is_picked(decoder, decoder["picked"], row + index):
+            decoder["picked"] += 1
+        else:
+            store(slots, index * 8, np.int64, 0)
+    keep_text(decoder, slots, count)

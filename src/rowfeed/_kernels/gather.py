@@ -162,6 +162,22 @@ def _other_rows(copy: Any, places: int, window: int, source: int, order: int, ro
 
 
 @helper
+def _other_copy(
+    copy: Any, places: int, window: int, source: int, order: int, rows: int, ahead: int, moves: int, streaming: bool
+) -> tuple[int, int]:
+    """Run a copy that is not of SCALARS. Returns the kind of fault that it may have, and its row or -1."""
+    kind = copy["kind"]
+    if not LIST <= kind <= ROW_MASK:
+        return NULL_VALUE, _other_rows(copy, places, window, source, order, rows)
+    for coming in range(rows, rows + ahead):
+        prefetch(source + load(order, coming * 4, np.int32) * SPAN_BYTES + SPAN_LENGTH)
+    row = _list_rows(copy, places, window, source, order, rows, moves, streaming)
+    if (row >= 0) | (kind != LIST):
+        return WRONG_LENGTH if kind == LIST else NULL_VALUE, row
+    return CHANGED_VALUE, call(copy["cast"], moves, rows, streaming, 0)
+
+
+@helper
 def _offset(buffer: Any, row: int) -> int:
     """Return where a row starts in its buffer, in bytes."""
     offset: int = (
@@ -202,8 +218,13 @@ def _write_out(buffer: Any, places: int, targets: int, rows: int) -> None:
 
 
 @kernel
-def gather(copies: Array, segments: Array, buffers: Array, scratch: int, flag: int) -> tuple[int, int, int]:
-    """Run the copies on the segments' rows. Returns a fault, with its copy and its row in the buffers."""
+def gather(
+    copies: Array, segments: Array, buffers: Array, scratch: int, others: bool | None, flag: int
+) -> tuple[int, int, int]:
+    """Run the copies on the segments' rows. Returns a fault, with its copy and its row in the buffers.
+
+    `others` is None if all copies are of SCALARS, and the code for other kinds is then not compiled.
+    """
     store(flag, 0, np.uint8, 0)
     placed = 0
     for index in range(len(segments)):
@@ -232,16 +253,8 @@ def gather(copies: Array, segments: Array, buffers: Array, scratch: int, flag: i
                     store(scratch, SOURCE_STRIDE, np.int64, copy["stride"])
                     store(scratch, COUNT, np.int64, copy["count"])
                     row = call(copy["cast"], scratch, rows, order, ahead)
-                elif LIST <= kind <= ROW_MASK:
-                    for coming in range(rows, rows + ahead):
-                        prefetch(source + load(order, coming * 4, np.int32) * SPAN_BYTES + SPAN_LENGTH)
-                    row = _list_rows(copy, places, window, source, order, rows, scratch, streaming)
-                    if row >= 0:
-                        fault = WRONG_LENGTH if kind == LIST else NULL_VALUE
-                    elif kind == LIST:
-                        row = call(copy["cast"], scratch, rows, streaming, 0)
-                else:
-                    fault, row = NULL_VALUE, _other_rows(copy, places, window, source, order, rows)
+                elif others is not None:
+                    fault, row = _other_copy(copy, places, window, source, order, rows, ahead, scratch, streaming)
                 if row >= 0:
                     return fault, number, load(targets, row * 8, np.int64)
             for number in range(len(buffers)):

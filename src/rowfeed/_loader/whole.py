@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 from rowfeed._engine.budget import Budget
@@ -22,15 +21,13 @@ _MOST_WINDOW_BYTES, _STEP_BYTES = 64 << 20, 1 << 20
 Visit = Callable[[int, Sequence[Array]], None]
 
 
-@dataclass
 class _Visitor:
-    visit: Visit
-    allocate: Callable[[int], Bytes]
-    hand_over: Callable[[Any], Any] | None = None
-    processes: int = 0
-    transforms: bool = False
-    finishes_late: bool = False
-    is_slow: bool = False
+    processes, transforms, finishes_late, is_slow = 0, False, False, False
+
+    def __init__(self, visit: Visit) -> None:
+        self.visit = visit
+        self.allocate: Callable[[int], Bytes] = reserve
+        self.hand_over: Callable[[Any], Any] | None = None
 
     def finish(self, values: Sequence[Sequence[Any]], run: Run) -> Iterator[None]:
         for step, arrays in enumerate(zip(*values, strict=True), run.first_step):
@@ -48,7 +45,7 @@ def read_whole(recipe: Recipe, memory: int, visit: Visit, into: Sequence[Array] 
     batch = max(1, min(int(_STEP_BYTES / recipe.window_row_bytes), window_rows // 8))
     plan = EpochPlan(recipe.identity["rows"], Share.of(0, 1, None, batch, "short"), Position())
     with closing(
-        Pipeline(recipe, None, window_rows, plan, _Visitor(visit, reserve), budget, Tally(), lambda *_: None, into)
+        Pipeline(recipe, None, window_rows, plan, _Visitor(visit), budget, Tally(), lambda *_: None, into)
     ) as pipeline:
         done = 0
         while done < plan.steps and (run := pipeline.next_run(plan.steps, read_past_epoch=False)):

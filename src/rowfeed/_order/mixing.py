@@ -1,13 +1,13 @@
 """Says which of a source's rows a lane gives, in an epoch of a mix.
 
-Each source runs through passes of its own, without regard to epochs. An epoch takes the source's
-next `quota` places, and its lanes draw them. Put the draws in order of time: every lane's first row,
-then every lane's second, and so on. What all ranks have given after any step is a start of that order.
+Each source runs through its rows in cycles of its own, without regard to epochs. An epoch takes the
+source's next `quota` places, and its lanes draw them. Put the draws in order of time: every lane's first
+row, then every lane's second, and so on. What all ranks have given after any step is a start of that order.
 
-The first draws in that order finish the current pass, the next ones make up the following pass, and
-so on. Each pass is cut among the lanes by how many of its draws they make. So all lanes finish a
-pass together, and no row comes again before its source is used up. After a resize, what is left of
-a pass is joined and cut again, as in a plain epoch.
+The first draws in that order finish the current cycle, the next ones make up the following cycle, and
+so on. Each cycle is cut among the lanes by how many of its draws they make. So all lanes finish a
+cycle together, and no row comes again before its source is used up. After a resize, what is left of
+a cycle is joined and cut again, as in a plain epoch.
 
 An epoch uses up exactly its quota, so the next one starts from its number alone, whatever resizes
 there were. For that, the row at which an epoch ends must not depend on the lanes: the set of row groups
@@ -25,7 +25,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from rowfeed._order import hashing
-from rowfeed._order.deals import Deal, Integers, quotas
+from rowfeed._order.interleaving import Integers, Interleaving, quotas
 from rowfeed._order.lanes import Cut, Range, cut_sizes, within
 from rowfeed._order.plan import EpochPlan
 from rowfeed._order.windows import Counts, EpochOrder, Part
@@ -43,15 +43,15 @@ class MixEpoch:
         bases = list(accumulate(left, initial=0))
         draws: list[list[_Draws]] = [[] for _ in weights]
         for cut, rows in zip(plan.cuts, cut_sizes(plan.rows, plan.cuts), strict=True):
-            self.deal = Deal([cut.lane_size(rows, lane) for lane in range(cut.lanes)], left, epoch)
-            now, end = (_taken(self.deal, cut, rows, steps) for steps in (cut.steps, cut.total_steps(rows)))
+            self.interleaving = Interleaving([cut.lane_size(rows, lane) for lane in range(cut.lanes)], left, epoch)
+            now, end = (_taken(self.interleaving, cut, rows, steps) for steps in (cut.steps, cut.total_steps(rows)))
             for source, its_draws in enumerate(draws):
-                made, planned = self.deal.drawn(source, now), self.deal.drawn(source, end)
-                its_draws.append(_Draws(self.deal, source, lasts[source] - left[source], made, planned))
+                made, planned = self.interleaving.drawn(source, now), self.interleaving.drawn(source, end)
+                its_draws.append(_Draws(self.interleaving, source, lasts[source] - left[source], made, planned))
                 left[source] -= int(made.sum())
         seeds = [None if seed is None else hashing.key(hashing.SOURCE, seed, source) for source in range(len(weights))]
         self._sources = [
-            _Source(group_rows[s], seeds[s], window_rows, (firsts[s], lasts[s]), bases[s], draws[s])
+            _SourceOrder(group_rows[s], seeds[s], window_rows, (firsts[s], lasts[s]), bases[s], draws[s])
             for s in range(len(weights))
         ]
 
@@ -64,7 +64,7 @@ class MixEpoch:
 class _Draws:
     """One source's draws under one cut. Draws are numbered in order of time, from the first epoch on."""
 
-    deal: Deal
+    interleaving: Interleaving
     source: int
     first: int
     made: Integers  # [lanes]: by the plan's position
@@ -72,31 +72,31 @@ class _Draws:
 
     def before(self, draw: int) -> Integers:
         """[lanes]: how many each makes before this draw."""
-        count, sizes = max(draw - self.first, 0), self.deal.sizes
+        count, sizes = max(draw - self.first, 0), self.interleaving.sizes
         if len(sizes) == 1:
             return np.array([count], sizes.dtype)
         return self._by(bisect_left(range(int(sizes.sum())), count, key=lambda time: self._by(time).sum()))
 
     def number(self, lane: int, index: int) -> int:
         """The number of a lane's own draw `index`."""
-        lanes, size = len(self.deal.sizes), self.deal.sizes[lane]
+        lanes, size = len(self.interleaving.sizes), self.interleaving.sizes[lane]
         if lanes == 1:
             return self.first + index
-        row = bisect_right(range(size), index, key=lambda row: self.deal.drawn(self.source, row + 1, lane))
+        row = bisect_right(range(size), index, key=lambda row: self.interleaving.drawn(self.source, row + 1, lane))
         return self.first + int(self._by(row * lanes + lane).sum())
 
     def _by(self, time: int) -> Integers:
         """[lanes]: each one's draws, when all lanes together have given `time` rows."""
-        rounds, ahead = divmod(time, len(self.deal.sizes))
-        rows = np.full_like(self.deal.sizes, rounds)
+        rounds, ahead = divmod(time, len(self.interleaving.sizes))
+        rows = np.full_like(self.interleaving.sizes, rounds)
         rows[:ahead] += 1
-        drawn: Integers = self.deal.drawn(self.source, rows)
+        drawn: Integers = self.interleaving.drawn(self.source, rows)
         return drawn
 
 
 @dataclass(frozen=True)
-class _Stretch:
-    """What one epoch has of one pass."""
+class _CycleShare:
+    """What one epoch has of one cycle."""
 
     order: EpochOrder
     lane_edges: list[int]
@@ -104,28 +104,28 @@ class _Stretch:
     to_come: list[Range]  # for each lane, among those places
 
 
-class _Source:
+class _SourceOrder:
     def __init__(
         self, group_rows: Counts, seed: int | None, window_rows: int, quota: Range, base: int, draws: list[_Draws]
     ) -> None:
         self._group_rows, self._seed, self._window_rows = group_rows, seed, window_rows
         self._rows, self._quota, self._base, self._draws = int(group_rows.sum()), quota, base, draws
-        # Shared by this rank's lanes, while any of them is in that pass.
-        self._stretches: WeakValueDictionary[int, _Stretch] = WeakValueDictionary()
+        # Shared by this rank's lanes, while any of them is in that cycle.
+        self._shares: WeakValueDictionary[int, _CycleShare] = WeakValueDictionary()
 
     def parts(self, lane: int) -> Iterator[Part]:
         draws = self._draws[-1]
         index = int(draws.made[lane])
         while index < draws.planned[lane]:
             number = draws.number(lane, index) // self._rows
-            stretch = self._stretches.get(number) or self._stretches.setdefault(number, self._stretch(number))
+            share = self._shares.get(number) or self._shares.setdefault(number, self._share(number))
             # Places key the random numbers of transforms, so no two rows of an epoch may share one.
             shift = self._base + number * self._rows - self._quota[0]
-            for part in stretch.order.parts(within(stretch.places, [stretch.to_come[lane]]), stretch.lane_edges):
+            for part in share.order.parts(within(share.places, [share.to_come[lane]]), share.lane_edges):
                 index += part.rows
                 yield replace(part, first_place=part.first_place + shift)
 
-    def _stretch(self, number: int) -> _Stretch:
+    def _share(self, number: int) -> _CycleShare:
         order, origin = EpochOrder(self._group_rows, self._seed, number, self._window_rows), number * self._rows
         low, high = max(self._quota[0], origin), min(self._quota[1], origin + self._rows)
         places, left, lane_edges = [(low - origin, high - origin)], [(0, high - low)], list[int]()
@@ -138,7 +138,9 @@ class _Source:
             lane_edges = lane_edges or self._lane_edges(order, low - origin, (low - origin + ends).tolist())
             left = list(zip(starts.tolist(), ends.tolist(), strict=True))
         dropped = np.maximum(stop - self._draws[-1].planned, 0)
-        return _Stretch(order, lane_edges, places, list(zip(starts.tolist(), (ends - dropped).tolist(), strict=True)))
+        return _CycleShare(
+            order, lane_edges, places, list(zip(starts.tolist(), (ends - dropped).tolist(), strict=True))
+        )
 
     def _lane_edges(self, order: EpochOrder, start: int, lane_ends: list[int]) -> list[int]:
         """Where windows may not cross. The sets in which the epoch starts or ends are kept whole."""
@@ -151,5 +153,5 @@ class _Source:
         return sorted({*outer, low, high, *(end for end in lane_ends if low < end < high)})
 
 
-def _taken(deal: Deal, cut: Cut, rows: int, steps: int) -> Integers:
-    return np.array([cut.taken(rows, lane, steps) for lane in range(cut.lanes)], deal.sizes.dtype)
+def _taken(interleaving: Interleaving, cut: Cut, rows: int, steps: int) -> Integers:
+    return np.array([cut.taken(rows, lane, steps) for lane in range(cut.lanes)], interleaving.sizes.dtype)

@@ -135,27 +135,31 @@ class EpochOrder:
                 return
             pieces, rows = self._pieces(low, high), high - low
             slices = -(-rows // self._window_rows)
-            first = bisect_right(range(slices), max(start - low, 0), key=lambda index: _dealt(rows, slices, index)) - 1
+            first = (
+                bisect_right(range(slices), max(start - low, 0), key=lambda index: _share_before(rows, slices, index))
+                - 1
+            )
             for index in range(first, slices):
-                place, end = low + _dealt(rows, slices, index), low + _dealt(rows, slices, index + 1)
+                place, end = low + _share_before(rows, slices, index), low + _share_before(rows, slices, index + 1)
                 if place >= stop:
                     return
                 key = hashing.key(hashing.WINDOW, seed, self._epoch, place)
                 yield Part(_slice(pieces, slices, index), key, place, max(start - place, 0), min(stop, end) - place)
 
 
-def _dealt(rows: int, hands: int, index: int) -> int:
-    """Of `rows` cards dealt in turn to `hands` hands, how many go to the hands before `index`."""
-    return rows // hands * index + min(rows % hands, index)
+def _share_before(rows: int, slices: int, index: int) -> int:
+    """Return how many rows go to the slices before `index`, if the rows are given to all slices in turn."""
+    return rows // slices * index + min(rows % slices, index)
 
 
 def _slice(pieces: list[Piece], slices: int, index: int) -> list[Piece]:
-    """A consecutive slice of each piece. Dealing out the counts keeps the windows' sizes equal."""
+    """Return a consecutive slice of each piece. Counting over all pieces keeps the windows' sizes equal."""
     result, before = [], 0
     for piece in pieces:
         after = before + piece.rows
         start, stop = (
-            piece.start + _dealt(after, slices, edge) - _dealt(before, slices, edge) for edge in (index, index + 1)
+            piece.start + _share_before(after, slices, edge) - _share_before(before, slices, edge)
+            for edge in (index, index + 1)
         )
         if start < stop:
             result.append(Piece(piece.group, start, stop))

@@ -75,7 +75,8 @@ class Decoder:
             files[file] = (pread, descriptor) if pread and descriptor is not None else (_reader(), file)
         state["task"], state["field"], state["read"] = 0, 0, 0
         state["window"], state["cache"] = window.address if window else 0, cache.address
-        arguments = self._states, tasks, leaves.leaves, leaves.chunks, leaves.possible, leaves.codecs(), files
+        described = leaves.leaves, leaves.chunks, leaves.possible, leaves.codecs()
+        arguments = self._states, tasks, *described, files, self._found, leaves.uses_heap or None
         while True:
             reason = self._go_on(arguments, handles)
             if (task := int(state["task"])) == len(tasks):
@@ -119,11 +120,11 @@ class Decoder:
         self.held += len(grown)
         return 0
 
-    def _go_on(self, arguments: tuple[Array, ...], handles: Mapping[int, Handle]) -> DataError | str | None:
+    def _go_on(self, arguments: tuple[Any, ...], handles: Mapping[int, Handle]) -> DataError | str | None:
         _running.decoder, _running.handles = self, handles
         problem: Exception | None = None
         try:
-            run_tasks(*arguments, self._found, own_flag())  # type: ignore[call-arg, arg-type]
+            run_tasks(*arguments, own_flag())  # type: ignore[call-arg]
         except (Damaged, Unsupported, UnexpectedNull, tables.Unreadable) as error:
             problem = error.with_traceback(None)
         finally:

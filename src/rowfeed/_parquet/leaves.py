@@ -71,6 +71,7 @@ class DirectLeaves:
             & np.isin(self.chunks["codec"], codecs.DIRECT)
             & (self.chunks["encodings"] & ~self._known == 0)
         )
+        self.uses_heap = any(request.inner or request.dtype is None or request.marks == LEVELS for request in requests)
         self._codecs: Array | None = None
 
     def refusal(self, group: int, place: int) -> str:

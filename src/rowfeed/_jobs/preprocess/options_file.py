@@ -24,7 +24,7 @@ class OptionsFile:
     datasets: list[Entry]
 
 
-class _Loader(yaml.SafeLoader):
+class _OptionsParser(yaml.SafeLoader):
     """Safe YAML, with the numbers that people mean, and no key that silently replaces another."""
 
     def __init__(self, text: str) -> None:
@@ -54,14 +54,14 @@ class _Loader(yaml.SafeLoader):
         return int(node.value) if re.fullmatch(r"[-+]?[0-9]+", node.value) else self.construct_yaml_int(node)
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?[0-9]+$"), list("-+0"))
-_Loader.add_implicit_resolver(
+_OptionsParser.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?[0-9]+$"), list("-+0"))
+_OptionsParser.add_implicit_resolver(
     "tag:yaml.org,2002:float",
     re.compile(r"^[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"),
     list("-+.0123456789"),
 )
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_tuple)
+_OptionsParser.add_constructor("tag:yaml.org,2002:int", _OptionsParser.construct_integer)
+_OptionsParser.add_constructor("tag:yaml.org,2002:python/tuple", _OptionsParser.construct_tuple)
 
 
 def read_options_file(path: str) -> OptionsFile:
@@ -71,7 +71,7 @@ def read_options_file(path: str) -> OptionsFile:
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no options file {path}.") from None
     try:
-        loader = _Loader(text)
+        loader = _OptionsParser(text)
         return _read(path, loader, loader.get_single_node())
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -96,7 +96,7 @@ def _decoded(path: str, content: bytes) -> str:
         raise ValueError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
 
 
-def _read(path: str, loader: _Loader, root: yaml.Node | None) -> OptionsFile:
+def _read(path: str, loader: _OptionsParser, root: yaml.Node | None) -> OptionsFile:
     """Build only our own sections, so that others may hold tags that only the training code knows."""
 
     def place(node: yaml.Node, key: str) -> str:
@@ -139,7 +139,7 @@ def _read(path: str, loader: _Loader, root: yaml.Node | None) -> OptionsFile:
     return OptionsFile(imports, imports_place, entries)
 
 
-def _children(loader: _Loader, node: yaml.Node | None) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+def _children(loader: _OptionsParser, node: yaml.Node | None) -> dict[str, tuple[yaml.Node, yaml.Node]]:
     if not isinstance(node, yaml.MappingNode):
         return {}
     loader.flatten_mapping(node)

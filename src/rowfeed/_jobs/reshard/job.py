@@ -17,7 +17,7 @@ from rowfeed._jobs.parquet_parts import ROW_GROUP_BYTES, SUFFIX, regrouped, writ
 from rowfeed._jobs.reshard import shuffle
 from rowfeed._jobs.reshard.inputs import Input, Shape, task_rows
 from rowfeed._jobs.row_ranges import RowRanges
-from rowfeed._jobs.runner import Run
+from rowfeed._jobs.runner import Runner
 from rowfeed._runtime.arguments import size_text
 from rowfeed._storage.files import StoredFile
 
@@ -102,7 +102,7 @@ class Reshard(Job):
         store, scratch = self._output[0], posixpath.join(self._output[1], SCRATCH)
         job = _Scatter(self, self._source, chunk_bytes, buckets)
         job.worker = partial(_work, _scatter, self._source.ranges, step, self._given.seed, buckets)
-        Run(job, JobFolder((store, scratch)), replace(self._options, overwrite=False), alone_if_need_be=True).run()
+        Runner(job, JobFolder((store, scratch)), replace(self._options, overwrite=False), alone_if_need_be=True).run()
         if not (manifest := read_manifest(store, scratch)):
             raise JobError("The shuffle's temporary files were removed while it ran. Run it again.")
         found = {posixpath.basename(file.path): file for file in store.walk(scratch)}

@@ -15,7 +15,7 @@ from rowfeed._jobs.inputs import column_names
 from rowfeed._jobs.job import Create, Job, Receipt, Result, Summary, Task
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.runner import run_job
-from rowfeed._jobs.tokenize.spans import Batch, Columns, Source, Span
+from rowfeed._jobs.tokenize.spans import Batch, Columns, Span, TextSource
 from rowfeed._jobs.tokenize.writers import SUFFIXES, Tokenized, write_lists, write_megatron
 from rowfeed._storage.listing import PathLike
 from rowfeed._text.tokenizer import REFERENCE, Tokenizer
@@ -62,7 +62,7 @@ def input_columns(column: Any, keep: Any, written: Sequence[str]) -> Columns:
 
 
 def run_tokenizing(
-    source: Source, output: PathLike, tokenizer: Tokenizer, encoder: Encoder, options: JobOptions
+    source: TextSource, output: PathLike, tokenizer: Tokenizer, encoder: Encoder, options: JobOptions
 ) -> Summary:
     try:
         return run_job(_TokenizeJob(tokenizer, encoder, source), output, options)
@@ -85,7 +85,7 @@ class _TokenizeJob(Job):
     shown_counts = ("tokens",)
     sizes = ("date",)  # an append has its own
 
-    def __init__(self, tokenizer: Tokenizer, encoder: Encoder, source: Source) -> None:
+    def __init__(self, tokenizer: Tokenizer, encoder: Encoder, source: TextSource) -> None:
         self._source, self._tokenizer, self._encoder = source, tokenizer, encoder
         self.suffixes = SUFFIXES[encoder.format]
         # A single task is done before a process would have started.

@@ -21,7 +21,7 @@ from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._jobs.parquet_parts import regrouped
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._jobs.tokenize.records import Place, chats_as_json, missing_column
-from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock, Source, part_bytes, runs
+from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock, TextSource, part_bytes, runs
 from rowfeed._parquet import types
 from rowfeed._storage.files import StoredFile
 from rowfeed._text.texts import Texts, holds_text
@@ -54,7 +54,7 @@ class RowSpan:
             start += len(table)
 
 
-def dataset_source(selection: Selection, columns: Columns) -> Source:
+def dataset_source(selection: Selection, columns: Columns) -> TextSource:
     """Return the documents of a dataset, in spans of about equal size."""
     columns = _opened(selection, columns)
     ranges = columns.ranges
@@ -64,13 +64,15 @@ def dataset_source(selection: Selection, columns: Columns) -> Source:
     cuts = ranges.cuts(row_bytes, part_bytes(total))
     spans = [RowSpan(start, stop, min(total, part_bytes(total))) for start, stop in pairwise(cuts)]
 
-    def input_files(job_for: Callable[[Source], Job]) -> InputFiles:
+    def input_files(job_for: Callable[[TextSource], Job]) -> InputFiles:
         return selection_files(selection, lambda some: job_for(dataset_source(some, columns)))
 
-    return Source(columns, {"source": DATASET, **ranges.identity()}, spans, input_files=input_files)
+    return TextSource(columns, {"source": DATASET, **ranges.identity()}, spans, input_files=input_files)
 
 
-def files_source(selection: Selection, columns: Columns, identify: Callable[[Sequence[StoredFile]], Record]) -> Source:
+def files_source(
+    selection: Selection, columns: Columns, identify: Callable[[Sequence[StoredFile]], Record]
+) -> TextSource:
     """Return the documents of whole files, in spans of row groups."""
     columns, index = _opened(selection, columns), selection.table.index
     assert columns.ranges
@@ -88,7 +90,7 @@ def files_source(selection: Selection, columns: Columns, identify: Callable[[Seq
             spans.append(RowSpan(start, stop, sum(sizes[group] for group in run), first))
             first += stop - start
 
-    def input_files(job_for: Callable[[Source], Job]) -> InputFiles:
+    def input_files(job_for: Callable[[TextSource], Job]) -> InputFiles:
         def job_for_files(files: Sequence[StoredFile]) -> Job:
             identity = identify(files)
             narrow = selection_files(selection, lambda some: job_for(files_source(some, columns, lambda _: identity)))
@@ -96,7 +98,7 @@ def files_source(selection: Selection, columns: Columns, identify: Callable[[Seq
 
         return InputFiles(index.files, job_for_files)
 
-    return Source(columns, identify(index.files), spans, input_files=input_files)
+    return TextSource(columns, identify(index.files), spans, input_files=input_files)
 
 
 def _opened(selection: Selection, columns: Columns) -> Columns:

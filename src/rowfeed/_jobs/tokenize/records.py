@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from rowfeed._errors import DataError, printable
 from rowfeed._formats.values import Misfit, to_array
-from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock, Source, runs
+from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock, TextSource, runs
 from rowfeed._runtime.arguments import suggestion
 from rowfeed._text.texts import Texts
 
@@ -23,7 +23,7 @@ Place = Callable[[int], str]
 _BYTES_PER_ITEM = 32
 
 
-def iterable_source(items: Iterable[Any], columns: Columns, can_be_read_again: bool) -> Source:
+def iterable_source(items: Iterable[Any], columns: Columns, can_be_read_again: bool) -> TextSource:
     """Return an iterable's documents. Its first block is read at once, to show the kept columns' types."""
     blocks = _blocks(items, columns)
     first = next(blocks, None)
@@ -33,7 +33,7 @@ def iterable_source(items: Iterable[Any], columns: Columns, can_be_read_again: b
     def stream() -> Iterator[DocumentBlock]:
         return unread.pop() if unread else _blocks(items, columns)
 
-    return Source(
+    return TextSource(
         columns, {"source": "iterable"}, stream=stream, can_be_read_again=can_be_read_again, first_block=first
     )
 

@@ -22,7 +22,7 @@ from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.tokenize import files as formats
 from rowfeed._jobs.tokenize.lines import LineSpan
 from rowfeed._jobs.tokenize.records import iterable_source, with_types_of
-from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Columns, Source, Span, part_bytes, runs
+from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Columns, Span, TextSource, part_bytes, runs
 from rowfeed._jobs.tokenize.text_files import TextFiles
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
@@ -36,7 +36,7 @@ _ROWS_AT_ONCE = 1 << 10
 
 def open_source(
     source: Any, output: PathLike, columns: Columns, lines: bool, encoding: str | None, options: JobOptions
-) -> Source:
+) -> TextSource:
     # If the module was never imported, this cannot be one of its datasets.
     if (module := sys.modules.get("rowfeed._datasets.dataset")) and isinstance(source, module.ParquetDataset):
         from rowfeed._jobs.tokenize.parquet import dataset_source
@@ -126,7 +126,7 @@ def _in_python(rows: pa.RecordBatch | pa.Array) -> Iterator[Any]:
         yield from rows[start : start + _ROWS_AT_ONCE].to_pylist()
 
 
-def _parquet_source(listings: Sequence[Listing], output: PathLike, columns: Columns, options: JobOptions) -> Source:
+def _parquet_source(listings: Sequence[Listing], output: PathLike, columns: Columns, options: JobOptions) -> TextSource:
     # Only Parquet needs the kernels, whose import takes as long as tokenizing 100 MB.
     from rowfeed._datasets.dataset import open_selection
     from rowfeed._jobs.tokenize.parquet import DATASET, dataset_source, files_source
@@ -148,18 +148,18 @@ def _parquet_source(listings: Sequence[Listing], output: PathLike, columns: Colu
 
 def _text_source(
     kind: Format, files: list[StoredFile], names: list[str], columns: Columns, lines: bool, encoding: str | None
-) -> Source:
+) -> TextSource:
     spans = _text_spans(kind, files, names, lines, encoding)
     identity: Record = {"source": kind.value}
     if kind is Format.TEXT:
         identity["documents"] = "lines" if lines else "files"
     if encoding:
         identity["encoding"] = encoding
-    source = Source(columns, identity | formats.fingerprint(files, names), spans)
+    source = TextSource(columns, identity | formats.fingerprint(files, names), spans)
     if columns.schema is None:
         columns = with_types_of(source.first_batch(), columns)
 
-    def input_files(job_for: Callable[[Source], Job]) -> InputFiles:
+    def input_files(job_for: Callable[[TextSource], Job]) -> InputFiles:
         name_of = dict(zip(files, names, strict=True))
 
         def job_for_files(some: Sequence[StoredFile]) -> Job:

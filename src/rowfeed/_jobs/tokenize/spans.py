@@ -84,7 +84,7 @@ class Span(Protocol):
 
 
 @dataclass(frozen=True)
-class Source:
+class TextSource:
     columns: Columns
     identity: Record  # a rerun must match it
     # Either spans, or a way to read blocks that no fingerprint covers.
@@ -92,7 +92,7 @@ class Source:
     stream: Callable[[], Iterator[DocumentBlock]] | None = None
     can_be_read_again: bool = True
     # Describes the files for `append`, given a way to make the job for a source.
-    input_files: Callable[[Callable[["Source"], Job]], InputFiles] | None = None
+    input_files: Callable[[Callable[["TextSource"], Job]], InputFiles] | None = None
     first_block: DocumentBlock | None = None  # of the stream
 
     @property

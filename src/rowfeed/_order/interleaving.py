@@ -29,8 +29,8 @@ def quotas(weights: Sequence[int], rows: int) -> list[int]:
     return quotas(low, first) + quotas(high, rows - first)
 
 
-class Deal:
-    """Deals `totals[s]` rows of each source s to lanes of these sizes, which add up to as many."""
+class Interleaving:
+    """Spreads `totals[s]` rows of each source s over lanes of these sizes, which add up to as many."""
 
     def __init__(self, sizes: Sequence[int], totals: Sequence[int], epoch: int, depth: int = 0) -> None:
         self.sizes: Integers = np.array(sizes, np.int64 if max(sizes) < 1 << 31 else object)
@@ -47,8 +47,8 @@ class Deal:
             [firsts, _phases(sizes, firsts, depth), [max(size, 1) for size in sizes]], self.sizes.dtype
         )
         rest = [size - count for size, count in zip(sizes, firsts, strict=True)]
-        self._low = Deal(firsts, totals[: self._half], epoch, depth + 1)
-        self._high = Deal(rest, totals[self._half :], epoch, depth + 1)
+        self._low = Interleaving(firsts, totals[: self._half], epoch, depth + 1)
+        self._high = Interleaving(rest, totals[self._half :], epoch, depth + 1)
 
     def drawn(self, source: int, rows: Any, lanes: int | slice = slice(None)) -> Any:
         """How many of the first `rows` rows of these lanes are from a source. Lanes are the last axis."""
