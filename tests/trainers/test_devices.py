@@ -1,6 +1,8 @@
 """`device=` with torch. The "meta" device stands in where a test needs only some device that is not the CPU."""
 
+import threading
 from collections import OrderedDict, namedtuple
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
 
@@ -9,6 +11,7 @@ import pytest
 from support import run_python, write
 
 import rowfeed as rf
+from rowfeed._loader import devices
 
 torch = pytest.importorskip("torch")
 
@@ -89,6 +92,92 @@ def test_batches_that_are_kept_hold_their_values(data, device, threads):
 def test_wrong_devices_are_refused_at_once(data, options, message):
     with pytest.raises(ValueError, match=message):
         rf.Loader(data, 4, **options)
+
+
+def sparse_forms(dense):
+    uncoalesced = torch.sparse_coo_tensor(dense.nonzero().T, dense[dense != 0], dense.shape, check_invariants=True)
+    by_block = [dense.to_sparse_bsr((1, 1)), dense.to_sparse_bsc((1, 1))]
+    return [uncoalesced, dense.to_sparse_csr(), dense.to_sparse_csc(), *by_block]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_sparse_tensors_are_handed_over(data, device):
+    loader = rf.Loader(data, 4, transform=lambda batch: sparse_forms(batch["id"].reshape(2, 2)), device=device)
+    step = next(iter(loader))
+    assert [(each.device.type, each.to_dense().tolist()) for each in step] == [(device, [[0, 1], [2, 3]])] * 5
+    # These are what the consumer's stream is recorded on.
+    parts = [list(devices.dense_tensors(each)) for each in step]
+    assert [[part.layout for part in its] for its in parts] == [[torch.strided] * count for count in (2, 3, 3, 3, 3)]
+    assert all(its[-1].flatten().sort().values.tolist() == [1, 2, 3] for its in parts)
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_transform_gets_the_consumers_current_gpu(data, monkeypatch, device):
+    """A thread's variable stands in for CUDA's current device, so that this runs without two GPUs."""
+    current = threading.local()
+
+    @contextmanager
+    def switch(index):
+        current.index = index
+        yield
+        del current.index
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(current, "index", 0))
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    loader = rf.Loader(data, 500, transform=lambda _: torch.cuda.current_device(), threads=2, device=device)
+    with switch(3):
+        assert set(loader) == {3}
+
+
+@pytest.fixture
+def mps_copies(monkeypatch):
+    """The threads that copy to MPS. Where there is none, the copies go to "meta"."""
+    threads, to = [], torch.Tensor.to
+
+    def noting_the_thread(tensor, device):
+        threads.append(threading.current_thread())
+        return to(tensor, device if torch.backends.mps.is_available() else "meta")
+
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.Tensor, "to", noting_the_thread)
+    return threads
+
+
+def test_mps_copies_on_the_consumers_thread(data, mps_copies):
+    assert [batch["id"].is_cpu for batch in rf.Loader(data, 500, columns=["id"], threads=2, device="mps")] == [
+        False
+    ] * 8
+    assert set(mps_copies) == {threading.current_thread()}
+
+
+def test_mps_refuses_float64(data, mps_copies):
+    with pytest.raises(rf.DataError, match="MPS has no float64.*dtype='float32'"):
+        list(rf.Loader(data, 500, columns={"x": rf.Column("id", dtype="float64")}, device="mps"))
+    assert len(list(rf.Loader(data, 500, columns={"x": rf.Column("id", dtype="float32")}, device="mps"))) == 8
+
+
+@needs_cuda
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_cuda_transform_runs_on_the_consumers_gpu(data, device):
+    with torch.cuda.device(last := torch.cuda.device_count() - 1):
+        steps = rf.Loader(data, 500, transform=lambda _: torch.cuda.current_device(), threads=2, device=device)
+        assert set(steps) == {last}
+
+
+@needs_cuda
+def test_cuda_graph_is_captured_while_the_loader_reads_ahead(data):
+    batches = iter(rf.Loader(data, 10, columns=["id"], threads=2, device="cuda"))
+    static, graph = next(batches)["id"].clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        doubled = static * 2
+    seen = []
+    for batch in batches:
+        static.copy_(batch["id"])
+        graph.replay()
+        seen += doubled.tolist()
+    assert seen == list(range(20, 2 * ROWS, 2))
 
 
 @needs_cuda

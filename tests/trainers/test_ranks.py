@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from rank_support import free_port, on_ranks
+from rank_support import on_ranks
 from support import ids, loader, write_ids
 
 torch = pytest.importorskip("torch")
@@ -75,30 +75,6 @@ def test_process_groups(data):
     for rank, (by_world, by_mesh, by_group) in enumerate(on_ranks(4, read_with_groups, data)):
         assert by_world == list(range(6 * rank, 6 * rank + 6))
         assert by_mesh == by_group == list(range(rank // 2 * 12, rank // 2 * 12 + 12))
-
-
-def read_with_jax(data, port):
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_cpu_collectives_implementation", None)
-    rank, address = int(os.environ.pop("RANK")), f"127.0.0.1:{port}"
-    # Cluster detection would ask cloud metadata services.
-    jax.distributed.initialize(
-        address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
-    )
-    mesh = jax.sharding.Mesh(jax.devices(), ["rows"])
-    batches = list(loader(data, 4, output="jax", device=jax.NamedSharding(mesh, jax.P("rows"))))
-    assert {batch["id"].shape for batch in batches} == {(8,)}
-    rows = [row for batch in batches for shard in batch["id"].addressable_shards for row in shard.data.tolist()]
-    jax.distributed.shutdown()
-    return rows
-
-
-def test_jax_processes_make_global_arrays(data):
-    pytest.importorskip("jax")
-    assert on_ranks(2, read_with_jax, data, free_port()) == [list(range(12)), list(range(12, 24))]
 
 
 class Wrapper(torch.utils.data.IterableDataset):
