@@ -91,6 +91,7 @@ def test_a_damaged_page_names_its_file(tmp_path):
         rows_at(path)
 
 
+@pytest.mark.filterwarnings("ignore:.*The floor is PyArrow's reader")
 @pytest.mark.parametrize(("codec", "decoder"), [("snappy", "direct"), ("brotli", "pyarrow")])
 def test_one_large_row_group_is_decoded_once_over_many_windows(tmp_path, monkeypatch, codec, decoder):
     tokens = np.arange(600_000, dtype=np.int32)
@@ -99,7 +100,7 @@ def test_one_large_row_group_is_decoded_once_over_many_windows(tmp_path, monkeyp
     path = write(tmp_path / "a.parquet", {"input_ids": lists, "labels": lists}, data_page_size=10_000, **options)
     opened, documents_of = [], ListStream.documents_of
     monkeypatch.setattr(ListStream, "documents_of", lambda *given: opened.append(given[1]) or documents_of(*given))
-    batches = list(reader := loader(rf.TokenDataset(path, 200), 10, shuffle=True, memory="3MiB", threads=1))
+    batches = list(reader := loader(rf.TokenDataset(path, 200), 10, shuffle=True, memory="2MiB", threads=1))
     ids, labels = (np.concatenate([batch[key] for batch in batches]) for key in ("input_ids", "labels"))
     assert (np.sort(ids, axis=0).ravel() == tokens).all()
     assert (labels == np.where(ids % 300, ids, -100)).all()

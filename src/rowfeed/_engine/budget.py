@@ -7,21 +7,27 @@ _MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Budget:
-    """Of sixteen parts, ten go to windows, two to batches, up to three to decoding and the rest to reading."""
+    """Of sixteen parts, twelve go to windows and batches, up to three to decoding and the rest to reading."""
 
     memory: int
     lanes: int  # on this rank
     threads: int
+    window_need: float  # what a lane's window is expected to take
+
+    @property
+    def _window_parts(self) -> int:
+        """Windows that need less leave more to batches, since longer runs take less Python for each row."""
+        return 4 if self.window_need * 1.1 <= self.memory // 4 // self.lanes else 5
 
     @property
     def window(self) -> int:
         """The bytes for each of a lane's two windows."""
-        return self.memory * 5 // 16 // self.lanes
+        return self.memory * self._window_parts // 16 // self.lanes
 
     @property
     def batches(self) -> int:
         """The bytes for batches that are ready or being made. As much again may lie idle, for reuse."""
-        return self.memory // 16
+        return self.memory * (6 - self._window_parts) // 16
 
     @property
     def scratch(self) -> int:

@@ -270,6 +270,7 @@ def measure_lists(segments: Array, block: int, lengths: Array) -> None:
     for segment in segments:
         spans = segment["window"] + load(segment["blocks"], block * 8, np.int64)
         for row in range(segment["rows"]):
+            prefetch(spans + load(segment["order"], min(row + 16, segment["rows"] - 1) * 4, np.int32) * SPAN_BYTES)
             length = load(spans, load(segment["order"], row * 4, np.int32) * SPAN_BYTES + SPAN_LENGTH, np.int64)
             lengths[load(segment["targets"], row * 8, np.int64)] = max(length, 0)
 

@@ -12,9 +12,12 @@ from rowfeed._kernels.memory import SLACK, address, choose, load, move, store, v
 from rowfeed._kernels.tables import Array
 from rowfeed._kernels.thrift import varint
 from rowfeed._kernels.unpacking import TAG_BLOCK, TAG_LANES, element_sizes, tag_block
+from rowfeed._kernels.vectors import stream
 
 # Compressors work on blocks of this size, which do not refer to each other. The format does not promise that.
 BLOCK = 1 << 16
+# Larger output leaves the cache before it is read, so data that did not compress gets non-temporal stores.
+_CACHE_BYTES = 2 << 20
 
 
 def _describe(tag: int) -> tuple[int, int, int, int]:
@@ -83,7 +86,10 @@ def decompress(target_address: int, size: int, source_address: int, end: int) ->
                 break
             if length > size - out:
                 return -1
-            move(target, out, source, at, length)
+            if (length >= BLOCK // 2) & (size > _CACHE_BYTES):
+                stream(address(target, out, length), address(source, at, length), length)
+            else:
+                move(target, out, source, at, length)
             at += length
         else:
             extra = kind + (kind == 3)

@@ -213,7 +213,8 @@ class Loader:
         if threads is None:
             threads = min(share_of_cores(), max(2, self._memory // _BYTES_PER_THREAD))
         finisher = BatchFinisher(recipe.keys, self._output, self._transform, self._device, self._seed, statistics.tally)
-        budget, seed = Budget(self._memory, len(plan.share.lanes), threads), self._seed if self._shuffle else None
+        budget = Budget(self._memory, len(plan.share.lanes), threads, self._window.rows * recipe.window_row_bytes)
+        seed = self._seed if self._shuffle else None
         return Pipeline(recipe, seed, self._window.rows, plan, finisher, budget, statistics.tally, statistics.note_held)
 
 

@@ -40,7 +40,7 @@ class _Visitor:
 
 def read_whole(recipe: Recipe, memory: int, visit: Visit, into: Sequence[Array] = ()) -> None:
     """Visit all rows, using about `memory` bytes. `into`, if given, has an array for each key, which is filled."""
-    budget = Budget(memory, 1, max(1, min(share_of_cores(), memory // _LEAST_THREAD_BYTES)))
+    budget = Budget(memory, 1, max(1, min(share_of_cores(), memory // _LEAST_THREAD_BYTES)), window_need=memory)
     window_rows = max(1, int(min(budget.window * 7 // 8, _MOST_WINDOW_BYTES) / recipe.window_row_bytes))
     batch = max(1, min(int(_STEP_BYTES / recipe.window_row_bytes), window_rows // 8))
     plan = EpochPlan(recipe.identity["rows"], Share.of(0, 1, None, batch, "short"), Position())
