@@ -7,14 +7,13 @@ import numpy as np
 
 from rowfeed._columns.choose import Columns
 from rowfeed._columns.fields import NUMBERS, TEXT, Block
-from rowfeed._columns.packing import PackingProgram
 from rowfeed._columns.program import Program
 from rowfeed._columns.resolve import BatchOptions, resolve
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.tokens import PackedRows
 from rowfeed._engine.fill import TableFields, TableFiller
 from rowfeed._engine.tasks import TaskPlanner
-from rowfeed._engine.token_fill import TokenFiller
+from rowfeed._engine.token_source import TokenSource
 from rowfeed._engine.window import RowRange, Window
 from rowfeed._engine.workspace import Workspace
 from rowfeed._errors import DataError
@@ -92,20 +91,3 @@ class TableSource:
         fields = [field for field in block.fields if field.is_list or field.holds != NUMBERS]
         size = sum(self._table.extent(field.column).bytes for field in fields if field.column)
         return size * (1 + bool(block.marks) / block.width)
-
-
-class TokenSource:
-    def __init__(self, rows: PackedRows, columns: Columns, options: BatchOptions) -> None:
-        self._rows, self.program = rows, PackingProgram(rows, columns, options)
-        self.group_rows, self.is_local = np.diff(rows.group_starts), True
-        self.window_row_bytes = 4.0 + sum(self.program.strides)
-        lists = 1 + rows.stream.has_labels
-        self.nominal_size = 32 + rows.seq_len * lists * rows.stream.dtype.itemsize * 9 // 8, lists
-
-    def filler(self, workspace: Workspace, cache_bytes: int) -> Filler:
-        return TokenFiller(self._rows, self.program.strides, workspace, cache_bytes)
-
-    def error(self, group: int, row: int, place: int, column: str, problem: str) -> DataError:
-        token = (self._rows.group_starts[group] + row) * self._rows.seq_len + place
-        unit = int(np.searchsorted(self._rows.unit_starts, token, "right")) - 1
-        return DataError(f"{self._rows.stream.name(unit)}: {problem}")
