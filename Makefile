@@ -16,10 +16,16 @@ override DATA := $(value DATA)
 override TARGET := $(value TARGET)
 export DATA TARGET
 
-.PHONY: demo setup test test-oldest setup-oldest test-servers test-gpu check lint pytest bounds fuzz bench bench-all bench-setup
+.PHONY: demo docs serve-docs setup test test-oldest setup-oldest test-servers test-gpu check lint pytest bounds fuzz bench bench-all bench-setup
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $${DATA:+"--data=$$DATA"} $${TARGET:+"--target=$$TARGET"}
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+serve-docs: $(VENV)/.docs
+	$(BIN)/mkdocs serve
 
 test: setup
 	@$(MAKE) --no-print-directory check
@@ -80,8 +86,12 @@ $(VENV)/.demo: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) --editable '.[torch]'
 	@touch $@
 
+$(VENV)/.docs: pyproject.toml docs/requirements.txt $(CONSTRAINTS) | $(BIN)/python
+	$(INSTALL) --editable . --requirement docs/requirements.txt
+	@touch $@
+
 # megatron-core and TRL ask for more, or for newer libraries, than the parts of them that the tests use.
-$(VENV)/.test: $(VENV)/.demo tests/requirements.txt
+$(VENV)/.test: $(VENV)/.demo tests/requirements.txt docs/requirements.txt
 	$(INSTALL) --requirement tests/requirements.txt
 	$(INSTALL) --no-deps megatron-core trl
 	$(BIN)/python tests/helpers/fetch_tokenizers.py

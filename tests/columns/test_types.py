@@ -1,4 +1,4 @@
-"""What each type becomes with no spec: the table in docs/columns.md."""
+"""What each type becomes with no spec: the table in docs/topics/columns.md."""
 
 import datetime as dt
 import functools

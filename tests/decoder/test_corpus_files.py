@@ -24,7 +24,7 @@ def flattened(table):
 
 
 def expected_rows(array, masked):
-    """PyArrow's values, changed as docs/columns.md says."""
+    """PyArrow's values, changed as docs/topics/columns.md says."""
     kind = getattr(array.type, "value_type", array.type)
     if pa.types.is_temporal(kind):
         integers = pa.type_for_alias(f"int{kind.bit_width}")

@@ -1,37 +1,40 @@
 import re
+import subprocess
+import sys
 
 import pytest
 from manual import PAGES, examples, write_clicks
 from support import ROOT, run_python
 from tokenizer_support import GPT2, cached_folder
 
-import rowfeed as rf
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
 def test_the_examples_run(page, tmp_path):
     if GPT2 in examples(page):
         cached_folder(GPT2)
-    write_clicks(tmp_path)
+    if page.parent.name != "guides":
+        write_clicks(tmp_path)
     ended = run_python(examples(page), cwd=tmp_path)
     assert ended.returncode == 0, ended.stderr
     assert "RowfeedWarning" not in ended.stderr
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """In strict mode, a broken link or anchor fails the build, and so does a page that mkdocs.yml leaves out."""
+    folder = tmp_path_factory.mktemp("site")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    return folder
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists()
-        assert not anchor or anchor in anchors(target)
-
-
-def test_the_readme_lists_every_page_and_the_reference_every_name():
-    readme, reference = (ROOT / "README.md").read_text(), (ROOT / "docs" / "api.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
-    assert [name for name in rf.__all__ if f"`{name}`" not in reference] == []
+def test_the_site_fetches_nothing_from_elsewhere(site):
+    pages = list(site.rglob("*.html"))
+    assert len(pages) > len(PAGES)
+    for page in pages:
+        assert re.findall(r'<(?!a\b)\w+[^>]* (?:src|href)="(?:https?:)?//[^"]*', page.read_text()) == []
