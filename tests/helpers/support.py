@@ -73,6 +73,12 @@ def comparable(value):
     return "nan" if isinstance(value, float) and math.isnan(value) else value
 
 
+def assert_uniform(counts, cells):
+    counts = np.array([*counts, *[0] * (cells - len(counts))])
+    chi_square = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
+    assert abs(chi_square - (cells - 1)) < 4 * (2 * (cells - 1)) ** 0.5
+
+
 def loader_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("rowfeed")]
 

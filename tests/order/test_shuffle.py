@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from resuming import on_ranks
-from support import ids, loader, write, write_ids
+from support import assert_uniform, ids, loader, write, write_ids
 
 import rowfeed as rf
 from rowfeed._order import hashing
@@ -25,12 +25,6 @@ def order(source, epoch=0, batch_size=1000, **options):
     shuffled = loader(source, batch_size, **{"shuffle": True, **options})
     shuffled.set_epoch(epoch)
     return np.array(ids(shuffled))
-
-
-def assert_uniform(counts, cells):
-    counts = np.array([*counts, *[0] * (cells - len(counts))])
-    chi_square = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
-    assert abs(chi_square - (cells - 1)) < 4 * (2 * (cells - 1)) ** 0.5
 
 
 def test_all_orders_of_a_window_are_equally_likely(tmp_path):

@@ -85,7 +85,8 @@ def _read_samples() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for source, options in _samples(Path(folder)):
             for shuffle in (False, True):
-                list(rf.Loader(source, _ROWS // 8, shuffle=shuffle, **common | options))
+                common["shuffle"] = shuffle
+                list(rf.Loader(source, _ROWS // 8, **common | options))
 
 
 def _samples(folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -126,6 +127,7 @@ def _samples(folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
             yield source, {"nulls": "mask", "tail": "pad"}
             yield source, {"columns": categories}
         yield path, {"output": "arrow"}
+    yield plain, {"shuffle": "full"}
     # The page headers of a large chunk are read while PyArrow decodes it.
     yield written("large", pa.table({"string": [str(row).zfill(150_000)[::-1] for row in range(_ROWS)]}), **unusual), {}
     for encoding, names in _ENCODINGS.items():

@@ -1,5 +1,6 @@
 """Turns a column's values into the ids that a `Category` asks for."""
 
+import hashlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -33,6 +34,11 @@ class CategoryIds:
         is_plain = types.is_text(kind) or pa.types.is_integer(kind)
         self._id_table = self._describe() if is_plain and not self._strict else np.empty(0)
         self.id_table = address_of(self._id_table)
+
+    @property
+    def digest(self) -> str:
+        """A text that differs if any value could get another id."""
+        return hashlib.sha256(b"%d %d " % (self._first, self._buckets) + self._hashes.tobytes()).hexdigest()
 
     def _describe(self) -> Array:
         """The fields that `_kernels.hashes` names, in its order."""

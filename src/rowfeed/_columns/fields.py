@@ -8,6 +8,7 @@ bytes in that heap. So a window holds no address and no Python object.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -47,6 +48,15 @@ class Field:
     @property
     def width(self) -> int:
         return self.dtype.itemsize
+
+    @property
+    def description(self) -> list[Any]:
+        """All that decides what a window holds of its column, as JSON."""
+        column = self.column and [self.column.path, str(self.column.type)]
+        # Only a category's ids do not follow from the column's type and the shape.
+        ids = getattr(self.prepare, "digest", None)
+        nulls = self.null_bits, self.nulls_allowed, self.marks
+        return [column, self.dtype.str, self.holds, self.is_list, *nulls, self.inner, self.shape, ids]
 
     def request(self, marks: int) -> LeafRequest:
         """Say what the direct decoder is to make of this field, in a block that has these marks."""

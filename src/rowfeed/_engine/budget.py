@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass
 
+from rowfeed._runtime.cores import share_of_cores
+
 _MIB = 1 << 20
+_BYTES_PER_THREAD = 32 * _MIB
+
+
+def default_threads(memory: int) -> int:
+    """Return this rank's share of the cores, or fewer if `memory` is small."""
+    return min(share_of_cores(), max(2, memory // _BYTES_PER_THREAD))
 
 
 @dataclass(frozen=True)

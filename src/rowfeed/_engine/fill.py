@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 
 from rowfeed._columns.fields import Block
@@ -101,7 +100,7 @@ class TableFiller:
                 window.failures.append((each, error))
                 continue
             if selected is not None:
-                picks = window.arena.new_array(each.rows, np.int64)
+                picks = window.new_picks(each.rows)
                 picks[:] = selected if each.picks is None else selected[each.picks - each.start]
                 each = RowRange.of(each.group, picks, each.slot)
             window.ranges.append(each)

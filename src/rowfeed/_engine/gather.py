@@ -10,7 +10,7 @@ import numpy as np
 from rowfeed._columns.keys import Gathered
 from rowfeed._engine.recipe import Recipe
 from rowfeed._engine.steps import StepRows
-from rowfeed._engine.window import Window
+from rowfeed._engine.window import DecodedRows
 from rowfeed._errors import DataError
 from rowfeed._kernels import gather as kernels
 from rowfeed._kernels.tables import Array, address_of
@@ -64,7 +64,7 @@ class Gatherer:
         for source, numbers, segments in zip(recipe.sources, recipe.buffer_numbers, tables, strict=True):
             if len(segments) and (fault := source.program.run(segments, buffers.take(numbers), scratch)):
                 _, window, position = found = _found(rows, fault.row)
-                explained = fault.explain(window.arena.bytes, window.blocks, int(window.order[position]))
+                explained = fault.explain(window.memory, window.blocks, int(window.order[position]))
                 raise self._error_at(found, *explained)
         if real is not None:
             self._blank_padding(gathered, ~real)
@@ -95,12 +95,12 @@ class Gatherer:
     def _error(self, rows: StepRows, row: int, column: str, problem: str) -> DataError:
         return self._error_at(_found(rows, row), column, problem, 0)
 
-    def _error_at(self, found: tuple[int, Window, int], column: str, problem: str, place: int) -> DataError:
+    def _error_at(self, found: tuple[int, DecodedRows, int], column: str, problem: str, place: int) -> DataError:
         source, window, position = found
         return self._recipe.sources[source].error(*window.origin(int(window.order[position])), place, column, problem)
 
 
-def _found(rows: StepRows, row: int) -> tuple[int, Window, int]:
+def _found(rows: StepRows, row: int) -> tuple[int, DecodedRows, int]:
     found = rows.locate(row)
     assert found
     return found
@@ -112,8 +112,7 @@ def _segment_tables(rows: StepRows) -> list[Array]:
     for segments in rows.segments:
         numbers: list[int] = []
         for window, start, stop in segments:
-            if window.failures:
-                window.raise_failure(start, stop)
+            window.raise_failure(start, stop)
             arena, blocks, order = window.addresses
             numbers += arena, blocks, order + 4 * start, targets, stop - start
             targets += 8 * (stop - start)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rowfeed._engine.sources import Source
-from rowfeed._engine.window import PICKED_ROW_BYTES, Window
+from rowfeed._engine.window import PICKED_ROW_BYTES, DecodedRows, Window
 from rowfeed._engine.workspace import Workspace
 from rowfeed._kernels.tables import Full
 from rowfeed._order.windows import Part
@@ -24,7 +24,7 @@ _MOST_PARTS = 64
 class Segment(NamedTuple):
     """Positions `start` to `stop` of a window's order."""
 
-    window: Window
+    window: DecodedRows
     start: int
     stop: int
 

@@ -11,7 +11,7 @@ and the memory is freed by whichever of the two is the last to leave the pipelin
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
@@ -23,6 +23,8 @@ from rowfeed._engine.lane import LaneBuffer
 from rowfeed._engine.recipe import Recipe
 from rowfeed._engine.sources import Source
 from rowfeed._engine.steps import StepReader, StepRows
+from rowfeed._engine.store_steps import StoreReader
+from rowfeed._engine.stores import Stores
 from rowfeed._engine.window import Window
 from rowfeed._engine.workspace import Workspace
 from rowfeed._errors import DataError
@@ -41,6 +43,8 @@ _RUN_SECONDS = 0.004
 # Or, in processes, this long. That includes their wait behind other runs.
 _PROCESS_RUN_SECONDS = 0.15
 _TRAINER_SECONDS = 1.0
+
+Reader = StepReader | StoreReader
 
 
 @dataclass
@@ -80,7 +84,10 @@ class Finisher(Protocol):
 
 
 class Pipeline:
-    """Reads the steps of `plan` and of the epochs after it. `on_held` gets the bytes held, and their explanation."""
+    """Reads the steps of `plan` and of the epochs after it. `on_held` gets the bytes held, and their explanation.
+
+    With `stores`, the order is a full shuffle of their rows, and there are no windows to fill.
+    """
 
     def __init__(
         self,
@@ -93,6 +100,7 @@ class Pipeline:
         tally: Tally,
         on_held: Callable[[int, Callable[[], str]], None],
         into: Sequence[Array] = (),
+        stores: Stores | None = None,
     ) -> None:
         # Beyond the loader's `threads`, since these only wait. Each process has one run and the next.
         self._waiting_threads = 2 * finisher.processes + 2 if finisher.processes else 0
@@ -101,10 +109,15 @@ class Pipeline:
         self._finisher, self._tally, self._on_held = finisher, tally, on_held
         self.pool, self.hand_over = ThreadPool(budget.threads), finisher.hand_over
         self._batches = BufferPool(budget.batches, finisher.allocate)
+        # Runs that are written into given arrays take no memory, and are bound only by the windows that they hold.
+        self._runs_bytes = budget.window if into else budget.batches
         self._gatherer = Gatherer(recipe, self._batches, not finisher.finishes_late, into)
         self._workspace = Workspace(budget, all(source.is_local for source in recipe.sources), tally)
-        self._reader: StepReader | None = StepReader(
-            recipe, seed, window_rows, plan.share, partial(self._new_buffer, recipe)
+        self._stores = stores
+        self._reader: Reader | None = (
+            StoreReader(stores, seed or 0)
+            if stores
+            else StepReader(recipe, seed, window_rows, plan.share, partial(self._new_buffer, recipe))
         )
         self._reader.add_epoch(plan)
         self._following: EpochPlan | None = None
@@ -174,8 +187,13 @@ class Pipeline:
             reader.add_epoch(following)
         return following
 
-    def _next_run(self, reader: StepReader, stop: int, read_past_epoch: bool | None) -> Run | None:
+    def _next_run(self, reader: Reader, stop: int, read_past_epoch: bool | None) -> Run | None:
         self.pool.resume()
+        if self._stores and not self._stores.opened:
+            try:
+                self._tally.time("waiting for windows", self._stores.open, self._budget, self.pool, self._tally)
+            except CancelledError:
+                return None
         if self._current:
             _release(self._current.rows.used_up)
         while (lacking := self._schedule(reader, stop, read_past_epoch)) and not self._pending:
@@ -200,7 +218,7 @@ class Pipeline:
             self._schedule(reader, stop, read_past_epoch)
         return run
 
-    def _schedule(self, reader: StepReader, stop: int, read_past_epoch: bool | None) -> LaneBuffer | None:
+    def _schedule(self, reader: Reader, stop: int, read_past_epoch: bool | None) -> LaneBuffer | None:
         """Start all fills and runs that there is room for. Returns the buffer that the next run waits for, if any."""
         for buffer in reader.buffers:
             buffer.advance()
@@ -209,15 +227,15 @@ class Pipeline:
             self._following = self._add_next_epoch()
             for buffer in reader.buffers:
                 buffer.advance()
-        threads, step_bytes = self.pool.size, self._step_bytes or self._budget.batches + 1
+        threads, step_bytes = self.pool.size, self._step_bytes or self._runs_bytes + 1
         depth = self._waiting_threads or threads + (3 if threads and self._finisher.is_slow else 1)
-        run_bytes = min(_RUN_BYTES, self._budget.batches / depth)
+        run_bytes = min(_RUN_BYTES, self._runs_bytes / depth)
         steps = run_bytes / step_bytes
         if self._finisher.transforms:
             steps = min(steps, self._run_seconds / max(self._step_seconds, 1e-9) if threads else 1)
         steps = max(1, min(int(steps), _RUN_STEPS))
         # However large batches are, each process needs one.
-        depth = max(self._finisher.processes + 1, min(depth, int(self._budget.batches / (steps * step_bytes))))
+        depth = max(self._finisher.processes + 1, min(depth, int(self._runs_bytes / (steps * step_bytes))))
         while self.step < stop and len(self._pending) < depth:
             rows = reader.take(self.plan, self.step, min(steps, stop - self.step))
             if isinstance(rows, LaneBuffer):
@@ -240,11 +258,12 @@ class Pipeline:
             self._waited += time.perf_counter() - start
         return not self.pool.closed
 
-    def _held(self, reader: StepReader) -> int:
+    def _held(self, reader: Reader) -> int:
         batches = sum([run.size for run, _ in self._pending]) + self._batches.idle_bytes
+        batches += self._stores.held if self._stores else 0
         return batches + self._workspace.take_held() + sum([buffer.held for buffer in reader.buffers])
 
-    def _floor(self, reader: StepReader) -> str:
+    def _floor(self, reader: Reader) -> str:
         """Name the largest thing that cannot be made smaller, and what would help."""
         page, where = self._workspace.largest_page
         rewrite = "Raise memory=, lower threads=, or write the file with smaller pages"

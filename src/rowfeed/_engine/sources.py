@@ -1,7 +1,8 @@
 """A dataset together with its chosen columns: all that the engine knows of where rows come from."""
 
+import hashlib
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -41,9 +42,17 @@ class Source(Protocol):
     # Bytes per row and columns, from which the default window follows. Saved states depend on them.
     nominal_size: tuple[int, int]
     window_row_bytes: float  # what a row is expected to take in a window
+    heap_row_bytes: float  # the part of that which lies in the heap
 
     @property
     def program(self) -> Program: ...
+
+    @property
+    def description(self) -> Any:
+        """All that the bytes of the decoded rows depend on, as JSON. Stores on disk are named after it."""
+
+    def file_row(self, group: int, row: int) -> int:
+        """Return the number in its row group of a row that the plan numbers so."""
 
     def filler(self, workspace: Workspace, cache_bytes: int) -> Filler: ...
 
@@ -70,10 +79,28 @@ class TableSource:
             table.index, [field.request(block.marks) for block in blocks for field in block.fields]
         )
         sizes = [block.stride + block.marks_stride + self._heap_bytes(block) / self._rows for block in blocks]
+        self.heap_row_bytes = sum(sizes) - sum(self.program.strides)
         is_filtered = not np.array_equal(selection.group_rows, table.index.rows)
         self.window_row_bytes = 4.0 + 8 * is_filtered + sum(sizes)
         planner, names = TaskPlanner(table.index, blocks, sizes), tuple(field.name for field in fields)
         self._fields = TableFields(selection, blocks, self.leaves, planner, names)
+
+    @property
+    def description(self) -> Any:
+        index, fields = self._table.index, [field for block in self.program.blocks for field in block.fields]
+        # Row numbers count the files that a filter has left out, too.
+        numbered = index.first_row.tobytes() if any(field.column is None for field in fields) else b""
+        return {
+            **self._fields.selection.identity,
+            "files": [[file.path, file.size, file.version] for file in index.files],
+            "int96_unit": index.int96_unit,
+            "fields": [field.description for field in fields],
+            "row_numbers": hashlib.sha256(numbered).hexdigest(),
+        }
+
+    def file_row(self, group: int, row: int) -> int:
+        selected = self._fields.selection.selected(group, row, row + 1)
+        return row if selected is None else int(selected[0])
 
     def filler(self, workspace: Workspace, cache_bytes: int) -> Filler:
         return TableFiller(self._fields, workspace, cache_bytes)

@@ -11,7 +11,7 @@ import numpy as np
 from rowfeed._engine.lane import LaneBuffer, Segment
 from rowfeed._engine.recipe import Recipe
 from rowfeed._engine.sources import Source
-from rowfeed._engine.window import Window
+from rowfeed._engine.window import DecodedRows, Window
 from rowfeed._kernels.tables import Array
 from rowfeed._order.interleaving import Interleaving
 from rowfeed._order.mixing import MixEpoch
@@ -33,7 +33,7 @@ class StepRows:
         """For the rows of all segments in turn, their numbers in the steps. A worker works this out."""
         return self.find_targets()
 
-    def locate(self, row: int) -> tuple[int, Window, int] | None:
+    def locate(self, row: int) -> tuple[int, DecodedRows, int] | None:
         """Return the source of a row of the steps, its window and its position there, or None for padding."""
         return next(self._locate(np.array([row])))
 
@@ -58,7 +58,7 @@ class StepRows:
             StepRows(after, lambda: late, bounds, self.real_rows[steps:], self.used_up),
         )
 
-    def _locate(self, rows: Array) -> Iterator[tuple[int, Window, int] | None]:
+    def _locate(self, rows: Array) -> Iterator[tuple[int, DecodedRows, int] | None]:
         segments = [(source, segment) for source, each in enumerate(self.segments) for segment in each]
         ends = np.cumsum([stop - start for _, (_, start, stop) in segments])
         numbers = np.full(self.bounds[-1], -1)
@@ -107,12 +107,8 @@ class StepReader:
 
     def take(self, plan: EpochPlan, step: int, steps: int) -> StepRows | LaneBuffer:
         """Take as many of these steps as the filled windows allow, or else return a buffer that lacks rows."""
-        cut, lanes = self._share.cut, self._share.lanes
+        lanes, sizes = self._share.lanes, lane_sizes(plan, step, steps)
         interleaving = next(interleaving for its_plan, interleaving in self._interleavings if its_plan is plan)
-        # [steps, lanes]. Only an epoch's last two steps can be short.
-        sizes = np.full((steps, len(lanes)), min(cut.batch, plan.rows))
-        if step + steps > plan.steps - 2:
-            sizes.T[:] = [plan.lane_rows(lane, step, step + steps) for lane in lanes]
         # [steps, buffers]: the rows that each has given by the end of each step.
         drawn, firsts = sizes.cumsum(axis=0), None
         if interleaving:
@@ -126,8 +122,7 @@ class StepReader:
             if not steps:
                 return self.buffers[lacking]
         sizes = sizes[:steps]
-        real_rows, room = sizes.sum(axis=1).tolist(), cut.batch if cut.tail == "pad" else None
-        bounds = list(accumulate([room * len(lanes)] * steps if room else real_rows, initial=0))
+        real_rows, room, bounds = step_bounds(plan, sizes)
         taken = StepRows(
             [[] for _ in self._recipe.sources],
             partial(_targets, sizes, room, interleaving, lanes, firsts),
@@ -138,6 +133,28 @@ class StepReader:
         for number, (buffer, count) in enumerate(zip(self.buffers, drawn[steps - 1].tolist(), strict=True)):
             taken.used_up += [(buffer, window) for window in buffer.take(count, taken.segments[number // len(lanes)])]
         return taken
+
+
+def lane_sizes(plan: EpochPlan, step: int, steps: int) -> Array:
+    """Return [steps, lanes]: the rows that each of this rank's lanes gives in these steps."""
+    sizes = np.full((steps, len(plan.share.lanes)), min(plan.share.cut.batch, plan.rows))
+    # Only an epoch's last two steps can be short.
+    if step + steps > plan.steps - 2:
+        sizes.T[:] = [plan.lane_rows(lane, step, step + steps) for lane in plan.share.lanes]
+    return sizes
+
+
+def step_bounds(plan: EpochPlan, sizes: Array) -> tuple[list[int], int | None, list[int]]:
+    """Return each step's rows, the size to which a lane's rows are padded, and the steps' bounds."""
+    cut, (steps, lanes) = plan.share.cut, sizes.shape
+    real_rows, room = sizes.sum(axis=1).tolist(), cut.batch if cut.tail == "pad" else None
+    return real_rows, room, list(accumulate([room * lanes] * steps if room else real_rows, initial=0))
+
+
+def by_source(targets: Array, sources: Array) -> Array:
+    """Return the targets of each source's rows in turn."""
+    # NumPy sorts narrow integers by radix.
+    return targets[np.argsort(sources.astype(np.min_scalar_type(sources.max(initial=0))), kind="stable")]
 
 
 def _targets(
@@ -153,5 +170,4 @@ def _targets(
         return targets
     ranges = zip(lanes, firsts.tolist(), sizes.sum(axis=0).tolist(), strict=True)
     sources = np.concatenate([interleaving.sources(lane, first, first + count) for lane, first, count in ranges])
-    # NumPy sorts narrow integers by radix.
-    return targets[np.argsort(sources.astype(np.min_scalar_type(sources.max(initial=0))), kind="stable")]
+    return by_source(targets, sources)

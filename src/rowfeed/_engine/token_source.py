@@ -1,5 +1,7 @@
 """A `TokenDataset` together with its chosen columns, as a source for the engine."""
 
+from typing import Any
+
 import numpy as np
 
 from rowfeed._columns.choose import Columns
@@ -12,12 +14,21 @@ from rowfeed._errors import DataError
 
 
 class TokenSource:
+    heap_row_bytes = 0.0
+
     def __init__(self, rows: PackedRows, columns: Columns, options: BatchOptions) -> None:
         self._rows, self.program = rows, PackingProgram(rows, columns, options)
         self.group_rows, self.is_local = np.diff(rows.group_starts), True
         self.window_row_bytes = 4.0 + sum(self.program.strides)
         lists = 1 + rows.stream.has_labels
         self.nominal_size = 32 + rows.seq_len * lists * rows.stream.dtype.itemsize * 9 // 8, lists
+
+    @property
+    def description(self) -> Any:
+        return {**self._rows.identity, "dtype": self._rows.stream.dtype.str, "strides": self.program.strides}
+
+    def file_row(self, group: int, row: int) -> int:
+        return row
 
     def filler(self, workspace: Workspace, cache_bytes: int) -> TokenFiller:
         return TokenFiller(self._rows, self.program.strides, workspace, cache_bytes)

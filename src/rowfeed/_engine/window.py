@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -50,11 +50,33 @@ class RowRange(NamedTuple):
                 done = end
 
 
+class DecodedRows(Protocol):
+    """What a gather reads: a window, or a view of a store. `Window` describes each of these."""
+
+    blocks: Array
+
+    @property
+    def memory(self) -> Array: ...
+
+    @property
+    def order(self) -> Array: ...
+
+    @property
+    def addresses(self) -> tuple[int, int, int]: ...
+
+    @property
+    def place(self) -> Callable[[int], int]: ...
+
+    def origin(self, slot: int) -> tuple[int, int]: ...
+
+    def raise_failure(self, start: int, stop: int) -> None: ...
+
+
 class Window:
     """Holds the rows of consecutive parts of an epoch, in file order, in slots 0 to `rows - 1`."""
 
     def __init__(self, parts: Sequence[Part], arena: Arena) -> None:
-        self.parts, self.arena = parts, arena
+        self.parts, self.arena, self.memory = parts, arena, arena.bytes
         self.rows = sum(part.rows for part in parts)
         self.ranges: list[RowRange] = []
         self.order: Array = np.empty(0, np.int32)  # [rows]: the slots, as they are served
@@ -77,14 +99,17 @@ class Window:
             order = self.order[slot : slot + part.rows]
             if part.key is None:
                 order[:] = np.arange(slot, slot + part.rows, dtype=np.int32)
-                ranges += _in_slots(_trimmed(part), slot)
+                ranges += in_slots(_trimmed(part), slot)
             elif part.rows == part.window_rows:
                 shuffles.append(partial(_shuffle, order, slot, part.key))
-                ranges += _in_slots(part.pieces, slot)
+                ranges += in_slots(part.pieces, slot)
             else:
                 ranges += self._picked(part, part.key, order, slot)
             slot += part.rows
         return ranges, shuffles
+
+    def new_picks(self, count: int) -> Array:
+        return self.arena.new_array(count, np.int64)
 
     def origin(self, slot: int) -> tuple[int, int]:
         """Return the row group and the row that a slot holds."""
@@ -102,14 +127,14 @@ class Window:
 
     def raise_failure(self, start: int, stop: int) -> None:
         """Raise the error of any row that could not be read, among those that are served from `start` to `stop`."""
-        slots = self.order[start:stop]
         for failed, error in sorted(self.failures, key=lambda failure: (failure[0].slot, str(failure[1]))):
+            slots = self.order[start:stop]
             if np.any((slots >= failed.slot) & (slots < failed.slot + failed.rows)):
                 raise error
 
     def _picked(self, part: Part, key: int, order: Array, slot: int) -> Iterator[RowRange]:
         """Hold only the rows that the whole shuffle puts in this part, and keep their order."""
-        picks, places = self.arena.new_array(part.rows, np.int64), self.arena.new_array(part.rows, np.int32)
+        picks, places = self.new_picks(part.rows), self.arena.new_array(part.rows, np.int32)
         heads = self.arena.new_array(1 << (part.rows - 1).bit_length(), np.int32)
         shuffle_part(order, slot, np.uint64(key), part.start, part.window_rows, picks, places, heads)
         ends = np.searchsorted(picks, np.cumsum([piece.rows for piece in part.pieces])).tolist()
@@ -125,7 +150,7 @@ def _shuffle(order: Array, first: int, key: int) -> None:
     shuffle(order, first, np.uint64(key), own_flag())
 
 
-def _in_slots(pieces: Sequence[Piece], slot: int) -> Iterator[RowRange]:
+def in_slots(pieces: Sequence[Piece], slot: int) -> Iterator[RowRange]:
     for group, start, stop in pieces:
         yield RowRange(group, start, stop, slot)
         slot += stop - start

@@ -22,7 +22,7 @@ from rowfeed._jobs.engines import Engine, start_engine
 from rowfeed._jobs.folder import JobFolder
 from rowfeed._jobs.job import Job, Receipt, Summary, Task, Work
 from rowfeed._jobs.options import JobOptions
-from rowfeed._jobs.progress import Progress, say_nothing_ran
+from rowfeed._runtime.progress import Progress, say_nothing_ran
 from rowfeed._storage.listing import PathLike
 from rowfeed._storage.locate import locate
 

@@ -1,15 +1,17 @@
 """Loader: its arguments and its public face."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 from rowfeed._columns.choose import Columns
 from rowfeed._columns.keys import Varying
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._datasets.mix import AnyDataset, Mix, mixture_of
-from rowfeed._engine.budget import Budget
+from rowfeed._engine.budget import Budget, default_threads
 from rowfeed._engine.pipeline import Pipeline
 from rowfeed._engine.recipe import Recipe
+from rowfeed._engine.stores import Stores
 from rowfeed._errors import DataError, StateError, printable
 from rowfeed._loader.devices import check_device
 from rowfeed._loader.finisher import BatchFinisher
@@ -24,10 +26,7 @@ from rowfeed._order import state as saved
 from rowfeed._order.lanes import TAILS
 from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._order.state import Position
-from rowfeed._runtime.arguments import byte_size, flag, one_of, whole_number
-from rowfeed._runtime.cores import share_of_cores
-
-_BYTES_PER_THREAD = 32 << 20
+from rowfeed._runtime.arguments import byte_size, flag, local_folder, one_of, whole_number
 
 
 class Loader:
@@ -39,7 +38,9 @@ class Loader:
         columns: A list of names, or a dict from batch key to a name or a spec. The default is all.
         nulls: For integer and bool columns with no rule of their own: `"error"`, or `"mask"` for 0
             and a `<key>_mask`.
-        shuffle: Shuffle anew in each epoch.
+        shuffle: `True` shuffles anew in each epoch, a window of rows at a time. `"full"` makes each epoch one
+            permutation of all rows, which are decoded once, before the first batch.
+        store: With `shuffle="full"`, a local folder for the decoded rows, if they do not fit `memory`.
         seed: The same on every rank.
         tail: `"short"` keeps every row, `"drop"` only full batches, and `"pad"` fills the last
             batch and adds a bool key `valid`.
@@ -68,7 +69,7 @@ class Loader:
         *,
         columns: Columns = None,
         nulls: str = "error",
-        shuffle: bool = False,
+        shuffle: bool | Literal["full"] = False,
         seed: int = 0,
         tail: str = "short",
         output: str = "torch",
@@ -82,14 +83,20 @@ class Loader:
         world_size: int | None = None,
         group: Any = None,
         lanes: int | None = None,
+        store: str | os.PathLike[str] | None = None,
     ) -> None:
         self._batch_size = whole_number("batch_size", batch_size, minimum=1)
-        self._shuffle, self._seed = flag("shuffle", shuffle), whole_number("seed", seed)
+        self._shuffle, self._seed = _shuffle_kind(shuffle), whole_number("seed", seed)
         self._tail, self._output = one_of("tail", tail, TAILS), one_of("output", output, OUTPUTS)
         self._memory = byte_size("memory", memory)
         self._threads = None if threads is None else whole_number("threads", threads, 0, MOST_THREADS)
         self._lanes = None if lanes is None else whole_number("lanes", lanes, minimum=1)
         window_rows = None if window_rows is None else whole_number("window_rows", window_rows, minimum=1)
+        is_full = self._shuffle == "full"
+        if is_full and window_rows:
+            raise ValueError("shuffle='full' shuffles all rows together, so it takes no window_rows=.")
+        if store is not None and not is_full:
+            raise ValueError("store= keeps the rows of a full shuffle, so it needs shuffle='full'.")
         self._ranks = Ranks.checked(rank, world_size, group, device, output)
         if device is not None and transform is None and output not in ("torch", "jax"):
             raise ValueError(
@@ -107,11 +114,12 @@ class Loader:
         )
         self._recipe = Recipe(mixture_of(source), columns, options)
         check_batch_bytes(self._recipe, self._batch_size if tail == "pad" else 1)
-        self._window = WindowSize(window_rows, self._shuffle, self._memory, self._lanes or 1, self._recipe)
+        self._window = WindowSize(window_rows, self._shuffle is True, self._memory, self._lanes or 1, self._recipe)
+        self._stores = Stores(self._recipe, self._memory, local_folder("store", store)) if is_full else None
         self._statistics = Statistics(self._memory)
         converter(output, self._recipe.keys)  # fails now if the framework is missing
         check_device(device, output)
-        self._passes = Passes(self._statistics, self._shuffle)
+        self._passes = Passes(self._statistics, bool(self._shuffle))
 
     @property
     def batch_size(self) -> int:
@@ -146,7 +154,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over: small, plain JSON, the same on every rank."""
-        return saved.save(self._identity(), self._window.rows if self._shuffle else 0, self._where())
+        return saved.save(self._identity(), self._window.rows if self._shuffle is True else 0, self._where())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any world size, batch size and tail."""
@@ -159,7 +167,7 @@ class Loader:
                 )
             except (StateError, DataError):
                 raise error from None
-        if self._shuffle and window_rows != self._window.rows:
+        if self._shuffle is True and window_rows != self._window.rows:
             self._window.adopt(window_rows, self._plan_from(position))
         self._passes.load(position)
 
@@ -171,6 +179,8 @@ class Loader:
         """End the workers and free the buffers. The loader keeps its position and can be used again."""
         self._passes.halt()
         self._transform.close()
+        if self._stores:
+            self._stores.close()
 
     def __enter__(self) -> Self:
         return self
@@ -182,7 +192,7 @@ class Loader:
         raise TypeError(f"A Loader cannot be indexed. {DATALOADER_ADVICE}")
 
     def __repr__(self) -> str:
-        settings = f"batch_size={self._batch_size}, shuffle={self._shuffle}, output={self._output!r}"
+        settings = f"batch_size={self._batch_size}, shuffle={self._shuffle!r}, output={self._output!r}"
         head = f"Loader({self._recipe.mixture.description}, {settings})"
         return "\n".join([head, *(printable(f"  {name}: {key}") for name, key in self._recipe.keys.items())])
 
@@ -209,13 +219,22 @@ class Loader:
             varying = [name for name, key in recipe.keys.items() if isinstance(key, Varying)]
             sharding.check_shapes(plan, self._batch_size, varying, self._transform.function is not None)
         self._window.warn_once(plan)
-        threads = self._threads
-        if threads is None:
-            threads = min(share_of_cores(), max(2, self._memory // _BYTES_PER_THREAD))
+        threads = default_threads(self._memory) if self._threads is None else self._threads
         finisher = BatchFinisher(recipe.keys, self._output, self._transform, self._device, self._seed, statistics.tally)
-        budget = Budget(self._memory, len(plan.share.lanes), threads, self._window.rows * recipe.window_row_bytes)
+        window_need = 0 if self._stores else self._window.rows * recipe.window_row_bytes
+        budget = Budget(self._memory, len(plan.share.lanes), threads, window_need)
         seed = self._seed if self._shuffle else None
-        return Pipeline(recipe, seed, self._window.rows, plan, finisher, budget, statistics.tally, statistics.note_held)
+        tally, on_held = statistics.tally, statistics.note_held
+        return Pipeline(recipe, seed, self._window.rows, plan, finisher, budget, tally, on_held, stores=self._stores)
+
+
+def _shuffle_kind(shuffle: Any) -> bool | str:
+    if isinstance(shuffle, str) and shuffle == "full":
+        return shuffle
+    try:
+        return flag("shuffle", shuffle)
+    except TypeError:
+        raise TypeError(f"shuffle must be True or False, or 'full', not {shuffle!r}.") from None
 
 
 class _Sampler:

@@ -15,7 +15,7 @@ from rowfeed._runtime.pages import Bytes, reserve
 from rowfeed._runtime.tally import Tally
 
 _LEAST_THREAD_BYTES = 6 << 20
-_MOST_WINDOW_BYTES, _STEP_BYTES = 64 << 20, 1 << 20
+_MOST_WINDOW_BYTES, _STEP_BYTES = 64 << 20, 2 << 20
 
 # Called on any thread, with the number of a first row and each key's values from there on.
 Visit = Callable[[int, Sequence[Array]], None]

@@ -11,7 +11,7 @@ _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E37_79B9_7F4A_7C15
 
 # The first part of every key, so that no two uses draw the same numbers.
-GROUPS, WINDOW, TRANSFORM, SPLIT, SOURCE = range(5)
+GROUPS, WINDOW, TRANSFORM, SPLIT, SOURCE, FULL = range(6)
 
 
 def mix(words: Words) -> Words:
@@ -28,6 +28,11 @@ def key(*parts: int) -> int:
     for part in parts:
         state = mix((state + _GOLDEN + mix(part & _MASK)) & _MASK)
     return state
+
+
+def advanced(state: int, places: int) -> int:
+    """The state of a stream after so many places."""
+    return (state + places * _GOLDEN) & _MASK
 
 
 def draws(state: int, places: NDArray[np.int64]) -> NDArray[np.uint64]:

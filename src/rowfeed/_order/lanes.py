@@ -50,11 +50,14 @@ class Cut:
             size -= 1
         return max(0, min(steps * self.batch, size))
 
+    def taken_before(self, rows: int, lane: int, steps: int) -> int:
+        """The rows that all lanes before this one have given after `steps` steps."""
+        longer = min(rows % self.lanes, lane)
+        return longer * self.taken(rows, 0, steps) + (lane - longer) * self.taken(rows, self.lanes - 1, steps)
+
     def left(self, rows: int) -> int:
         """The rows that all lanes together have not given."""
-        longer = rows % self.lanes
-        given_by_longer = longer * self.taken(rows, 0, self.steps)
-        return rows - given_by_longer - (self.lanes - longer) * self.taken(rows, self.lanes - 1, self.steps)
+        return rows - self.taken_before(rows, self.lanes, self.steps)
 
     def ranges_left(self, rows: int) -> Iterator[Range]:
         for lane in range(self.lanes):

@@ -66,6 +66,12 @@ class EpochPlan:
         """The rows that a lane has given before this step, since the last resize."""
         return self._cut.taken(self._cut_rows, lane, self._cut.steps + step)
 
+    def given(self, step: int, lane: int = 0) -> int:
+        """The rows of the epoch that all lanes have given before this step, and the lanes before `lane` in it."""
+        cut, rows = self._cut.after(self._cut.steps + step), self._cut_rows
+        in_step = cut.taken_before(rows, lane, cut.steps + 1) - cut.taken_before(rows, lane, cut.steps)
+        return self.rows - cut.left(rows) + in_step
+
     def lane_rows(self, lane: int, start: int, stop: int) -> list[int]:
         """The rows that a lane gives in each of these steps, without padding."""
         # Only the last two steps can be short.

@@ -112,11 +112,11 @@ def _checksum(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _is_possible(rows: int, window_rows: Any, shuffle: bool, position: Position) -> bool:
+def _is_possible(rows: int, window_rows: Any, shuffle: bool | str, position: Position) -> bool:
     cuts = position.cuts
     if type(window_rows) is not int or type(position.epoch) is not int:
         return False
-    if position.epoch < 0 or not shuffle <= window_rows <= MAX_WINDOW_ROWS:
+    if position.epoch < 0 or not (shuffle is True) <= window_rows <= MAX_WINDOW_ROWS:
         return False
     if not all(cut.batch and cut.steps and 0 < cut.lanes <= MAX_LANES for cut in cuts):
         return False

@@ -7,16 +7,23 @@ import numpy as np
 from rowfeed._kernels.arena import HEADER_BYTES, claimer
 from rowfeed._kernels.memory import SLACK
 from rowfeed._kernels.tables import Array, Full, address_of
-from rowfeed._runtime.pages import reserve
+from rowfeed._runtime.pages import Bytes, reserve
 
 
 class Arena:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, memory: Bytes | None = None) -> None:
         self.capacity = capacity
-        self.bytes = reserve(HEADER_BYTES + capacity + SLACK)
+        self.bytes = reserve(HEADER_BYTES + capacity + SLACK) if memory is None else memory
         self.address = address_of(self.bytes)
         self._header = self.bytes[:16].view(np.int64)
         self._header[:], self._touched = (HEADER_BYTES, HEADER_BYTES + capacity), 0
+
+    @classmethod
+    def over(cls, memory: Bytes, used: int) -> "Arena":
+        """Return an arena in given memory, of which the first `used` bytes are claimed."""
+        arena = cls(len(memory) - HEADER_BYTES - SLACK, memory)
+        arena._header[0] = used
+        return arena
 
     @property
     def used(self) -> int:

@@ -2,8 +2,10 @@
 
 import difflib
 import operator
+import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 _UNITS = {"": 1, "b": 1} | {
@@ -35,6 +37,16 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
         return value
     listed = ", ".join(map(repr, choices))
     raise ValueError(f"{name} must be one of {listed}, not {value!r}.{suggestion(str(value), choices)}")
+
+
+def local_folder(name: str, value: Any) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be the path of a folder, not {value!r}.")
+    if not (text := os.fsdecode(value)) or "://" in text:
+        raise ValueError(f"{name} must be the path of a folder on this machine, not {text.partition('?')[0]!r}.")
+    return Path(text).expanduser().absolute()
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

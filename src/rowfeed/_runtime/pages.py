@@ -1,6 +1,7 @@
 """Takes memory from the system in a way that gives it back when it is freed."""
 
 import mmap
+import os
 from contextlib import suppress
 
 import numpy as np
@@ -29,6 +30,13 @@ def reserve(size: int) -> Bytes:
         with suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE, -whole.ctypes.data % alignment, size - size % _HUGE_PAGE)
     return _aligned(whole, size, alignment)
+
+
+def physical_memory() -> int:
+    """Return the size of this machine's memory, or a guess where the system does not say."""
+    with suppress(AttributeError, OSError, ValueError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return 1 << 40
 
 
 def _aligned(whole: Bytes, size: int, alignment: int) -> Bytes:

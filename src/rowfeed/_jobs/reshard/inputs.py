@@ -21,9 +21,9 @@ from rowfeed._jobs.inputs import list_inputs
 from rowfeed._jobs.job import Task
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import regrouped
-from rowfeed._jobs.progress import Progress
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._runtime.arguments import suggestion
+from rowfeed._runtime.progress import Progress
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
 

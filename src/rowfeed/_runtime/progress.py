@@ -1,4 +1,4 @@
-"""A job's progress: one bar on a terminal, and a plain line now and then in a log."""
+"""The progress of long work: one bar on a terminal, and a plain line now and then in a log."""
 
 import sys
 import time
