@@ -122,15 +122,26 @@ def test_stacks_of_every_width_and_mixed_types(tmp_path, width):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("keep", ["first", "last"])
-@pytest.mark.parametrize("length", [None, 1, 40, 700])
-def test_padded_equals_padding_by_hand(tmp_path, side, keep, length):
+@pytest.mark.parametrize(
+    ("sizes", "width_for"),
+    [
+        ({}, lambda longest: longest),
+        ({"length": 1}, lambda longest: 1),
+        ({"length": 40}, lambda longest: 40),
+        ({"length": 700}, lambda longest: 700),
+        ({"max_length": 100}, lambda longest: min(longest, 100)),
+        ({"multiple_of": 13}, {1: 13, 7: 13, 39: 39, 41: 52, 500: 507}.get),
+        ({"multiple_of": 8, "max_length": 45}, {1: 8, 7: 8, 39: 40, 41: 45, 500: 45}.get),
+    ],
+)
+def test_padded_equals_padding_by_hand(tmp_path, side, keep, sizes, width_for):
     rng = np.random.default_rng(0)
     rows = [rng.integers(1, 9, size).tolist() for size in rng.choice([0, 1, 7, 39, 41, 500], 90)]
     path = write(tmp_path / "data.parquet", {"x": pa.array(rows, pa.list_(pa.int32()))}, row_group_size=20)
-    spec = rf.Padded("x", length=length, side=side, keep=keep, value=-100, dtype="int64", mask="attention_mask")
+    spec = rf.Padded("x", side=side, keep=keep, value=-100, dtype="int64", mask="attention_mask", **sizes)
     for batch in loader(path, 7, columns={"x": spec, "row": rf.RowIndex()}, shuffle=True):
         chosen = [rows[row] for row in batch["row"]]
-        width = length or max(map(len, chosen))
+        width = width_for(max(map(len, chosen)))
         kept = [row[:width] if keep == "first" else row[-width:] for row in chosen]
         fillers = [[-100] * (width - len(row)) for row in kept]
         expected = [row + rest if side == "right" else rest + row for row, rest in zip(kept, fillers, strict=True)]

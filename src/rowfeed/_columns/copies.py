@@ -8,6 +8,7 @@ import numpy as np
 from rowfeed._columns.fields import TEXT, Field
 from rowfeed._columns.numbers import NullRule, Numbers
 from rowfeed._columns.program import Buffer, Copy, Draft, Layout
+from rowfeed._columns.specs import Padded
 from rowfeed._kernels import gather
 from rowfeed._parquet.types import Dtype
 
@@ -45,10 +46,15 @@ def matrix_buffers(
 
 
 def list_buffers(
-    draft: Draft, rule: NullRule, dtype: Dtype, copy: Copy, padded: bool, masked: bool
+    draft: Draft, rule: NullRule, dtype: Dtype, copy: Copy, padding: Padded | None, masked: bool
 ) -> tuple[int, int | None]:
     draft.fields.append(rule.field)
-    layout = Layout(rule.field, padded, least=int(padded)) if copy.count < 0 else None
+    if padding is None:
+        layout: Layout | None = Layout(rule.field, padded=False, least=0)
+    elif padding.length:
+        layout = None
+    else:
+        layout = Layout(rule.field, True, 1, padding.multiple_of or 1, padding.max_length or 0)
     blank = np.array([copy.bits], np.int64).view(dtype)[0]
     values = draft.add_buffer(Buffer(dtype, max(copy.count, 0), layout, blank))
     draft.copies.append(replace(copy, buffer=values))

@@ -22,6 +22,9 @@ class Layout(NamedTuple):
     field: Field  # whose lists' lengths decide
     padded: bool  # each row is as wide as the longest of its batch
     least: int  # the length of a row of padding
+    # A padded batch's width is rounded up to a multiple of the first, and then cut at the second unless that is 0.
+    multiple_of: int = 1
+    max_length: int = 0
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ class _Resolver:
         rule = null_rule(source, source.dtype, None, masked=True)
         if source.is_list:
             values, marks = copies.list_buffers(
-                self.draft, rule, source.dtype, Copy(gather.LIST, rule.field, 0, count=-1), False, True
+                self.draft, rule, source.dtype, Copy(gather.LIST, rule.field, 0, count=-1), None, True
             )
             build = partial(arrow_keys.list_array, values, marks, copies.row_marks(self.draft, rule.field), kind)
         else:
@@ -224,11 +224,11 @@ class _Resolver:
             if self._masks_itself(source, spec.fill) and not mask:
                 mask, row_mask = True, row_mask or True
             rule = null_rule(source, written, spec.fill, bool(mask))
-        padded = isinstance(spec, Padded)
+        padding = spec if isinstance(spec, Padded) else None
         values, marks = copies.list_buffers(
-            self.draft, rule, written, replace(copy, field=rule.field), padded, bool(mask)
+            self.draft, rule, written, replace(copy, field=rule.field), padding, bool(mask)
         )
-        self._add_list_keys(key, values, marks, mask, dtype, copy, padded)
+        self._add_list_keys(key, values, marks, mask, dtype, copy, padding is not None)
         if row_mask:
             row_marks = copies.row_marks(self.draft, rule.field)
             self.draft.add_key(_mask_key(f"{key}_row", row_mask), keys.Dense(row_marks, _BOOL))
@@ -238,8 +238,9 @@ class _Resolver:
         if not types.is_text(types.plain(column.type)):
             raise ValueError(f"{spec!r} needs text, but column {column.name!r} holds {column.type}.")
         tokenizer, dtype = open_tokenizer(spec.tokenizer), self._narrowed(_INT64)
-        if spec.eos:
-            tokenizer.require_eos()
+        added = sum(map(len, tokenizer.frame(spec.eos, spec.special_tokens)))
+        if spec.max_length and spec.max_length <= added:
+            raise ValueError(f"{spec!r} leaves no room for text beside {added} special token(s). Raise max_length.")
         mask = not spec.ragged if spec.mask is None else spec.mask
         text = copies.address_buffer(self.draft, Field(column, OFFSET, TEXT))
         values = self.draft.add_buffer(Buffer(dtype, blank=checked_value("value", spec.value, dtype, column.name)))

@@ -106,7 +106,9 @@ class Padded(Spec):
 
     Args:
         name: The column, or a `Category` of it.
-        length: Longer lists are cut to this. The default is the batch's longest.
+        length: The width of every batch. Longer lists are cut to it. The default is the batch's longest.
+        max_length: In place of `length`: pad to the batch's longest, but cut lists at this many values.
+        multiple_of: In place of `length`: round each batch's width up to a multiple of this, but not past `max_length`.
         value: The padding, which also stands for null elements.
         dtype: The type to cast to.
         side: Where the padding goes: `"right"` or `"left"`.
@@ -118,6 +120,8 @@ class Padded(Spec):
     name: "str | Category"
     _: KW_ONLY
     length: int | None = None
+    max_length: int | None = None
+    multiple_of: int | None = None
     value: Any = 0
     dtype: Any = None
     side: str = "right"
@@ -198,10 +202,16 @@ class Tokens(Spec):
     Args:
         name: A column of strings. A null is an empty text.
         tokenizer: A Hub name, a folder, a `tokenizer.json`, or an object of `tokenizers` or `transformers`.
-        length: Longer rows are cut to this, special tokens included. The default cuts nothing.
+        length: The width of every batch. Longer rows are cut to it, and may lose their special tokens.
+            The default is the batch's longest.
+        max_length: In place of `length`: pad to the batch's longest, but cut rows at this many ids. As in
+            Hugging Face's truncation, only the text is cut, so the special tokens and the end token stay.
+        multiple_of: In place of `length`: round each batch's width up to a multiple of this, but not past `max_length`.
         ragged: Give flat ids and `<key>_offsets`, with no padding.
         mask: A name for the mask's key, or False for no mask. Padded rows have one by default.
         eos: End each text with the tokenizer's end token.
+        special_tokens: Add the tokens that the tokenizer puts around a text, such as `[CLS]` and `[SEP]`.
+            Give False for text that has its own.
         value: The padding.
         side: Where the padding goes: `"right"` or `"left"`.
         keep: Which ids of a longer row stay: the `"first"` or the `"last"`.
@@ -211,9 +221,12 @@ class Tokens(Spec):
     tokenizer: Any
     _: KW_ONLY
     length: int | None = None
+    max_length: int | None = None
+    multiple_of: int | None = None
     ragged: bool = False
     mask: Mask | None = None
     eos: bool = False
+    special_tokens: bool = True
     value: int = 0
     side: str = "right"
     keep: str = "first"
@@ -222,7 +235,9 @@ class Tokens(Spec):
         _check_name("Tokens", self.name)
         _check_padding(self)
         _mask("mask", self.mask)
-        self._set(ragged=flag("ragged", self.ragged), eos=flag("eos", self.eos))
+        self._set(**{name: flag(name, getattr(self, name)) for name in ("ragged", "eos", "special_tokens")})
+        if self.ragged and self.multiple_of:
+            raise ValueError("Tokens with ragged=True has no padding, so it takes no multiple_of=.")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -236,8 +251,14 @@ def _check_name(where: str, name: Any) -> None:
 
 
 def _check_padding(spec: Padded | Tokens) -> None:
-    if spec.length is not None:
-        spec._set(length=_at_most("length", whole_number("length", spec.length, minimum=1), MAX_ROW_VALUES))
+    for name in ("length", "max_length", "multiple_of"):
+        if (size := getattr(spec, name)) is not None:
+            spec._set(**{name: _at_most(name, whole_number(name, size, minimum=1), MAX_ROW_VALUES)})
+    if spec.length and (spec.max_length or spec.multiple_of):
+        raise ValueError(
+            "length= gives every batch one width, while with max_length= and multiple_of= the width follows the "
+            "batch's longest row. Give either length=, or those."
+        )
     one_of("side", spec.side, ("right", "left"))
     one_of("keep", spec.keep, ("first", "last"))
 

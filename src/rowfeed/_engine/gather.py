@@ -82,7 +82,7 @@ class Gatherer:
         starts = np.full(bounds[-1] + 1, layout.least, np.int64)
         for source, numbers, segments in zip(self._recipe.sources, self._recipe.buffer_numbers, tables, strict=True):
             kernels.measure_lists(segments, source.program.length_blocks[numbers.index(buffer)], starts[1:])
-        kernels.lay_out(np.array(bounds), layout.padded, starts)
+        kernels.lay_out(np.array(bounds), layout.padded, layout.multiple_of, layout.max_length, starts)
         return starts
 
     def _blank_padding(self, gathered: Gathered, padding: Array) -> None:

@@ -276,15 +276,19 @@ def measure_lists(segments: Array, block: int, lengths: Array) -> None:
 
 
 @brief_kernel
-def lay_out(bounds: Array, padded: bool, starts: Array) -> None:
+def lay_out(bounds: Array, padded: bool, multiple_of: int, max_length: int, starts: Array) -> None:
     """Turn the lengths in `starts[1:]` into the offsets of rows that follow each other.
 
-    If `padded`, each row takes as much room as the longest of its batch. Batch i is rows `bounds[i:i + 2]`.
+    If `padded`, each row takes as much room as the longest of its batch, rounded up to a multiple, and at most
+    `max_length` unless that is 0. Batch i is rows `bounds[i:i + 2]`.
     """
     starts[0] = 0
     for batch in range(len(bounds) - 1):
         longest = 0
         for row in range(bounds[batch], bounds[batch + 1]):
             longest = max(longest, starts[row + 1])
+        width = longest + -longest % multiple_of
+        if 0 < max_length < width:
+            width = max_length
         for row in range(bounds[batch], bounds[batch + 1]):
-            starts[row + 1] = starts[row] + (longest if padded else starts[row + 1])
+            starts[row + 1] = starts[row] + (width if padded else starts[row + 1])

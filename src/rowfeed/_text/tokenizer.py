@@ -92,6 +92,13 @@ class Tokenizer:
             )
         return self.eos_id
 
+    def frame(self, eos: bool, special_tokens: bool) -> tuple[list[int], list[int]]:
+        """Return the ids that `encode` puts before and after every document."""
+        prefix, suffix = (self.reference.prefix, self.reference.suffix) if special_tokens else ([], [])
+        if eos and suffix[-1:] != [self.require_eos()]:
+            suffix = [*suffix, self.require_eos()]
+        return prefix, suffix
+
     def encode(
         self, texts: pa.Array | pa.ChunkedArray | Texts, eos: bool = False, special_tokens: bool = True
     ) -> tuple[NDArray[Any], Offsets]:
@@ -104,10 +111,7 @@ class Tokenizer:
         if documents.first_invalid() is not None:
             warn("A document is not valid UTF-8. Its invalid bytes are tokenized as U+FFFD.")
             documents = documents.repaired()
-        prefix, suffix = (self.reference.prefix, self.reference.suffix) if special_tokens else ([], [])
-        if eos and suffix[-1:] != [self.require_eos()]:
-            suffix = [*suffix, self.require_eos()]
-        before, after = np.array(prefix, self.dtype), np.array(suffix, self.dtype)
+        before, after = (np.array(ids, self.dtype) for ids in self.frame(eos, special_tokens))
         parts: list[NDArray[Any]] = [before[:0]]
         lengths = np.full(len(documents), len(before) + len(after), np.int64)
         for start, stop in batch_bounds(documents.offsets, PIECE_BYTES):
