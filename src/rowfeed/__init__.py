@@ -20,6 +20,7 @@ __all__ = [
     "Ragged",
     "RowIndex",
     "RowfeedWarning",
+    "SourceIndex",
     "Stack",
     "StateError",
     "TokenDataset",
@@ -34,7 +35,9 @@ __all__ = [
 
 # Names are imported at first use, so that a worker process loads only what its task needs.
 _HOMES = {
-    **dict.fromkeys(["Category", "Column", "Padded", "Ragged", "RowIndex", "Stack", "Tokens"], "_columns.specs"),
+    **dict.fromkeys(
+        ["Category", "Column", "Padded", "Ragged", "RowIndex", "SourceIndex", "Stack", "Tokens"], "_columns.specs"
+    ),
     "Loader": "_loader.loader",
     "Mix": "_datasets.mix",
     "ParquetDataset": "_datasets.dataset",
@@ -49,7 +52,7 @@ _HOMES = {
 _ADAPTERS = ("ray", "tensorflow", "torch", "transformers")
 
 if _typing.TYPE_CHECKING:
-    from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, Stack, Tokens
+    from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, SourceIndex, Stack, Tokens
     from rowfeed._datasets.dataset import ParquetDataset
     from rowfeed._datasets.mix import Mix
     from rowfeed._datasets.tokens import TokenDataset

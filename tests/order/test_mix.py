@@ -316,3 +316,32 @@ def test_an_error_comes_at_its_place_and_names_its_file(tmp_path):
     with pytest.raises(rf.DataError, match=r"bad\.parquet.*null"):
         seen.extend(reader)
     assert ids(seen) == [row // 2 for row in range(40)]
+
+
+def test_names_leave_the_order_alone_and_appear_in_errors(tmp_path):
+    a, b = numbered(tmp_path, 30, 20)
+    named, listed = rf.Mix({"web": (a, 3), "code": (b, 1)}, rows=50), rf.Mix([(a, 3), (b, 1)], rows=50)
+    assert ids(loader(named, 8, shuffle=True)) == ids(loader(listed, 8, shuffle=True))
+    assert repr(named).startswith("Mix({'web': (ParquetDataset(30 rows")
+    with pytest.raises(ValueError, match="weight of source 'code'"):
+        rf.Mix({"web": (a, 3), "code": (b, -1)}, rows=50)
+    with pytest.raises(ValueError, match="In source 'web' of the Mix"):
+        loader(named, 8, columns=["absent"])
+    with pytest.raises(TypeError, match="names of a Mix's sources must be strings"):
+        rf.Mix({3: (a, 1)}, rows=50)
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "full"])
+@pytest.mark.parametrize("output", ["numpy", "arrow"])
+def test_source_index_counts_all_sources_as_given_and_marks_padding(tmp_path, shuffle, output):
+    a, b, c = numbered(tmp_path, 30, 5, 20)
+    mix, columns = rf.Mix({"a": (a, 3), "b": (b, 0), "c": (c, 1)}, rows=51), {"source": rf.SourceIndex(), "id": "id"}
+    options = {"shuffle": shuffle, "tail": "pad", "lanes": 2}
+    batches = list(loader(mix, 8, columns=columns, output=output, **options))
+    source, row, valid = (np.concatenate([batch[key] for batch in batches]) for key in ("source", "id", "valid"))
+    assert source.dtype == np.int64
+    assert source.tolist() == np.where(valid, row // SPAN, -1).tolist()
+    assert set(source) == {-1, 0, 2}
+    alone = loader(mix, 8, columns={"source": rf.SourceIndex()}, **options)
+    assert np.concatenate([batch["source"] for batch in alone]).tolist() == source.tolist()
+    assert next(iter(loader(c, 3, columns=columns)))["source"].tolist() == [0, 0, 0]

@@ -30,6 +30,7 @@ class Gathered:
     makes_objects_early: bool  # Python objects are made before their batches are asked for, so they count
     buffers: list[Array]  # flat
     starts: list[Array | None]  # for a buffer whose rows vary in width, where each begins
+    sources: Callable[[], Array]  # finds each row's source, which is -1 for padding
     size: int = 0
 
     def real_rows(self) -> Array:
@@ -127,6 +128,20 @@ class Present:
 
     def __str__(self) -> str:
         return "bool [rows]"
+
+
+@dataclass(frozen=True)
+class RowSources:
+    """The number of each row's source. No window holds it."""
+
+    dtype: Dtype
+
+    def batches(self, gathered: Gathered) -> Sequence[Any]:
+        gathered.charge(gathered.bounds[-1] * self.dtype.itemsize)
+        return _cut(gathered.sources().astype(self.dtype, copy=False), gathered.bounds)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} [rows]"
 
 
 @dataclass(frozen=True)

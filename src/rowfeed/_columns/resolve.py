@@ -17,7 +17,7 @@ from rowfeed._columns.choose import Columns, choices, stack_members
 from rowfeed._columns.fields import ARROW, OFFSET, TEXT, Field
 from rowfeed._columns.numbers import Numbers, bits_of, checked_value, gathered_dtype, moment, null_rule
 from rowfeed._columns.program import Buffer, ColumnProgram, Copy, Draft
-from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, Spec, Stack, Tokens
+from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, SourceIndex, Spec, Stack, Tokens
 from rowfeed._columns.tokens import Tokenizing
 from rowfeed._datasets.catalog import SourceColumn, usable
 from rowfeed._datasets.table import FileTable
@@ -47,6 +47,9 @@ def resolve(table: FileTable, columns: Columns, options: BatchOptions) -> Column
     for key, choice in choices(table.catalog, columns, keep_structs=options.as_table):
         resolver.draft.begin(key)
         resolver.add(key, choice)
+    if resolver.draft.keys and not resolver.draft.fields:
+        # `SourceIndex` reads nothing, but a window must hold something.
+        resolver.draft.fields.append(Field(None, _INT64))
     if options.valid_key:
         resolver.draft.add_key("valid", keys.Present())
     return ColumnProgram(resolver.draft)
@@ -74,6 +77,8 @@ class _Resolver:
             case Category() | RowIndex():
                 source = self._numbers(choice, choice)
                 self._add_matrix(key, [(source, None)], source.dtype, ())
+            case SourceIndex():
+                self.draft.add_key(key, keys.RowSources(self._narrowed(_INT64)))
             case Tokens():
                 self._add_tokens(key, choice)
             case _:

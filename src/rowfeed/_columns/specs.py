@@ -245,6 +245,11 @@ class RowIndex(Spec):
     """Each row's int64 position in the files, before any filter. It is -1 for rows of padding."""
 
 
+@dataclass(frozen=True, repr=False, eq=False)
+class SourceIndex(Spec):
+    """Each row's source, as its int64 position in the `Mix`. It is 0 without a mix, and -1 for rows of padding."""
+
+
 def _check_name(where: str, name: Any) -> None:
     if not isinstance(name, str):
         raise TypeError(f"{where} takes the name of a column, not {name!r}.")

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -19,6 +20,10 @@ from rowfeed._storage.listing import Paths
 
 AnyDataset = ParquetDataset | TokenDataset | Paths
 
+# Of a source in a mix: its key in a dict, or its position in a list.
+SourceName = str | int
+SourceRows = Selection | PackedRows
+
 _MOST_ROWS = (1 << 63) - 1
 
 
@@ -28,27 +33,35 @@ class Mix:
     Each source runs through its rows at its own pace, across epochs, and starts again when it is used up.
 
     Args:
-        sources: Pairs of a source and its weight. A source is a path, a list of paths, a `ParquetDataset` or
-            a `TokenDataset`. Weights count rows, and only their ratios matter. A weight of 0 leaves a source out.
+        sources: A dict from a name to a pair of a source and its weight, or a list of such pairs, in which a
+            source's name is its position. A saved state knows each source by its name. A source is a path, a list of
+            paths, a `ParquetDataset` or a `TokenDataset`. Weights count rows, and only their ratios matter.
+            A weight of 0 leaves a source out.
         rows: The rows in an epoch, over all sources and ranks.
     """
 
-    def __init__(self, sources: Iterable[tuple[AnyDataset, float]], *, rows: int) -> None:
+    def __init__(
+        self, sources: Mapping[str, tuple[AnyDataset, float]] | Iterable[tuple[AnyDataset, float]], *, rows: int
+    ) -> None:
         rows = whole_number("rows", rows, minimum=1)
         if rows > _MOST_ROWS:
             raise ValueError(f"rows must be below 2**63, not {rows}. For batches without end, use loader.steps().")
         pairs = _pairs(sources)
-        weights = [_weight(number, weight) for number, (_, weight) in enumerate(pairs)]
-        if not any(weights):
+        weights = {name: _weight(name, weight) for name, (_, weight) in pairs.items()}
+        if not any(weights.values()):
             raise ValueError("A Mix needs at least one source with a weight above 0.")
-        datasets = {number: _open(number, source) for number, (source, _) in enumerate(pairs) if weights[number]}
-        denominator = math.lcm(*(weight.denominator for weight in weights))
-        whole = [int(weight * denominator) for weight in weights if weight]
-        shown = (
-            f"({each!r}, {weight / sum(whole):.4g})" for each, weight in zip(datasets.values(), whole, strict=True)
-        )
-        opened = {number: _rows_of(dataset) for number, dataset in datasets.items()}
-        self._mixture = Mixture(opened, whole, rows, f"Mix([{', '.join(shown)}], rows={rows})")
+        datasets = {name: _open(name, source) for name, (source, _) in pairs.items() if weights[name]}
+        denominator = math.lcm(*(weight.denominator for weight in weights.values()))
+        whole = [int(weights[name] * denominator) for name in datasets]
+        shown = {
+            name: f"({each!r}, {float(weights[name] / sum(weights.values())):.4g})" for name, each in datasets.items()
+        }
+        if isinstance(sources, Mapping):
+            listed = "{" + ", ".join(f"{name!r}: {text}" for name, text in shown.items()) + "}"
+        else:
+            listed = f"[{', '.join(shown.values())}]"
+        opened = {name: _rows_of(dataset) for name, dataset in datasets.items()}
+        self._mixture = Mixture(opened, whole, rows, f"Mix({listed}, rows={rows})", tuple(pairs))
 
     def __len__(self) -> int:
         return self._mixture.rows
@@ -61,10 +74,16 @@ class Mix:
 class Mixture:
     """What a loader reads. A plain dataset is one source without a weight."""
 
-    sources: dict[int, Selection | PackedRows]  # by their numbers in the user's list, which errors name
+    sources: dict[SourceName, SourceRows]  # those with a weight above 0
     weights: list[int] | None
     rows: int
     description: str
+    names: tuple[SourceName, ...] = (0,)  # of all that the user gave
+
+    @cached_property
+    def positions(self) -> list[int]:
+        """Where each of `sources` stands among all that the user gave."""
+        return [position for position, name in enumerate(self.names) if name in self.sources]
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -100,35 +119,39 @@ def mixture_of(source: AnyDataset | Mix) -> Mixture:
     return Mixture({0: _rows_of(dataset)}, None, len(dataset), repr(dataset))
 
 
-def _rows_of(dataset: ParquetDataset | TokenDataset) -> Selection | PackedRows:
+def _rows_of(dataset: ParquetDataset | TokenDataset) -> SourceRows:
     return packed_rows_of(dataset) if isinstance(dataset, TokenDataset) else selection_of(dataset)
 
 
-def _pairs(sources: Any) -> list[Any]:
-    if not isinstance(sources, Iterable) or isinstance(sources, str | bytes | Mapping | set | frozenset):
-        raise TypeError(f"Mix takes a list of (source, weight) pairs, not {sources!r}.")
-    pairs = list(sources)
-    for pair in pairs:
+def _pairs(sources: Any) -> dict[SourceName, Any]:
+    """Return each source with its weight, by its name."""
+    expected = "Mix takes a list of (source, weight) pairs, or a dict from names to such pairs"
+    if not isinstance(sources, Iterable) or isinstance(sources, str | bytes | set | frozenset):
+        raise TypeError(f"{expected}, not {sources!r}.")
+    pairs: dict[SourceName, Any] = dict(sources.items() if isinstance(sources, Mapping) else enumerate(sources))
+    for name, pair in pairs.items():
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError(f"Mix takes a list of (source, weight) pairs, but one item is {pair!r}.")
+            raise TypeError(f"{expected}, but one item is {pair!r}.")
+        if isinstance(sources, Mapping) and not isinstance(name, str):
+            raise TypeError(f"The names of a Mix's sources must be strings, not {name!r}.")
     return pairs
 
 
-def _weight(number: int, weight: Any) -> Fraction:
+def _weight(name: SourceName, weight: Any) -> Fraction:
     if isinstance(weight, bool) or not isinstance(weight, Real | Decimal):
-        raise TypeError(f"The weight of source {number} of the Mix must be a number, not {weight!r}.")
+        raise TypeError(f"The weight of source {name!r} of the Mix must be a number, not {weight!r}.")
     if not math.isfinite(weight) or weight < 0:
-        raise ValueError(f"The weight of source {number} of the Mix must be finite and at least 0, not {weight}.")
+        raise ValueError(f"The weight of source {name!r} of the Mix must be finite and at least 0, not {weight}.")
     # As written, so that 0.7 and 0.3 are the same mix as 7 and 3.
     return Fraction(str(weight))
 
 
-def _open(number: int, source: Any) -> ParquetDataset | TokenDataset:
+def _open(name: SourceName, source: Any) -> ParquetDataset | TokenDataset:
     if isinstance(dataset := open_dataset(source), Mix):
-        raise TypeError(f"Source {number} of the Mix is a Mix. List its sources here, and multiply their weights.")
+        raise TypeError(f"Source {name!r} of the Mix is a Mix. List its sources here, and multiply their weights.")
     if not len(dataset):
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else dataset
+        given = os.fspath(source) if isinstance(source, str | os.PathLike) else dataset
         raise ValueError(
-            f"Source {number} of the Mix, {name!r}, is empty: it has no rows. Leave it out, or give it weight 0."
+            f"Source {name!r} of the Mix, {given!r}, is empty: it has no rows. Leave it out, or give it weight 0."
         )
     return dataset

@@ -94,6 +94,8 @@ class Split:
             raise ValueError(f"fraction must be from 0 to 1, not {fraction!r}.")
         names = _names(by)
         self._table = table
+        # [groups]: the rows before each that lie in files which count as absent.
+        self._absent_rows = np.zeros_like(table.index.rows)
         self.columns: Sequence[SourceColumn] = [self._key_column(table, name) for name in names]
         # With one hash for both, a split of a split would find all its rows on one side.
         self._key = hashing.key(hashing.SPLIT, whole_number("seed", seed), depth)
@@ -113,12 +115,18 @@ class Split:
         other.below, other.keeps_none, other.keeps_all = not self.below, self.keeps_all, self.keeps_none
         return other
 
+    def without(self, absent_rows: Array) -> "Split":
+        """Return the split as it falls when so many rows before each row group take up no positions."""
+        other = copy.copy(self)
+        other._absent_rows = absent_rows
+        return other
+
     def bits(self, reader: ColumnReader, run: Sequence[int]) -> list[Array]:
         steps = scan_run(reader, run, self.columns) if self.columns else self._positions(run)
         return bitmaps.pack_each(map(self._mask, steps), self._table.index.rows[run].tolist())
 
     def _positions(self, run: Sequence[int]) -> Iterator[list[pa.Array]]:
-        firsts, rows = self._table.index.first_row[run], self._table.index.rows[run]
+        firsts, rows = self._table.index.first_row[run] - self._absent_rows[run], self._table.index.rows[run]
         shifts = firsts - (np.cumsum(rows) - rows)
         for start in range(0, rows.sum(), STEP_ROWS):
             places = np.arange(start, min(start + STEP_ROWS, rows.sum()))

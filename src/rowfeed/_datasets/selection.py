@@ -88,6 +88,31 @@ class Selection:
         return rest, part
 
     @property
+    def signatures(self) -> list[tuple[str, bytes]]:
+        """Each file's relative name, and what tells it from another file of that name."""
+        return self.table.signatures
+
+    def among(self, files: Sequence[int]) -> "Selection":
+        """Return the rows that a dataset of only these files would have. The other row groups stay, with no rows."""
+        index = self.table.index
+        is_kept = np.isin(index.file, files)
+        steps = (*self.steps, f"in some files [{zlib.crc32(is_kept.data):08x}]")
+        if self.keeps_sides_among(files):
+            return Selection(self.table, self.group_rows * is_kept, self._rules, steps)
+        selection, absent_rows = (
+            Selection(self.table, index.rows * is_kept, (), steps),
+            np.cumsum(index.rows * ~is_kept),
+        )
+        for rule in self._rules:
+            selection, _ = selection._narrowed(rule.without(absent_rows) if isinstance(rule, Split) else rule)
+        return selection
+
+    def keeps_sides_among(self, files: Sequence[int]) -> bool:
+        """Whether every row of these files is on the same side of each split, with the other files or without."""
+        has_moved = len(files) > 0 and files[-1] >= len(files)
+        return not (has_moved and any(isinstance(rule, Split) and not rule.columns for rule in self._rules))
+
+    @property
     def text(self) -> str:
         """What tells this selection from any other of the table, in a state."""
         text = ", ".join(self.steps).encode("ascii", "backslashreplace").decode() or "all rows"

@@ -46,11 +46,16 @@ class FileTable:
         # For each row group with deleted rows, a shrunk bitmap of the others.
         self.live_rows = delta.live_rows(self.index) if delta else {}
         self.rows = int(self.index.rows.sum())
-        digest = hashlib.sha256()
+        digest, contents = hashlib.sha256(), list[bytes]()
         for name, file, footer in zip(names, files, footers, strict=True):
-            digest.update(f"{name}\0{file.size}\0".encode(errors="surrogateescape") + footer.digest)
+            contents.append(b"%d\0" % file.size + footer.digest)
+            digest.update(f"{name}\0".encode(errors="surrogateescape") + contents[-1])
         for group, shrunk in self.live_rows.items():
-            digest.update(b"%d\0" % group + bitmaps.expand(shrunk).tobytes())
+            live = bitmaps.expand(shrunk).tobytes()
+            digest.update(b"%d\0" % group + live)
+            contents[self.index.file[group]] += hashlib.sha256(live).digest()
+        # Each file's name, and what tells it from another file of that name.
+        self.signatures = list(zip(names, contents, strict=True))
         self.fingerprint = digest.hexdigest()[:32]
 
     def schema_metadata(self) -> dict[bytes, bytes]:

@@ -47,7 +47,8 @@ class Gatherer:
             leader: self._lay_out(leader, tables, rows.bounds) for leader in set(self._leaders) if leader is not None
         }
         error, layouts = partial(self._error, rows), [starts.get(leader) for leader in self._leaders]  # type: ignore[arg-type]
-        gathered = Gathered(rows.bounds, real, error, self._pool, most_bytes, self._early, [], layouts)
+        sources = partial(rows.sources, recipe.mixture.positions)
+        gathered = Gathered(rows.bounds, real, error, self._pool, most_bytes, self._early, [], layouts, sources)
         places, table = [array[first_row : first_row + count].reshape(-1) for array in self._into], list[int]()
         for number, (buffer, its_starts) in enumerate(zip(self._buffers, layouts, strict=True)):
             size = (

@@ -9,7 +9,7 @@ from rowfeed._columns.choose import Columns, stack_members
 from rowfeed._columns.keys import Key
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._columns.specs import Stack
-from rowfeed._datasets.mix import Mixture
+from rowfeed._datasets.mix import Mixture, SourceName
 from rowfeed._datasets.selection import Selection
 from rowfeed._engine.sources import Source, open_source
 from rowfeed._errors import DataError
@@ -22,12 +22,12 @@ class Recipe:
         columns = list(columns) if isinstance(columns, Iterator) else columns
         self._arguments = mixture, columns, options
         self.mixture, self.identity = mixture, mixture.identity
-        numbered = _open_all(mixture, columns, options)
-        _check_keys(numbered)
+        named = _open_all(mixture, columns, options)
+        _check_keys(named)
         _check_stacks(mixture, columns)
-        if len({_buffers_of(source) for source in numbered.values()}) > 1:
-            numbered = _open_all(mixture, columns, replace(options, general=True))
-        self.sources = list(numbered.values())
+        if len({_buffers_of(source) for source in named.values()}) > 1:
+            named = _open_all(mixture, columns, replace(options, general=True))
+        self.sources = list(named.values())
         drafts = [source.program.draft for source in self.sources]
         # All sources gather into the buffers of the first.
         self.draft = drafts[0]
@@ -44,16 +44,16 @@ class Recipe:
         return Recipe, self._arguments
 
 
-def _open_all(mixture: Mixture, columns: Columns, options: BatchOptions) -> dict[int, Source]:
+def _open_all(mixture: Mixture, columns: Columns, options: BatchOptions) -> dict[SourceName, Source]:
     sources = {}
-    for number, rows in mixture.sources.items():
+    for label, rows in mixture.sources.items():
         try:
-            sources[number] = open_source(rows, columns, options)
+            sources[label] = open_source(rows, columns, options)
         except (ValueError, DataError) as error:
             if mixture.weights is None:
                 raise
             kind = DataError if isinstance(error, DataError) else ValueError
-            raise kind(f"In source {number} of the Mix: {error}") from None
+            raise kind(f"In source {label!r} of the Mix: {error}") from None
     return sources
 
 
@@ -62,30 +62,30 @@ def _buffers_of(source: Source) -> frozenset[tuple[Any, ...]]:
     return frozenset((each.name, each.dtype, each.row_width, each.layout and each.layout[1:]) for each in buffers)
 
 
-def _check_keys(sources: Mapping[int, Source]) -> None:
-    (first, model), *others = [(number, source.program.draft.keys) for number, source in sources.items()]
-    for number, keys in others:
+def _check_keys(sources: Mapping[SourceName, Source]) -> None:
+    (first, model), *others = [(label, source.program.draft.keys) for label, source in sources.items()]
+    for label, keys in others:
         for name in {**model, **keys}:
             forms = [str(each.get(name, "missing")) for each in (model, keys)]
             if forms[0] != forms[1]:
                 raise ValueError(
                     f"The sources of a Mix must give the same batches, but batch[{name!r}] is {forms[0]} in source "
-                    f"{first} and {forms[1]} in source {number}. Give columns= with only the columns that all have, "
-                    "and with specs that settle dtype=, mask= and length."
+                    f"{first!r} and {forms[1]} in source {label!r}. Give columns= with only the columns that all "
+                    "have, and with specs that settle dtype=, mask= and length."
                 )
 
 
 def _check_stacks(mixture: Mixture, columns: Columns) -> None:
     """A pattern may match as many columns in two sources, but other ones or in another order."""
-    catalogs = {number: rows.table.catalog for number, rows in mixture.sources.items() if isinstance(rows, Selection)}
+    catalogs = {label: rows.table.catalog for label, rows in mixture.sources.items() if isinstance(rows, Selection)}
     for name, spec in columns.items() if isinstance(columns, Mapping) and len(catalogs) > 1 else ():
         if isinstance(spec, Stack):
             matched = {
-                tuple(getattr(member, "name", "") for member in stack_members(catalog, spec)): number
-                for number, catalog in catalogs.items()
+                tuple(getattr(member, "name", "") for member in stack_members(catalog, spec)): label
+                for label, catalog in catalogs.items()
             }
             if len(matched) > 1:
-                found = " and ".join(f"{list(names)} in source {number}" for names, number in matched.items())
+                found = " and ".join(f"{list(names)} in source {label!r}" for names, label in matched.items())
                 raise ValueError(f"In the Mix, batch[{name!r}] would stack {found}. Give Stack a list of names.")
 
 

@@ -37,6 +37,13 @@ class StepRows:
         """Return the source of a row of the steps, its window and its position there, or None for padding."""
         return next(self._locate(np.array([row])))
 
+    def sources(self, numbers: Sequence[int]) -> Array:
+        """Return each row's source, given each source's number. It is -1 for padding."""
+        result = np.full(self.bounds[-1], -1, np.int64)
+        counts = [sum(stop - start for _, start, stop in segments) for segments in self.segments]
+        result[self.targets] = np.repeat(numbers, counts)
+        return result
+
     def first_places(self) -> list[int | None]:
         """Return the place in the epoch of each step's first row, or None if that is padding."""
         return [found and found[1].place(found[2]) for found in self._locate(np.array(self.bounds[:-1]))]

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from rowfeed._columns.keys import Dense, Present
+from rowfeed._columns.keys import Dense, Present, RowSources
 from rowfeed._loader.loader import Loader
 
 
@@ -38,7 +38,7 @@ class Internals:
     @property
     def has_fixed_shape(self) -> dict[str, bool]:
         """For each key, whether its rows have the same shape in every batch."""
-        return {name: isinstance(key, Dense | Present) for name, key in self._loader._recipe.keys.items()}
+        return {name: isinstance(key, Dense | Present | RowSources) for name, key in self._loader._recipe.keys.items()}
 
     def peek(self) -> Any:
         """Return the next batch, from a twin with a position of its own."""
