@@ -14,6 +14,7 @@ __all__ = [
     "Error",
     "JobError",
     "Loader",
+    "MapDataset",
     "Mix",
     "Padded",
     "ParquetDataset",
@@ -39,6 +40,7 @@ _HOMES = {
         ["Category", "Column", "Padded", "Ragged", "RowIndex", "SourceIndex", "Stack", "Tokens"], "_columns.specs"
     ),
     "Loader": "_loader.loader",
+    "MapDataset": "_loader.map_dataset",
     "Mix": "_datasets.mix",
     "ParquetDataset": "_datasets.dataset",
     "TokenDataset": "_datasets.tokens",
@@ -63,6 +65,7 @@ if _typing.TYPE_CHECKING:
     from rowfeed._jobs.tokenize.chat import tokenize_chat
     from rowfeed._jobs.tokenize.text import tokenize
     from rowfeed._loader.loader import Loader
+    from rowfeed._loader.map_dataset import MapDataset
 else:
 
     def __getattr__(name: str) -> object:

@@ -66,6 +66,8 @@ def serialized(array: pa.Array) -> pa.Buffer:
 def stored_array(buffer: int, kind: pa.DataType, gathered: Gathered) -> pa.Array:
     """Take values of any type from the serialized arrays that their windows hold, each after its int64 size."""
     values = gathered.buffers[buffer]
+    if not len(values):
+        return pa.nulls(0, kind)
     addresses = values & (1 << ROW_SHIFT) - 1
     order = np.argsort(addresses, kind="stable")
     addresses, rows = addresses[order], values[order] >> ROW_SHIFT

@@ -87,7 +87,7 @@ class Varying:
         if not self.padded:
             return [values[start:stop] for start, stop in pairwise(edges.tolist())]
         rows, dtype = bounds[1:] - bounds[:-1], self.dtype
-        shapes = zip(rows.tolist(), ((edges[1:] - edges[:-1]) // rows).tolist(), strict=True)
+        shapes = zip(rows.tolist(), ((edges[1:] - edges[:-1]) // np.maximum(rows, 1)).tolist(), strict=True)
         # This is twice as fast as a slice and a reshape.
         return [
             np.ndarray(shape, dtype, values, offset)

@@ -22,6 +22,8 @@ from rowfeed._runtime.threads import ThreadPool
 
 # Of decoded rows, between two reports of progress.
 _FILL_BYTES = 256 << 20
+# The first fills show how large the rows really are, for the error if they do not fit.
+_LEAST_FILLS, _LEAST_FILL_ROWS = 16, 256
 
 
 class StoreLayout:
@@ -35,12 +37,11 @@ class StoreLayout:
         self.heap_row_bytes = source.heap_row_bytes
 
     @property
-    def least_size(self) -> int:
-        return self.heap_start + SLACK
-
-    @property
     def expected_size(self) -> int:
-        return self.least_size + int(self.heap_row_bytes * self.rows)
+        return self.size_with(self.heap_row_bytes)
+
+    def size_with(self, heap_row_bytes: float) -> int:
+        return self.heap_start + int(heap_row_bytes * self.rows) + SLACK
 
 
 class Outgrown(Exception):
@@ -116,6 +117,7 @@ def fill_store(
     layout = StoreLayout(source)
     # A filter's picks lie outside the store, at 8 bytes a row.
     fill_rows = max(1, int(min(_FILL_BYTES / source.window_row_bytes, workspace.cache_bytes // 16)))
+    fill_rows = min(fill_rows, max(layout.rows // _LEAST_FILLS, _LEAST_FILL_ROWS))
     used = layout.heap_start
     with closing(source.filler(workspace, workspace.cache_bytes)) as filler:
         for part in EpochOrder(source.group_rows, None, 0, fill_rows).parts([(0, layout.rows)], ()):
@@ -126,8 +128,9 @@ def fill_store(
                 if _fill(filler, _StoreWindow(part, arena, layout), pool):
                     break
                 if len(memory) < used + heap_bytes + SLACK:
-                    heap = (len(memory) - layout.heap_start) * layout.rows // (part.first_place + part.rows)
-                    raise Outgrown(max(layout.expected_size, layout.least_size + heap))
+                    measured = (used - layout.heap_start) / max(part.first_place, 1)
+                    least = (len(memory) - layout.heap_start) / (part.first_place + part.rows)
+                    raise Outgrown(max(layout.size_with(measured), layout.size_with(least), layout.expected_size))
                 heap_bytes = 2 * (len(memory) - used)
             used = HEADER_BYTES + arena.used
             on_rows(part.rows)

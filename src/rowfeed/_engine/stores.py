@@ -111,7 +111,7 @@ class Stores:
 
 
 def _least_likely_size(layout: StoreLayout) -> int:
-    return layout.least_size + (layout.expected_size - layout.least_size) // _DOUBT
+    return layout.size_with(layout.heap_row_bytes / _DOUBT)
 
 
 def _mapped(source: Source, file: BinaryIO) -> RowStore:

@@ -12,6 +12,8 @@ import pyarrow as pa
 
 from rowfeed._columns.arrow_keys import ArrowKey
 from rowfeed._columns.keys import Key, ObjectKey
+from rowfeed._columns.resolve import BatchOptions
+from rowfeed._runtime.arguments import one_of
 
 OUTPUTS = ("torch", "numpy", "jax", "arrow", "pandas")
 TABLES = ("arrow", "pandas")
@@ -28,6 +30,15 @@ def framework(name: str, wanted_for: str) -> ModuleType:
             raise
         advice = " Or give output='numpy'." if wanted_for.startswith("output") else ""
         raise ImportError(f"{wanted_for} needs {name}, which is not installed: pip install {name}.{advice}") from None
+
+
+def batch_options(nulls: str, output: str, pads: bool) -> BatchOptions:
+    return BatchOptions(
+        mask_nulls=one_of("nulls", nulls, ("error", "mask")) == "mask",
+        valid_key=pads,
+        as_table=output in TABLES,
+        only_32_bits=output == "jax" and not framework("jax", "output='jax'").config.jax_enable_x64,
+    )
 
 
 def converter(output: str, keys: Mapping[str, Key]) -> Converter:
