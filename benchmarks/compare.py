@@ -1,9 +1,11 @@
 """rowfeed beside other loaders: rows/s, time to the first batch and peak memory. Linux only.
 
-Each measurement has its own process, which warms up first, and checks that every row arrived once.
+Each measurement has its own process, which warms up first. One loader then runs all timed epochs, as in training,
+and every row must arrive once.
 """
 
 import argparse
+import gc
 import json
 import os
 import statistics
@@ -13,14 +15,16 @@ import tempfile
 import threading
 import time
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import workloads
+from by_hand import Batch
 from chart import draw
-from peers import LIMITS, LOADERS, Epoch
+from peers import LIMITS, LOADERS
 
 OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -50,10 +54,10 @@ class MemoryWatch:
         return sum(int(line[1]) << 10 for line in lines if line[0] in ("AnonPages:", "Shmem:"))
 
 
-def run_epoch(epoch: Epoch, batch_size: int, shuffle: bool, seconds: float = np.inf) -> tuple[np.ndarray, float, float]:
+def run_epoch(batches: Iterable[Batch], seconds: float = np.inf) -> tuple[np.ndarray, float, float]:
     """The ids, the time to the first batch, and the whole time. Stops `seconds` after the first batch."""
     ids, start, first = [], time.perf_counter(), 0.0
-    for batch in epoch(batch_size, shuffle):
+    for batch in batches:
         ids.append(batch["id"].numpy().copy())
         elapsed = time.perf_counter() - start
         first = first or elapsed
@@ -69,15 +73,20 @@ def measure(loader: str, name: str, shuffle: bool) -> dict[str, Any]:
     for file in files:
         file.read_bytes()  # into the page cache
     memory = MemoryWatch()
-    epoch, runs = (LOADERS | LIMITS)[loader](name, files), []
-    run_epoch(epoch, workload.batch_size, shuffle, seconds=2)
-    while len(runs) < 5 and sum(run[2] for run in runs) < 4:
-        ids, first, seconds = run_epoch(epoch, workload.batch_size, shuffle)
-        runs.append((len(ids), first, seconds))
+    opened, firsts, times = (LOADERS | LIMITS)[loader](name, files), [], []
+    run_epoch(opened(workload.batch_size, shuffle), seconds=1)
+    gc.collect()
+    start = time.perf_counter()
+    batches = opened(workload.batch_size, shuffle)
+    opening = time.perf_counter() - start
+    while len(times) < 5 and sum(times) < 4:
+        ids, first, seconds = run_epoch(batches)
+        firsts.append(first)
+        times.append(seconds)
     peak = memory.peak - memory.start
     assert np.array_equal(np.sort(ids), np.arange(workload.rows)), f"{loader} lost or repeated rows"
-    rows, first, seconds = map(statistics.median, zip(*runs, strict=True))
-    return {"rows_per_second": rows / seconds, "first_batch": first, "peak_bytes": peak}
+    rate = workload.rows / statistics.median(times)
+    return {"rows_per_second": rate, "first_batch": opening + firsts[0], "peak_bytes": peak}
 
 
 def measure_apart(loader: str, name: str, shuffle: bool) -> dict[str, Any]:

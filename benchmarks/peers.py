@@ -1,7 +1,7 @@
 """Each loader of the comparison. All give the same torch tensors.
 
 An entry takes the files and does what is needed once, such as starting Ray or writing an index. It returns
-a function of (batch size, shuffle) that opens the files and runs one epoch, and only that is timed.
+a function of (batch size, shuffle) that opens the files and makes a loader, and that one loader runs all timed epochs.
 """
 
 import multiprocessing
@@ -24,8 +24,18 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import rowfeed as rf
 
-Epoch = Callable[[int, bool], Iterable[Batch]]
+Opener = Callable[[int, bool], Iterable[Batch]]
 CORES = len(os.sched_getaffinity(0))
+
+
+class Epochs:
+    """Runs `epoch` for each pass."""
+
+    def __init__(self, epoch: Callable[[], Iterator[Batch]]) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.epoch()
 
 
 def tensors(table: pa.Table | pa.RecordBatch) -> Batch:
@@ -60,22 +70,18 @@ class PerWorker(IterableDataset):
 
 
 def in_workers(batches: Callable[[int], Iterator[Batch]], workers: int) -> DataLoader:
-    return DataLoader(PerWorker(batches), batch_size=None, num_workers=workers)
+    return DataLoader(PerWorker(batches), batch_size=None, num_workers=workers, persistent_workers=True)
 
 
-def rowfeed(name: str, files: list[Path]) -> Epoch:
-    def epoch(batch_size: int, shuffle: bool) -> Iterator[Batch]:
-        with rf.Loader(files, batch_size, columns=workloads.columns(name), shuffle=shuffle) as loader:
-            yield from loader
-
-    return epoch
+def rowfeed(name: str, files: list[Path]) -> Opener:
+    return lambda batch_size, shuffle: rf.Loader(files, batch_size, columns=workloads.columns(name), shuffle=shuffle)
 
 
-def by_hand(name: str, files: list[Path]) -> Epoch:
-    return partial(polars_loop, files)
+def by_hand(name: str, files: list[Path]) -> Opener:
+    return lambda batch_size, shuffle: Epochs(partial(polars_loop, files, batch_size, shuffle))
 
 
-def pyarrow_dataloader(name: str, files: list[Path]) -> Epoch:
+def pyarrow_dataloader(name: str, files: list[Path]) -> Opener:
     """A worker for each core, each shuffling one row group at a time and sending whole batches."""
 
     def batches(batch_size: int, shuffle: bool, worker: int) -> Iterator[Batch]:
@@ -89,35 +95,36 @@ def pyarrow_dataloader(name: str, files: list[Path]) -> Epoch:
     return lambda batch_size, shuffle: in_workers(partial(batches, batch_size, shuffle), CORES)
 
 
-def hugging_face(name: str, files: list[Path]) -> Epoch:
+def hugging_face(name: str, files: list[Path]) -> Opener:
     """Streaming Arrow batches with a buffer of 10,000 rows. In a DataLoader's workers it is no faster."""
     import datasets
 
-    def epoch(batch_size: int, shuffle: bool) -> Iterator[Batch]:
+    def opened(batch_size: int, shuffle: bool) -> Epochs:
         stream = datasets.load_dataset("parquet", data_files=list(map(str, files)), split="train", streaming=True)
         stream = stream.with_format("arrow")
-        return map(tensors, (stream.shuffle(seed=0, buffer_size=10_000) if shuffle else stream).iter(batch_size))
+        stream = stream.shuffle(seed=0, buffer_size=10_000) if shuffle else stream
+        return Epochs(lambda: map(tensors, stream.iter(batch_size)))
 
-    return epoch
+    return opened
 
 
-def ray_data(name: str, files: list[Path]) -> Epoch:
+def ray_data(name: str, files: list[Path]) -> Opener:
     """Shuffled files and a local shuffle buffer, which its guide advises for speed."""
     import ray
 
     ray.init(include_dashboard=False, resources={"TPU": 0}, log_to_driver=False, ignore_reinit_error=True)
     ray.data.DataContext.get_current().enable_progress_bars = False
 
-    def epoch(batch_size: int, shuffle: bool) -> Iterator[Batch]:
+    def opened(batch_size: int, shuffle: bool) -> Epochs:
         dataset = ray.data.read_parquet(list(map(str, files)), shuffle="files" if shuffle else None)
         buffer = max(10_000, 16 * batch_size) if shuffle else None
         options = {"batch_size": batch_size, "local_shuffle_buffer_size": buffer, "prefetch_batches": 4}
-        return map(tensors, dataset.iter_batches(batch_format="pyarrow", **options))
+        return Epochs(lambda: map(tensors, dataset.iter_batches(batch_format="pyarrow", **options)))
 
-    return epoch
+    return opened
 
 
-def lit_data(name: str, files: list[Path]) -> Epoch:
+def lit_data(name: str, files: list[Path]) -> Opener:
     """Its Parquet loader, which gives single rows, under its StreamingDataLoader."""
     import litdata
     from litdata.streaming.item_loader import ParquetLoader
@@ -131,18 +138,18 @@ def lit_data(name: str, files: list[Path]) -> Epoch:
     multiprocessing.set_forkserver_preload(["peers", "litdata"])
     options = {"multiprocessing_context": "forkserver", "collate_fn": partial(collate, pq.read_schema(files[0]))}
 
-    def epoch(batch_size: int, shuffle: bool) -> DataLoader:
+    def opened(batch_size: int, shuffle: bool) -> DataLoader:
         dataset = litdata.StreamingDataset(folder, item_loader=ParquetLoader(low_memory=not shuffle), shuffle=shuffle)
         return litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=CORES, **options)
 
-    return epoch
+    return opened
 
 
 def collate(schema: pa.Schema, rows: list[dict[str, Any]]) -> Batch:
     return tensors(pa.Table.from_pylist(rows, schema))
 
 
-def daft_frame(name: str, files: list[Path]) -> Epoch:
+def daft_frame(name: str, files: list[Path]) -> Opener:
     """Its shuffle is a sort of the whole dataset, so it mixes best and holds most."""
     import daft
 
@@ -151,25 +158,25 @@ def daft_frame(name: str, files: list[Path]) -> Epoch:
         for part in (frame.shuffle() if shuffle else frame).to_arrow_iter():
             yield from batches_of(picker(pl.from_arrow(part)), len(part), batch_size, shuffle=False)
 
-    return epoch
+    return lambda *arguments: Epochs(partial(epoch, *arguments))
 
 
-def bare_decode(name: str, files: list[Path]) -> Epoch:
+def bare_decode(name: str, files: list[Path]) -> Opener:
     """Not a loader: PyArrow decodes row groups on all cores, and nothing is made of them."""
 
     def decode(task: tuple[Path, int]) -> Batch:
         table = pq.ParquetFile(task[0]).read_row_group(task[1], use_threads=False)
         return {"id": torch.from_numpy(table["id"].to_numpy())}
 
-    def epoch(batch_size: int, shuffle: bool) -> Iterator[Batch]:
+    def epoch() -> Iterator[Batch]:
         groups = [(file, group) for file in files for group in range(pq.read_metadata(file).num_row_groups)]
         with ThreadPoolExecutor(CORES) as pool:
             yield from pool.map(decode, groups)
 
-    return epoch
+    return lambda *_: Epochs(epoch)
 
 
-def memory_copy(name: str, files: list[Path]) -> Epoch:
+def memory_copy(name: str, files: list[Path]) -> Opener:
     """Not a loader: all cores copy as many bytes as an epoch's batches have."""
     epoch_bytes, ids = 0, []
     for batch in rowfeed(name, files)(workloads.WORKLOADS[name].batch_size, False):
@@ -181,12 +188,12 @@ def memory_copy(name: str, files: list[Path]) -> Epoch:
         for left in range(epoch_bytes // CORES, 0, -pair.shape[1]):
             pair[0, :left] = pair[1, :left]
 
-    def epoch(batch_size: int, shuffle: bool) -> Iterator[Batch]:
+    def epoch() -> Iterator[Batch]:
         with ThreadPoolExecutor(CORES) as pool:
             list(pool.map(copy, pairs))
         yield {"id": every_id}
 
-    return epoch
+    return lambda *_: Epochs(epoch)
 
 
 LOADERS = {
