@@ -58,6 +58,7 @@ nav:
   - quickstart.md
   - Guides:
       - guides/fine-tuning.md
+      - guides/random-access.md
       - guides/migrating.md
   - In depth:
       - topics/datasets.md
