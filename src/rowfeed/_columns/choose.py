@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rowfeed._columns.specs import Category, Column, RowIndex, Spec, Stack
-from rowfeed._datasets.catalog import PANDAS_INDEX as PANDAS_INDEX
-from rowfeed._datasets.catalog import Catalog, SourceColumn
+from rowfeed._datasets.catalog import PANDAS_INDEX, Catalog, SourceColumn
 from rowfeed._errors import warn
 from rowfeed._runtime.arguments import suggestion
 

@@ -123,7 +123,8 @@ def add_leaves(draft: Draft, table: FileTable, column: SourceColumn, as_table: b
         fields.append(Field(column, OFFSET if stored is None else stored, holds, True, marks=LEVELS, inner=path))
     if not all(map(fits_a_mark, leaves)):
         return None
-    if not DirectLeaves(table.index, [field.request(LEVELS) for field in fields]).possible[table.index.rows > 0].all():
+    possible = DirectLeaves(table.index, [field.request(LEVELS) for field in fields]).possible
+    if not (table.index.in_memory or possible[table.index.rows > 0].all()):
         return None
     buffers = {}
     for field, kind in zip(fields, leaves.values(), strict=True):

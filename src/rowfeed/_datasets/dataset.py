@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 from rowfeed._datasets import summaries
 from rowfeed._datasets.catalog import usable
 from rowfeed._datasets.files import ListedFiles
+from rowfeed._datasets.frames import Tables, tables_in
+from rowfeed._datasets.memory_tables import ListedTables
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import FileTable
 from rowfeed._errors import printable, warn
@@ -35,7 +37,7 @@ class ParquetDataset:
 
     def __init__(
         self,
-        paths: Paths,
+        paths: Paths | Tables,
         *,
         where: pc.Expression | None = None,
         filesystem: Any = None,
@@ -51,18 +53,32 @@ class ParquetDataset:
             )
         unit = one_of("int96_unit", int96_unit, int96.UNITS)
         version = None if version is None else whole_number("version", version, minimum=0)
-        listed = ListedFiles(list_paths(paths, filesystem, storage_options, cache), unit, version)
+        if tables := tables_in(paths):
+            for_files = {
+                "filesystem": filesystem,
+                "storage_options": storage_options,
+                "cache": cache,
+                "version": version,
+            }
+            if given := [name for name, value in for_files.items() if value is not None]:
+                raise ValueError(f"{given[0]}= is for files, but the source is a table in memory.")
+            listed: ListedFiles = ListedTables(tables)
+        else:
+            listed = ListedFiles(list_paths(cast(Paths, paths), filesystem, storage_options, cache), unit, version)
         self._selection = Selection.of(FileTable(listed)) if where is None else Selection.matching(listed, where)
 
     @classmethod
-    def _of(cls, source: "ParquetDataset | Paths", files: slice = slice(None)) -> "ParquetDataset":
+    def _of(cls, source: "ParquetDataset | Paths | Tables", files: slice = slice(None)) -> "ParquetDataset":
         """The dataset for a source, or for some of a path's files."""
-        return source if isinstance(source, ParquetDataset) else cls._listed(list_paths(source), files)
+        if isinstance(source, ParquetDataset):
+            return source
+        tables = tables_in(source)
+        return cls._listed(ListedTables(tables) if tables else ListedFiles(list_paths(cast(Paths, source))), files)
 
     @classmethod
-    def _listed(cls, listings: Sequence[Listing], files: slice = slice(None)) -> "ParquetDataset":
+    def _listed(cls, listed: ListedFiles, files: slice = slice(None)) -> "ParquetDataset":
         dataset = cls.__new__(cls)
-        dataset._selection = open_selection(listings, files)
+        dataset._selection = Selection.of(FileTable(listed, files))
         return dataset
 
     def __len__(self) -> int:
@@ -77,8 +93,12 @@ class ParquetDataset:
 
     @property
     def files(self) -> list[str]:
-        """The paths of the Parquet files, in order, without those in partitions that `where` excludes."""
-        return [file.path for file in self._selection.table.index.files]
+        """The paths of the Parquet files, in order, without those in partitions that `where` excludes.
+
+        A table in memory has none.
+        """
+        index = self._selection.table.index
+        return [] if index.in_memory else [file.path for file in index.files]
 
     def head(self, n: int = 5) -> pa.Table:
         """Return the first `n` rows as an Arrow table. A column that a file lacks is null there."""
@@ -130,15 +150,16 @@ class ParquetDataset:
 
     def __repr__(self) -> str:
         index = self._selection.table.index
-        sizes = f"{len(self):,} rows, {len(index.rows):,} row groups, {len(index.files):,} files"
+        layout = "in memory" if index.in_memory else f"{len(index.rows):,} row groups, {len(index.files):,} files"
+        sizes = f"{len(self):,} rows, {layout}"
         return f"ParquetDataset({sizes}{printable(f', {self._selection.text}') if self._selection.steps else ''})"
 
 
-def selection_of(source: ParquetDataset | Selection | Paths) -> Selection:
+def selection_of(source: ParquetDataset | Selection | Paths | Tables) -> Selection:
     """Return the rows of a dataset or a path. The rest of rowfeed knows a dataset only by this."""
     return source if isinstance(source, Selection) else ParquetDataset._of(source)._selection
 
 
-def open_selection(listings: Sequence[Listing], files: slice = slice(None)) -> Selection:
-    """Return all rows of listed paths, or of some of their files."""
-    return Selection.of(FileTable(ListedFiles(listings), files))
+def open_selection(listings: Sequence[Listing]) -> Selection:
+    """Return all rows of listed paths."""
+    return Selection.of(FileTable(ListedFiles(listings)))

@@ -2,8 +2,9 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
+from types import MappingProxyType
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._datasets.folders import check_folder, warn_of_hidden_data
 from rowfeed._datasets.job_output import finished_files
+from rowfeed._datasets.memory_rows import MemoryRows
 from rowfeed._datasets.partitions import partitions_in
 from rowfeed._datasets.table_formats import live_files
 from rowfeed._errors import DataError, printable, warn
@@ -30,6 +32,9 @@ _LIKE_DATA = re.compile(r"^[^.]*[0-9][^.]*$|\.parquet\.", re.IGNORECASE)
 
 class ListedFiles:
     """What a dataset's paths stand for, before any file is opened."""
+
+    # The rows of those files that stand for tables in memory.
+    memory_rows: Mapping[StoredFile, MemoryRows] = MappingProxyType({})
 
     def __init__(self, listings: Sequence[Listing], int96_unit: str = "ns", version: int | None = None) -> None:
         if not listings:

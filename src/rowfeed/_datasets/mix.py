@@ -13,12 +13,13 @@ from numbers import Real
 from typing import Any
 
 from rowfeed._datasets.dataset import ParquetDataset, selection_of
+from rowfeed._datasets.frames import Tables
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.tokens import PackedRows, TokenDataset, packed_rows_of
 from rowfeed._runtime.arguments import whole_number
 from rowfeed._storage.listing import Paths
 
-AnyDataset = ParquetDataset | TokenDataset | Paths
+AnyDataset = ParquetDataset | TokenDataset | Paths | Tables
 
 # Of a source in a mix: its key in a dict, or its position in a list.
 SourceName = str | int

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from rowfeed._datasets import bitmaps
 from rowfeed._datasets.catalog import Catalog, SourceColumn
 from rowfeed._datasets.files import ListedFiles
+from rowfeed._datasets.memory_rows import MemoryReader
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._parquet.fallback import Allowance, ArrowReader
@@ -36,6 +37,9 @@ class FileTable:
         delta, names = listed.delta, relative_names(listed.listings, files)
         keys = listed.partition_keys(files, [file for file in listed.candidates if file in excluded])
         self.index = Index(files, delta.renamed(files, footers) if delta else footers, listed.int96_unit)
+        # For each file, if they stand for tables in memory.
+        self.memory_rows = [listed.memory_rows[file] for file in files if listed.memory_rows]
+        self.index.in_memory = bool(self.memory_rows)
         self.catalog = Catalog(self.index, keys, delta.schema if delta else None)
         # The unit of INT96 times, unless it is the default or a log's.
         self.chosen_unit = None if delta or listed.int96_unit == "ns" else listed.int96_unit
@@ -60,7 +64,7 @@ class FileTable:
 
     def schema_metadata(self) -> dict[bytes, bytes]:
         """Return the metadata that holds for a copy of the rows, such as Hugging Face's label names."""
-        return shared_metadata(self.index)
+        return shared_metadata(self.index, [rows.schema.metadata for rows in self.memory_rows])
 
     def extent(self, column: SourceColumn) -> Extent:
         if column.by_file is None:
@@ -90,7 +94,11 @@ class ColumnReader:
 
     def __init__(self, table: FileTable, allowance: Allowance | None = None, frozen_steps: bool = False) -> None:
         self.index = table.index
-        self._arrow = ArrowReader(table.index, allowance or Allowance(64 << 20), frozen_steps)
+        self._arrow: ArrowReader | MemoryReader
+        if table.memory_rows:
+            self._arrow = MemoryReader(table.index, table.memory_rows)
+        else:
+            self._arrow = ArrowReader(table.index, allowance or Allowance(64 << 20), frozen_steps)
 
     def read(self, group: int, column: SourceColumn, start: int, stop: int) -> Iterator[pa.Array]:
         """Yield these rows in arrays of moderate size. Text may come dictionary-encoded."""

@@ -61,8 +61,7 @@ class RowRanges:
             reader.keep_only(())
 
     def place(self, row: int) -> str:
-        index, group = self.selection.table.index, self.selection.group_of(row)
-        return f"{index.file_of(group)}, row group {index.number_in_file[group]}"
+        return self.selection.table.index.place(self.selection.group_of(row))
 
     def row_bytes(self) -> Array:
         """Return [groups]: about how many bytes a row takes in memory.

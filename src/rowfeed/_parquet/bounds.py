@@ -24,7 +24,7 @@ def read_bounds(
     """
     schema = index.schemas[index.file_schema[file]]
     nodes = {path: schema.nodes[path] for path, kind in kinds.items() if _has_bounds(schema, path, kind)}
-    if not nodes:
+    if not nodes or index.in_memory:
         return {}
     metadata = footer(file) if footer else read_arrow_metadata(index.files[file])
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]

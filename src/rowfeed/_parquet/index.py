@@ -28,6 +28,8 @@ class Index:
 
     # Gives [files]: the rows before each that lie in files which were left unopened.
     rows_left_out: Callable[[], Array] | None = None
+    # The files stand for tables in memory, and have neither pages nor statistics.
+    in_memory = False
 
     def __init__(self, files: Sequence[StoredFile], footers: Sequence[Footer], int96_unit: str = "ns") -> None:
         self.files, self.int96_unit = list(files), int96_unit
@@ -40,6 +42,7 @@ class Index:
         self.rows: Array = np.concatenate([footer.rows for footer in footers])
         self.file: Array = np.repeat(np.arange(len(footers)), counts)
         self.number_in_file: Array = np.arange(len(self.rows)) - (np.cumsum(counts) - counts)[self.file]
+        self._rows_before: Array = np.cumsum(self.rows) - self.rows
         self.schema: Array = self.file_schema[self.file]
         # For each schema, its row groups and their [groups, leaves] chunks.
         tables: list[list[Array]] = [[] for _ in self.schemas]
@@ -53,7 +56,7 @@ class Index:
     @cached_property
     def first_row(self) -> Array:
         """[groups]: each one's position among the rows of all files. This may have to open those left out."""
-        first: Array = np.cumsum(self.rows) - self.rows
+        first = self._rows_before
         return first + self.rows_left_out()[self.file] if self.rows_left_out else first
 
     def file_of(self, group: int) -> StoredFile:
@@ -63,10 +66,19 @@ class Index:
     def first_file_with(self, schema: FileSchema) -> StoredFile:
         return self.files[int(np.argmax(self.file_schema == self.schemas.index(schema)))]
 
+    def first_row_in_file(self, group: int) -> int:
+        return int(self._rows_before[group] - self._rows_before[group - self.number_in_file[group]])
+
+    def place(self, group: int, row: int | None = None) -> str:
+        """Name a row group, or one of its rows. A user knows nothing of the row groups of a table in memory."""
+        if not self.in_memory:
+            return f"{self.file_of(group)}, row group {self.number_in_file[group]}" + f", row {row}" * (row is not None)
+        first = self.first_row_in_file(group)
+        rows = f"rows {first} to {first + self.rows[group] - 1}" if row is None else f"row {first + row}"
+        return f"{self.file_of(group)}, {rows}"
+
     def error(self, group: int, column: str, problem: str, row: int | None = None) -> DataError:
-        place = f"{self.file_of(group)}, row group {self.number_in_file[group]}"
-        place += "" if row is None else f", row {row}"
-        return DataError(f"{place}, column {column!r}: {printable(problem)}")
+        return DataError(f"{self.place(group, row)}, column {column!r}: {printable(problem)}")
 
     def chunks(self, path: ColumnPath) -> Array:
         """Return [groups]: the chunks of a column's first leaf. They are zero where it has none."""

@@ -70,12 +70,15 @@ class DirectLeaves:
             np.array([[not refusal for refusal in row] for row in self._refusals])[index.schema]
             & np.isin(self.chunks["codec"], codecs.DIRECT)
             & (self.chunks["encodings"] & ~self._known == 0)
+            & (not index.in_memory)
         )
         self.uses_heap = any(request.inner or request.dtype is None or request.marks == LEVELS for request in requests)
         self._codecs: Array | None = None
 
     def refusal(self, group: int, place: int) -> str:
         """Say why a chunk is not `possible`."""
+        if self.index.in_memory:
+            return "the rows are in memory"
         chunk = self.chunks[group, place]
         if refusal := self._refusals[self.index.schema[group]][place]:
             return str(refusal)

@@ -1,6 +1,7 @@
 """Finds the key-value metadata that a set of files shares, for a copy of their rows."""
 
 import json
+from collections.abc import Sequence
 from contextlib import closing
 
 import numpy as np
@@ -15,12 +16,20 @@ _PANDAS = b"pandas"
 _OF_ONE_FILE = (b"ARROW:", b"org.apache.spark", b"com.databricks", b"parquet.", b"writer.", b"content_defined_chunking")
 
 
-def shared_metadata(index: Index) -> dict[bytes, bytes]:
-    """Return the entries on which no two files disagree. Files with no rows count only if all are like that."""
-    files = [index.files[number] for number in np.unique(index.file[index.rows > 0])] or index.files
+def shared_metadata(index: Index, in_memory: Sequence[dict[bytes, bytes] | None]) -> dict[bytes, bytes]:
+    """Return the entries on which no two files disagree. Files with no rows count only if all are like that.
+
+    `in_memory` has the metadata of each table, if the files stand for tables.
+    """
+
+    def read(number: int) -> dict[bytes, bytes]:
+        return (in_memory[number] if in_memory else read_arrow_metadata(index.files[number]).metadata) or {}
+
+    numbers = np.unique(index.file[index.rows > 0]).tolist() or range(len(index.files))
+    files = [index.files[number] for number in numbers]
     shared: dict[bytes, bytes] = {}
     disputed: set[bytes] = set()
-    with closing(ordered_map(lambda file: read_arrow_metadata(file).metadata or {}, files, ahead=64)) as found:
+    with closing(ordered_map(read, numbers, ahead=64)) as found:
         for file, metadata in zip(files, found, strict=True):
             for key, value in metadata.items():
                 if key.startswith(_OF_ONE_FILE) or key in disputed:

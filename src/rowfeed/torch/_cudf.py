@@ -93,7 +93,7 @@ def _converted(values: Any, valid: Any, dtype: Any, fill: Any) -> Any:
 
 def _check_supported(dataset: ParquetDataset, columns: Sequence[SourceColumn]) -> None:
     table = selection_of(dataset).table
-    if len(dataset) != table.rows or not table.index.is_local:
+    if len(dataset) != table.rows or not table.index.is_local or table.index.in_memory:
         raise ValueError("use_cuDF=True reads only whole local files. Leave it out to decode on the CPU.")
     for column in columns:
         kind = column.type

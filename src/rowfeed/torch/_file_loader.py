@@ -11,6 +11,8 @@ from functools import partial
 from typing import Any, Self
 
 from rowfeed._datasets.dataset import ParquetDataset, selection_of
+from rowfeed._datasets.files import ListedFiles
+from rowfeed._datasets.frames import tables_in
 from rowfeed._loader.ranks import Ranks
 from rowfeed._loader.transforms import SeededCalls, keyed
 from rowfeed._order import hashing
@@ -54,9 +56,7 @@ class FileDataLoader:
     ) -> None:
         import_pandas()
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
-        self.num_workers = whole_number("num_workers", num_workers, minimum=0)
-        if self.num_workers > MOST_PROCESSES:
-            raise ValueError(f"num_workers must be at most {MOST_PROCESSES:,}, not {self.num_workers:,}.")
+        self.num_workers = whole_number("num_workers", num_workers, minimum=0, maximum=MOST_PROCESSES)
         self.prefetch_batches = whole_number("prefetch_batches", prefetch_batches, minimum=1)
         index = flag("index", index)
         given = {"file_reader": file_reader, "transform": transform}
@@ -71,13 +71,14 @@ class FileDataLoader:
         if isinstance(paths, set | frozenset | bytes | dict):
             raise TypeError(f"paths must be a path or a list of paths, not a {type(paths).__name__}.")
         is_one_path = isinstance(paths, str | os.PathLike)
-        paths = list(paths) if isinstance(paths, Iterable) and not is_one_path else paths
+        tables = tables_in(paths) if file_reader is None else []
+        paths = tables or (list(paths) if isinstance(paths, Iterable) and not is_one_path else paths)
         self._parquet, files = None, []
         if file_reader is not None:
             files = (_files_under(paths) if is_one_path else list(paths))[rank::world_size]
         elif paths != []:
-            listings = [] if isinstance(paths, ParquetDataset) else list_paths(paths)
-            if len(dataset := ParquetDataset._listed(listings) if listings else paths):
+            listings = [] if tables or isinstance(paths, ParquetDataset) else list_paths(paths)
+            if len(dataset := ParquetDataset._listed(ListedFiles(listings)) if listings else ParquetDataset._of(paths)):
                 labels = FrameIndex(selection_of(dataset), listings) if index else None
                 options = {"rank": rank, "world_size": world_size, "threads": None if self.num_workers else 0}
                 self._parquet = ParquetFrames(dataset, self.batch_size, labels, **options)

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowfeed._datasets.selection import Selection
 from rowfeed._kernels.tables import Array
 from rowfeed._loader.outputs import framework
+from rowfeed._parquet.schema import pandas_indexes
 from rowfeed._storage.file_object import FileObject
 from rowfeed._storage.listing import Listing
 
@@ -23,7 +25,7 @@ class FrameIndex:
 
     def __init__(self, selection: Selection, listings: Sequence[Listing]) -> None:
         index = selection.table.index
-        self._index, self._files = index, index.files
+        self._index, self._files, self._memory_rows = index, index.files, selection.table.memory_rows
         sizes = np.bincount(index.file, index.rows, len(index.files)).astype(np.int64)
         # For each file that shares a folder with others, the number of its first row there.
         self._start_in_folder: dict[int, int] = {}
@@ -50,14 +52,22 @@ class FrameIndex:
             yield frame.drop(columns=list(stored)) if stored else frame
 
     def _read(self, number: int) -> _FileIndex:
-        pandas, file = framework("pandas", "FileDataLoader"), self._files[number]
-        with FileObject(file) as opened:
-            parquet = pq.ParquetFile(opened)
-            table = parquet.read(columns=[], use_pandas_metadata=True, use_threads=False)
+        pandas = framework("pandas", "FileDataLoader")
+        if self._memory_rows:
+            held = self._memory_rows[number]
+            schema, rows = held.schema, held.count
+            names = [name for name in pandas_indexes(schema) if name in schema.names]
+            arrays = [held.read(schema.names.index(name), schema.field(name).type, range(rows)) for name in names]
+            table = pa.table(arrays, names=names, metadata=schema.metadata)
+        else:
+            with FileObject(self._files[number]) as opened:
+                parquet = pq.ParquetFile(opened)
+                table = parquet.read(columns=[], use_pandas_metadata=True, use_threads=False)
+            schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
         if table.num_columns:
             return _FileIndex(table.to_pandas(use_threads=False).index, frozenset(table.column_names))
-        rows, start = parquet.metadata.num_rows, self._start_in_folder.get(number)
-        saved = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+        start = self._start_in_folder.get(number)
+        saved = (schema.pandas_metadata or {}).get("index_columns", ())
         for each in saved if start is None else ():
             # A range is only described. A tool that changed the rows may have left the description behind.
             if isinstance(each, dict) and len(span := range(each["start"], each["stop"], each["step"])) == rows:

@@ -12,6 +12,7 @@ from rowfeed._columns.choose import stack_members
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._columns.specs import Column, Spec, Stack
 from rowfeed._datasets.dataset import ParquetDataset, selection_of
+from rowfeed._datasets.frames import Tables
 from rowfeed._datasets.mix import mixture_of
 from rowfeed._engine.recipe import Recipe
 from rowfeed._loader.whole import read_whole
@@ -27,7 +28,7 @@ _LEAST_MEMORY = 12 << 20
 
 
 def parquet_to_tensor(
-    root_path: ParquetDataset | Paths,
+    root_path: ParquetDataset | Paths | Tables,
     target_name: str | None = "delinquency_12",
     num_files: int | None = None,
     file_offset: int = 0,
@@ -92,7 +93,7 @@ def parquet_to_tensor(
 
 
 def batch_dataset_from_parquet(
-    root_path: ParquetDataset | Paths,
+    root_path: ParquetDataset | Paths | Tables,
     num_files: int | None = 1,
     file_offset: int = 0,
     use_cuDF: bool = False,
@@ -112,7 +113,11 @@ def batch_dataset_from_parquet(
 
 
 def load_tensors_from_parquet(
-    path: ParquetDataset | Paths, target_name: str | None = "delinquency_12", *, dtype: Any = None, fill: Any = None
+    path: ParquetDataset | Paths | Tables,
+    target_name: str | None = "delinquency_12",
+    *,
+    dtype: Any = None,
+    fill: Any = None,
 ) -> tuple[Any, Any]:
     """Read a file's features and targets as `parquet_to_tensor` does. A target that the file lacks gives None."""
     dataset = ParquetDataset._of(path)
@@ -120,7 +125,11 @@ def load_tensors_from_parquet(
 
 
 def load_tensors_from_parquet_via_cudf(
-    path: ParquetDataset | Paths, target_name: str | None = "delinquency_12", *, dtype: Any = None, fill: Any = None
+    path: ParquetDataset | Paths | Tables,
+    target_name: str | None = "delinquency_12",
+    *,
+    dtype: Any = None,
+    fill: Any = None,
 ) -> tuple[Any, Any]:
     """Read the tensors of `load_tensors_from_parquet` with cuDF, and leave them on the current CUDA device."""
     dataset = ParquetDataset._of(path)

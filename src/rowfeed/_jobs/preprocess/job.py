@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from rowfeed._datasets.frames import holds_tables, is_instance, is_table, tables_in
 from rowfeed._errors import warn
 from rowfeed._jobs.inputs import column_names, list_inputs
 from rowfeed._jobs.job import Summary
@@ -90,7 +91,7 @@ def preprocess(
         "skips_errors": one_of("on_error", on_error, ("raise", "skip")) == "skip",
         "seed": whole_number("seed", seed),
     }
-    if _is_parquet(dataset, has_fn=fn is not None):
+    if _is_rows(dataset, has_fn=fn is not None):
         job = _row_job(dataset, output, options, fn, setup, columns, keep, batch_format, **common)
     else:
         given = {"fn": fn, "setup": setup, "columns": columns, "keep": keep}
@@ -112,7 +113,13 @@ def preprocess(
             job.code.note_run()
 
 
-def _is_parquet(dataset: Any, has_fn: bool) -> bool:
+def _is_rows(dataset: Any, has_fn: bool) -> bool:
+    """Return whether the input is Parquet or a table, and not a map-style dataset."""
+    if has_fn and tables_in(dataset):
+        return True
+    if is_table(dataset):
+        # Indexing these two gives rows, so without `fn` they are map-style. The others would give columns.
+        return not (is_instance(dataset, "datasets.Dataset") or is_instance(dataset, "polars.DataFrame"))
     # Its module is slow to import, and there can be no instance before that.
     opened = getattr(sys.modules.get("rowfeed._datasets.dataset"), "ParquetDataset", str)
     if isinstance(dataset, (str, os.PathLike, opened)):
@@ -146,6 +153,8 @@ def _row_job(
     from rowfeed._datasets.dataset import ParquetDataset, open_selection, selection_of
     from rowfeed._jobs.preprocess.from_arrow import BATCH_FORMATS
 
+    if fn is None and is_table(source):
+        fn, batch_format = _unchanged, "arrow"
     if not callable(fn):
         raise TypeError(f"Parquet needs fn, a function of a batch, not {fn!r}. To rewrite it as it is, use reshard.")
     if setup is not None and not callable(setup):
@@ -153,9 +162,13 @@ def _row_job(
     if keep and output is None:
         raise ValueError("keep needs an output to write the columns to.")
     batch_format = one_of("batch_format", batch_format, BATCH_FORMATS)
-    is_open = isinstance(source, ParquetDataset)
+    is_open = isinstance(source, ParquetDataset) or holds_tables(source)
     selection = selection_of(source) if is_open else open_selection(list_inputs(source, output, options))
     names = [column.name for column in selection.table.catalog.top_level]
     columns = names if columns is None else column_names("columns", columns)
     keep = names if keep is True else column_names("keep", keep) if keep else []
     return row_job(selection, fn=fn, setup=setup, columns=columns, keep=keep, batch_format=batch_format, **common)
+
+
+def _unchanged(rows: Any, *state: Any) -> Any:
+    return rows

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rowfeed._datasets.dataset import ParquetDataset
+from rowfeed._datasets.frames import Tables
 from rowfeed._formats.options import TextOptions, arrow_types
 from rowfeed._jobs.inputs import column_names
 from rowfeed._jobs.job import Summary
@@ -19,7 +20,7 @@ from rowfeed._storage.locate import locate
 
 
 def reshard(
-    source: ParquetDataset | Paths,
+    source: ParquetDataset | Paths | Tables,
     output: PathLike,
     *,
     shuffle: bool = False,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from rowfeed._datasets.dataset import ParquetDataset, open_selection, selection_of
+from rowfeed._datasets.frames import tables_in
 from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, printable
 from rowfeed._formats.csv_tables import CsvTables
@@ -63,7 +64,7 @@ def open_input(
     options: JobOptions,
     memory: int,
 ) -> Input:
-    listings = [] if isinstance(source, ParquetDataset) else list_inputs(source, output, options)
+    listings = [] if isinstance(source, ParquetDataset) or tables_in(source) else list_inputs(source, output, options)
     form = (form or _format_of(listings, text.encoding)) if listings else "parquet"
     for_csv = text.given().keys() - {"types", "encoding"}
     if misplaced := {"parquet": text.given().keys(), "jsonl": for_csv, "csv": ()}[form]:

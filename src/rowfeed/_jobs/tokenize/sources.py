@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowfeed._datasets.frames import has_own_format, holds_tables, is_instance, is_table
 from rowfeed._datasets.job_output import JOB, Record, finished_files, read_record
 from rowfeed._errors import DataError, printable
 from rowfeed._formats.suffixes import Format, format_of
@@ -37,11 +37,11 @@ _ROWS_AT_ONCE = 1 << 10
 def open_source(
     source: Any, output: PathLike, columns: Columns, lines: bool, encoding: str | None, options: JobOptions
 ) -> TextSource:
-    # If the module was never imported, this cannot be one of its datasets.
-    if (module := sys.modules.get("rowfeed._datasets.dataset")) and isinstance(source, module.ParquetDataset):
+    if is_instance(source, "rowfeed._datasets.dataset.ParquetDataset") or _is_read_as_parquet(source, columns):
+        from rowfeed._datasets.dataset import selection_of
         from rowfeed._jobs.tokenize.parquet import dataset_source
 
-        return dataset_source(module.selection_of(source), columns)
+        return dataset_source(selection_of(source), columns)
     if isinstance(source, str | os.PathLike):
         source = [source]
     elif isinstance(source, Iterator) and not hasattr(source, "schema"):
@@ -62,6 +62,24 @@ def open_source(
     if kind is Format.TEXT and columns.is_chat:
         raise DataError(f"{files[0]} is plain text, but conversations come as Parquet or JSON Lines.")
     return _text_source(kind, files, relative_names(listings, files), columns, lines, encoding)
+
+
+def _is_read_as_parquet(source: Any, columns: Columns) -> bool:
+    """Return whether a table is read as a dataset. One table of text is an iterable, on which begun jobs depend."""
+    if not is_table(source):
+        return holds_tables(source)
+    if is_instance(source, "datasets.Dataset"):
+        # Only its own items have its transform applied, and its JSON decoded.
+        kinds = (leaf for kind in source.data.schema.types for leaf in _types_in(kind))
+        if has_own_format(source) or any(isinstance(kind, pa.BaseExtensionType) for kind in kinds):
+            return False
+    return columns.is_chat
+
+
+def _types_in(kind: pa.DataType) -> Iterator[pa.DataType]:
+    yield kind
+    for place in range(kind.num_fields):
+        yield from _types_in(kind.field(place).type)
 
 
 def _are_paths(items: Sequence[Any], options: JobOptions) -> bool:
@@ -113,6 +131,10 @@ class _Items:
         if hasattr(source, "__arrow_c_stream__") and (hasattr(source, "columns") or hasattr(source, "schema")):
             for batch in pa.RecordBatchReader.from_stream(source):
                 yield from _in_python(batch)
+        elif is_instance(source, "datasets.Dataset") and not has_own_format(source):
+            # The same items as its own iterator gives, several times as fast.
+            for batch in source.iter(_ROWS_AT_ONCE):
+                yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
         elif isinstance(source, pa.Array | pa.ChunkedArray):
             yield from _in_python(source)
         elif hasattr(source, "__len__") and not hasattr(source, "__iter__"):

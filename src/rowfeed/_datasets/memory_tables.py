@@ -1,0 +1,46 @@
+"""Lets tables in memory stand in for Parquet files, so that filters, splits, loaders and jobs need not know of them.
+
+Each table gets a footer, and a reader in the place of PyArrow's. The direct decoder takes none of its chunks, so
+windows are filled from Arrow arrays, as they are for any chunk that it leaves.
+"""
+
+from collections.abc import Sequence, Set
+from typing import Any
+
+import pyarrow as pa
+
+from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.files import ListedFiles
+from rowfeed._datasets.memory_footers import footer_of
+from rowfeed._datasets.memory_rows import MemoryRows
+from rowfeed._errors import DataError
+from rowfeed._parquet.footer import Footer
+from rowfeed._storage.files import StoredFile
+from rowfeed._storage.in_memory import memory_file
+
+
+class ListedTables(ListedFiles):
+    """Each table is one file. That file's bytes are the table's digest, by which jobs and stores know it."""
+
+    def __init__(self, tables: Sequence[Any]) -> None:
+        self.listings, self.delta, self.int96_unit = [], None, "ns"
+        rows = [MemoryRows(table) for table in tables]
+        for each in rows:
+            if not each.schema:
+                raise DataError(next(iter(each.problems.values()), "The table has no columns."))
+        self._footers = [footer_of(each) for each in rows]
+        self.candidates = [
+            memory_file(f"Table {number}", footer.digest, footer.digest.hex())
+            for number, footer in enumerate(self._footers)
+        ]
+        self.memory_rows = dict(zip(self.candidates, rows, strict=True))
+
+    def partition_keys(self, files: Sequence[StoredFile], others: Sequence[StoredFile] = ()) -> dict[str, SourceColumn]:
+        """Return the only columns that the footers lack: those that are an error to read."""
+        problems = (pair for file in files for pair in self.memory_rows[file].problems.items())
+        return {name: SourceColumn((name,), pa.null(), True, conflict=problem) for name, problem in problems}
+
+    def read_footers(self, chosen: slice, excluded: Set[StoredFile]) -> tuple[list[StoredFile], list[Footer]]:
+        if not self.candidates[chosen]:
+            raise ValueError(f"There are {len(self.candidates):,} tables, and none of them is chosen.")
+        return self.candidates[chosen], self._footers[chosen]
