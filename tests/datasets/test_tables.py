@@ -198,6 +198,20 @@ def test_a_large_table_is_sampled_in_every_column(monkeypatch):
     assert state_of(rechunked(table, 77)) == state_of(table) not in map(state_of, others)
 
 
+def test_a_store_and_a_job_notice_a_change_that_the_sample_misses(monkeypatch, tmp_path):
+    monkeypatch.setattr("rowfeed._datasets.memory_footers._DIGESTED_BYTES", 8000)
+    number = np.arange(200_000)
+    table, changed = pa.table({"id": number}), pa.table({"id": np.where(number == 99_999, -1, number)})
+    assert state_of(table) == state_of(changed)
+    for each in table, changed:
+        batches = loader(each, 4096, shuffle="full", memory="1MiB", store=tmp_path / "store")
+        assert sum(ids(batches)) == pc.sum(each["id"]).as_py()
+    assert any((tmp_path / "store").iterdir())
+    rf.reshard(table, tmp_path / "out", progress=False)
+    with pytest.raises(rf.JobError):
+        rf.reshard(changed, tmp_path / "out", progress=False)
+
+
 def test_another_process_has_the_same_state_and_imports_no_library():
     script = """
         import json, sys

@@ -5,7 +5,7 @@ row groups and on the digest, so neither may change.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -49,17 +49,23 @@ def footer_of(rows: MemoryRows) -> Footer:
     digest = hashlib.sha256(np.concatenate([edges, *(each.ravel() for each in by_column)]).astype("<i8").tobytes())
     for name, kind in zip(rows.schema.names, kinds, strict=True):
         digest.update(ascii([name, *_outline(kind)]).encode())
-    ranges = list(_digested_ranges(rows.count, kinds, [int(each[:, 2].sum()) for each in by_column]))
+    columns = {number: (kinds[number], int(counts[:, 2].sum())) for number, counts in enumerate(by_column)}
+    digest.update(digest_of_values(rows, columns, _DIGESTED_BYTES))
+    return Footer(schema, np.diff(edges), chunks, digest.digest())
+
+
+def digest_of_values(rows: MemoryRows, columns: Mapping[int, tuple[pa.DataType, int]], most_bytes: int) -> bytes:
+    """Digest columns, given each one's type and bytes by its number. Beyond `most_bytes`, the largest are sampled."""
 
     def digest_of(place: tuple[int, range]) -> bytes:
         number, some = place
-        part = hashlib.sha256()
-        for data in _content(rows.read(number, kinds[number], some)):
-            part.update(data)
-        return part.digest()
+        digest = hashlib.sha256()
+        for data in _content(rows.read(number, columns[number][0], some)):
+            digest.update(data.data)
+        return digest.digest()
 
-    digest.update(b"".join(ordered_map(digest_of, ranges, share_of_cores())))
-    return Footer(schema, np.diff(edges), chunks, digest.digest())
+    ranges = list(_digested_ranges(rows.count, columns, most_bytes))
+    return b"".join(ordered_map(digest_of, ranges, share_of_cores()))
 
 
 def _stored_schema(schema: pa.Schema) -> FileSchema:
@@ -120,21 +126,22 @@ def _leaf_counts(array: pa.Array, edges: Array) -> Iterator[Array]:
         yield np.stack([values, nulls, size])
 
 
-def _digested_ranges(rows: int, kinds: list[pa.DataType], sizes: list[int]) -> Iterator[tuple[int, range]]:
-    """Yield columns' numbers, with ranges of their rows. Small columns leave their share to the larger ones."""
-    costs = [
-        max(size, 1 if types.number_dtype(kind) else rows * _LEAST_VARYING_BYTES, 1)
-        for kind, size in zip(kinds, sizes, strict=True)
-    ]
-    left = _DIGESTED_BYTES
-    for done, number in enumerate(sorted(range(len(kinds)), key=costs.__getitem__)):
-        share = min(costs[number], left // (len(kinds) - done))
+def _digested_ranges(
+    rows: int, columns: Mapping[int, tuple[pa.DataType, int]], left: int
+) -> Iterator[tuple[int, range]]:
+    """Yield columns' numbers, with ranges of their rows. Small columns leave their share of `left` to larger ones."""
+    costs = {
+        number: max(size, 1 if types.number_dtype(kind) else rows * _LEAST_VARYING_BYTES, 1)
+        for number, (kind, size) in columns.items()
+    }
+    for done, number in enumerate(sorted(costs, key=costs.__getitem__)):
+        share = min(costs[number], left // (len(costs) - done))
         left -= share
         if share == costs[number]:
             step = max(1, rows * _DIGEST_STEP_BYTES // share)
             yield from ((number, range(start, min(start + step, rows))) for start in range(0, rows, step))
         else:
-            count = max(2, min(_DIGESTED_RANGES, 16 * share // _DIGEST_STEP_BYTES))
+            count = max(2, min(16 * share // _DIGEST_STEP_BYTES, _DIGESTED_RANGES), share // _DIGEST_STEP_BYTES)
             step = max(1, rows * share // costs[number] // count)
             starts = ((rows - step) * place // (count - 1) for place in range(count))
             yield from ((number, range(start, start + step)) for start in starts)

@@ -4,15 +4,19 @@ Each table gets a footer, and a reader in the place of PyArrow's. The direct dec
 windows are filled from Arrow arrays, as they are for any chunk that it leaves.
 """
 
-from collections.abc import Sequence, Set
+import hashlib
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.delta import DeltaFiles
 from rowfeed._datasets.files import ListedFiles
-from rowfeed._datasets.memory_footers import footer_of
+from rowfeed._datasets.memory_footers import digest_of_values, footer_of
 from rowfeed._datasets.memory_rows import MemoryRows
+from rowfeed._datasets.table import FileTable
 from rowfeed._errors import DataError
 from rowfeed._parquet.footer import Footer
 from rowfeed._storage.files import StoredFile
@@ -23,7 +27,7 @@ class ListedTables(ListedFiles):
     """Each table is one file. That file's bytes are the table's digest, by which jobs and stores know it."""
 
     def __init__(self, tables: Sequence[Any]) -> None:
-        self.listings, self.delta, self.int96_unit = [], None, "ns"
+        self.listings, self.delta, self.int96_unit = [], DeltaFiles(None), "ns"
         rows = [MemoryRows(table) for table in tables]
         for each in rows:
             if not each.schema:
@@ -44,3 +48,20 @@ class ListedTables(ListedFiles):
         if not self.candidates[chosen]:
             raise ValueError(f"There are {len(self.candidates):,} tables, and none of them is chosen.")
         return self.candidates[chosen], self._footers[chosen]
+
+
+def thorough_digest(table: FileTable, columns: Iterable[SourceColumn], most_bytes: int = 1 << 62) -> str:
+    """Digest these columns of tables in memory, for work that reads them all anyway. A fingerprint may only sample."""
+    index, digest, names = table.index, hashlib.sha256(), sorted({column.path[0] for column in columns})
+    for file, rows in enumerate(table.memory_rows):
+        nodes, groups = index.schemas[index.file_schema[file]].nodes, np.flatnonzero(index.file == file).tolist()
+        sized = {
+            rows.schema.names.index(name): (
+                nodes[name,].type,
+                sum(int(index.chunks_in(group, (name,))["raw_size"].sum()) for group in groups),
+            )
+            for name in names
+            if (name,) in nodes
+        }
+        digest.update(digest_of_values(rows, sized, most_bytes // len(table.memory_rows)))
+    return digest.hexdigest()[:32]

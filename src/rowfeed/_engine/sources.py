@@ -10,6 +10,7 @@ from rowfeed._columns.choose import Columns
 from rowfeed._columns.fields import NUMBERS, TEXT, Block
 from rowfeed._columns.program import Program
 from rowfeed._columns.resolve import BatchOptions, resolve
+from rowfeed._datasets.memory_tables import thorough_digest
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.tokens import PackedRows
 from rowfeed._engine.fill import TableFields, TableFiller
@@ -90,7 +91,9 @@ class TableSource:
         index, fields = self._table.index, [field for block in self.program.blocks for field in block.fields]
         # Row numbers count the files that a filter has left out, too.
         numbered = index.first_row.tobytes() if any(field.column is None for field in fields) else b""
+        columns = [field.column for field in fields if field.column]
         return {
+            **({"values": thorough_digest(self._table, columns)} if index.in_memory else {}),
             **self._fields.selection.identity,
             "files": [[file.path, file.size, file.version] for file in index.files],
             "int96_unit": index.int96_unit,

@@ -11,6 +11,7 @@ import pyarrow as pa
 from rowfeed._datasets.catalog import SourceColumn, usable
 from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._datasets.job_output import Record
+from rowfeed._datasets.memory_tables import thorough_digest
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import ColumnReader
 from rowfeed._errors import DataError
@@ -21,6 +22,8 @@ from rowfeed._parquet.schema import INT96
 from rowfeed._parquet.widening import cast
 
 _SAMPLED_GROUPS, _SAMPLED_ROWS = 16, 128
+# Of tables in memory. Each worker of a job spends a few seconds on this much.
+_MOST_DIGESTED_BYTES = 8 << 30
 
 
 class RowRanges:
@@ -39,7 +42,10 @@ class RowRanges:
         return {**vars(self), "_readers": {}}
 
     def identity(self) -> Record:
-        return _identity(self.selection)
+        identity, table = _identity(self.selection), self.selection.table
+        if table.memory_rows:
+            identity["content"] = thorough_digest(table, self.columns, _MOST_DIGESTED_BYTES)
+        return identity
 
     def released_identity(self) -> Record | None:
         """Return the identity that the first release gave these rows, if it was another one and can be found."""
