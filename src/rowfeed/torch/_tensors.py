@@ -176,6 +176,6 @@ def _fill(recipe: Recipe, tensors: Sequence[Any], check_features: bool) -> list[
             if check_features or tensor is not tensors[0]:
                 its_large[large_columns(array)] = True
 
-    memory = max(sum(tensor.nbytes for tensor in tensors) // 9, _LEAST_MEMORY)
+    memory = max(sum(tensor.nbytes for tensor in tensors) // 6, _LEAST_MEMORY)
     read_whole(recipe, memory, visit, into=[] if on_gpu else [tensor.numpy() for tensor in tensors])
     return large
