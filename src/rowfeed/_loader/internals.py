@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from rowfeed._columns.keys import Dense, Present, RowSources
+from rowfeed._datasets.tokens import PackedRows
 from rowfeed._loader.loader import Loader
 
 
@@ -25,6 +26,13 @@ class Internals:
     def pads(self) -> bool:
         """Whether the last batch of an epoch is padded, and batches have the key `valid`."""
         return self._loader._tail == "pad"
+
+    @property
+    def shifts_labels(self) -> bool:
+        """Whether a source is a TokenDataset whose labels are one token ahead of its ids."""
+        return any(
+            isinstance(rows, PackedRows) and rows.shift for rows in self._loader._recipe.mixture.sources.values()
+        )
 
     @property
     def world_size(self) -> int:

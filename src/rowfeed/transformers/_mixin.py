@@ -1,34 +1,30 @@
-"""Lets Hugging Face's `Trainer` train and evaluate on a `Loader`.
+"""The methods of `Trainer` that must change for it to read a `Loader`.
 
 `Trainer` assumes that every epoch has the same number of steps, and works out its place from the
 step count. Neither holds after a resume on another number of ranks, so here the loader's saved
 state decides the place, and the loader's length is asked anew in each epoch.
 """
 
+import inspect
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import transformers
+from transformers.trainer_utils import get_last_checkpoint
 
 from rowfeed._errors import StateError, printable, warn
 from rowfeed._loader.internals import Internals
 from rowfeed._loader.loader import Loader
-from rowfeed._loader.outputs import framework
 from rowfeed._storage.locate import locate
+from rowfeed.transformers import _sft as sft
+from rowfeed.transformers._batches import EvaluationBatches, Inputs, InputsMaker, TrainerBatches
 
-__all__ = ["TrainerMixin"]
-
-_transformers = framework("transformers", "rowfeed.transformers")
-framework("accelerate", "rowfeed.transformers")
-
-import torch  # noqa: E402
-from accelerate.data_loader import DataLoaderStateMixin  # noqa: E402
-from accelerate.utils import find_batch_size, recursively_apply  # noqa: E402
-from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
-
-_Base: Any = _transformers.Trainer if TYPE_CHECKING else object
+_Base: Any = transformers.Trainer if TYPE_CHECKING else object
 
 _STATE_FILE = "rowfeed_state.json"
 _OVERRIDDEN = ("get_resumed_dataloader", "_init_training_state", "_run_epoch", "_save_rng_state")
@@ -37,22 +33,36 @@ _OVERRIDDEN = ("get_resumed_dataloader", "_init_training_state", "_run_epoch", "
 class TrainerMixin(_Base):  # type: ignore[misc]
     """Makes a `Trainer` take a `Loader` as `train_dataset`, `eval_dataset` or the argument of `predict`.
 
-    Put it first: `class Trainer(TrainerMixin, transformers.Trainer)`. Other datasets work as before.
+    Put it first: `class Trainer(TrainerMixin, transformers.Trainer)`, or `(TrainerMixin, trl.SFTTrainer)`.
+    Other datasets work as before.
     """
 
     # While resuming: the updates that were made, and the loader's state.
     _saved_position: tuple[int, Any] | None = None
+    # What SFTTrainer's constructor gets in place of a loader.
+    _stand_in: Any = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        trainer, order = _transformers.Trainer, cls.__mro__
+        trainer, order = transformers.Trainer, cls.__mro__
         if trainer in order and order.index(trainer) < order.index(TrainerMixin):
             raise TypeError(f"TrainerMixin must come first: class {cls.__name__}(TrainerMixin, Trainer).")
         if missing := [name for name in _OVERRIDDEN if not hasattr(trainer, name)]:
             raise ImportError(
-                f"The Trainer of transformers {_transformers.__version__} lacks {', '.join(missing)}. "
+                f"The Trainer of transformers {transformers.__version__} lacks {', '.join(missing)}. "
                 "Install a version that rowfeed supports: pip install 'rowfeed[transformers]'."
             )
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        parameters = inspect.signature(super().__init__).parameters
+        given = dict(zip(parameters, arguments, strict=False)) | options
+        if not (sft.is_sft(self) and isinstance(loader := given.get("train_dataset"), Loader)):
+            super().__init__(*arguments, **options)
+            return
+        sft.check_settings(given.get("args"), given.get("formatting_func"))
+        self._stand_in = sft.stand_in()
+        super().__init__(**given | {"train_dataset": self._stand_in})
+        self.train_dataset = loader
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         self._saved_position = None
@@ -75,13 +85,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 f"The Trainer has {ranks} data-parallel rank(s), but the loader has world_size={world_size}. "
                 "Leave out rank= and world_size=, or under tensor parallelism give the data-parallel group=."
             )
-        to_inputs = self._inputs_maker("Training")
-        if Internals(loader).pads and self.args.remove_unused_columns and "valid" not in self._signature_columns:
+        maker = self._inputs_maker(loader, "Training")
+        # For SFTTrainer, rows of padding get no labels.
+        keeps_padding = Internals(loader).pads and not sft.is_sft(self)
+        if keeps_padding and self.args.remove_unused_columns and "valid" not in self._signature_columns:
             raise ValueError("The model takes no `valid`, so it would train on padding. Use tail='short' or 'drop'.")
-        return _Batches(loader, to_inputs)
+        return TrainerBatches(loader, maker)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _Batches):
+        if isinstance(dataloader, TrainerBatches):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
@@ -96,12 +108,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return super().get_test_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> Any:
-        if isinstance(dataloader, _Batches):
+        if isinstance(dataloader, TrainerBatches):
             return Internals(dataloader.loader).rows
         return super().num_examples(dataloader)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(dataloader, _EvaluationBatches):
+        if not isinstance(dataloader, EvaluationBatches):
             return super().evaluation_loop(dataloader, *arguments, **options)
         usual_gather: Any = getattr(self, "gather_function")  # noqa: B009
         self.gather_function = dataloader.gather
@@ -117,7 +129,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         values = super().set_initial_training_values(args, dataloader)
-        if not isinstance(dataloader, _Batches) or self._saved_position is None:
+        if not isinstance(dataloader, TrainerBatches) or self._saved_position is None:
             return values
         epochs, epoch_updates, *unchanged, max_steps = values
         loader, (updates_done, state) = dataloader.loader, self._saved_position
@@ -136,10 +148,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         place = super()._init_training_state(*arguments, **options)
         if self._saved_position is None:
             return place
-        return self.train_dataset.epoch, self.train_dataset._where().steps
+        return self.train_dataset.epoch, Internals(self.train_dataset).steps_done
 
     def _run_epoch(self, **options: Any) -> Any:
-        if isinstance(batches := options["train_dataloader"], _Batches):
+        if isinstance(batches := options["train_dataloader"], TrainerBatches):
             loader, accumulated = batches.loader, self.args.gradient_accumulation_steps
             loader.set_epoch(options["epoch"])
             # Trainer counts on having stopped at a whole update, but the accumulation may have changed since.
@@ -160,30 +172,60 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             with store.write(path) as file:
                 file.write(json.dumps(self.train_dataset.state_dict()).encode())
 
-    def _evaluation(self, loader: Loader) -> "_EvaluationBatches":
+    def _evaluation(self, loader: Loader) -> EvaluationBatches:
         if loader is self.train_dataset and self.is_in_train:
             raise ValueError("A loader has one position, so it cannot evaluate while it trains. Make a second one.")
         self.args.per_device_eval_batch_size = loader.batch_size
-        return _EvaluationBatches(loader, self._inputs_maker("Evaluation"), self.accelerator)
+        return EvaluationBatches(loader, self._inputs_maker(loader, "Evaluation"), self.accelerator)
 
-    def _inputs_maker(self, description: str) -> Callable[[Any], dict[str, Any]]:
+    def _inputs_maker(self, loader: Loader, description: str) -> InputsMaker:
         """What Trainer does to the rows of other datasets, done to a batch."""
         collator = self.data_collator
-        if collator is not _transformers.default_data_collator and (
-            type(collator) is not _transformers.DataCollatorWithPadding
+        if not (
+            collator is transformers.default_data_collator
+            or type(collator) is transformers.DataCollatorWithPadding
+            or sft.is_usual_collator(collator)
         ):
             warn("data_collator is not called on a Loader's batches. Do its work in the loader's transform=.")
+        if sft.is_sft(self):
+            return self._sft_inputs_maker(loader)
         without_unused = self._get_collator_with_removed_columns(list, description)
 
-        def to_inputs(batch: Any) -> dict[str, Any]:
-            if not isinstance(batch, Mapping):
-                raise TypeError(f"Trainer needs each batch as a dict of tensors, not a {type(batch).__name__}.")
-            inputs: dict[str, Any] = without_unused([dict(batch)])[0]
+        def by_row(batch: Any) -> Inputs:
+            inputs: Inputs = without_unused([_as_dict(batch)])[0]
             if "label" in inputs and "labels" not in inputs:
                 inputs["labels"] = inputs.pop("label")
             return inputs
 
-        return to_inputs
+        return InputsMaker(by_row)
+
+    def _sft_inputs_maker(self, loader: Loader) -> InputsMaker:
+        if Internals(loader).shifts_labels:
+            raise ValueError("SFTTrainer shifts the labels itself. Leave shift=True out of the TokenDataset.")
+        wanted = sft.model_arguments(self) if self.args.remove_unused_columns else None
+
+        def by_row(batch: Any) -> Inputs:
+            inputs = sft.with_labels(_as_dict(batch))
+            return {name: value for name, value in inputs.items() if wanted is None or name in wanted}
+
+        return InputsMaker(by_row, partial(sft.with_boundaries, self.model.config))
+
+    # SFTTrainer calls these two, in its constructor and in `evaluate`.
+
+    def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(dataset, Loader) or dataset is self._stand_in:
+            return dataset
+        return super()._prepare_dataset(dataset, *arguments, **options)
+
+    def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, Any], *arguments: Any) -> None:
+        others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, Loader)}
+        super()._reject_skip_prepare_without_labels(others, *arguments)
+
+
+def _as_dict(batch: Any) -> Inputs:
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"Trainer needs each batch as a dict of tensors, not a {type(batch).__name__}.")
+    return dict(batch)
 
 
 def _read_position(checkpoint: Path) -> tuple[int, Any]:
@@ -197,68 +239,3 @@ def _read_position(checkpoint: Path) -> tuple[int, Any]:
             "another, or set ignore_data_skip=True to start its epoch from the top."
         ) from None
     return progress["global_step"], state
-
-
-class _Batches:
-    """A loader, from the top of epoch 0, as Trainer's dataloader."""
-
-    def __init__(self, loader: Loader, to_inputs: Callable[[Any], dict[str, Any]]) -> None:
-        self.loader, self._to_inputs = loader, to_inputs
-        # Setting the current epoch would change nothing.
-        loader.set_epoch(loader.epoch + 1)
-        loader.set_epoch(0)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self._to_inputs, self.loader)
-
-
-class _EvaluationBatches(_Batches, DataLoaderStateMixin):  # type: ignore[misc]
-    """Counts each row once in the metrics. Accelerate's gather would need batches of one size on all ranks."""
-
-    def __init__(self, loader: Loader, to_inputs: Callable[[Any], dict[str, Any]], accelerator: Any) -> None:
-        super().__init__(loader, to_inputs)
-        self._accelerator, self.gradient_state = accelerator, accelerator.gradient_state
-        self._counts: list[list[int]] = []  # [steps, ranks]: the real rows
-
-    @property
-    def rows_seen(self) -> int:
-        return sum(map(sum, self._counts))
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        self._counts, steps = [], len(self)
-        # From this, Trainer learns which batch is the last, for batch_eval_metrics.
-        self.begin()
-        for step, batch in enumerate(self.loader, 1):
-            self.end_of_dataloader = step == steps
-            valid = batch["valid"] if Internals(self.loader).pads else None
-            inputs = self._to_inputs(batch)
-            rows = find_batch_size(inputs) if valid is None else int(valid.sum())
-            # A batch that is all padding still goes through the model, which may exchange data among ranks.
-            if valid is not None and 0 < rows < len(valid):
-                inputs = recursively_apply(lambda tensor, keep: tensor[keep], inputs, valid)
-            count = torch.tensor([rows], device=self._accelerator.device)
-            self._counts.append(self._accelerator.gather(count).tolist())
-            yield inputs
-        self.end()
-
-    def gather(self, results: Any) -> Any:
-        """This step's results for the real rows of all ranks."""
-        return recursively_apply(self._gather_tensor, results, error_on_other_type=True)
-
-    def rank_by_rank(self, gathered: Any) -> Any:
-        """All steps' gathered results with each rank's together, which for an unshuffled loader is file order."""
-        counts = torch.tensor(self._counts, dtype=torch.int64)
-        ranks = torch.arange(counts.shape[-1]).repeat(len(counts)).repeat_interleave(counts.flatten())
-        order = ranks.argsort(stable=True).numpy()
-        return recursively_apply(
-            lambda array: array[order], gathered, test_type=lambda array: getattr(array, "shape", ())[:1] == order.shape
-        )
-
-    def _gather_tensor(self, tensor: Any) -> Any:
-        counts = self._counts[-1]
-        tensor = self._accelerator.pad_across_processes(torch.atleast_1d(tensor), dim=0)
-        parts = self._accelerator.gather(tensor).chunk(len(counts))
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
