@@ -3,7 +3,7 @@
 import importlib.util
 import json
 import re
-from datetime import date
+from datetime import date, datetime
 from itertools import groupby
 from pathlib import Path
 
@@ -102,6 +102,7 @@ def test_templates_without_generation_tags(run, family, answer):
         assert learned(row, tokenizer) == [answer(each["content"]) for each in chat if each["role"] == "assistant"]
 
 
+@pytest.mark.filterwarnings("ignore:.*leaves out the tool calls")
 @pytest.mark.parametrize("family", ["smollm2", "llama3_1", "qwen3", "phi3", "gemma4", "gptoss", "glm4moe"])
 def test_templates_with_generation_tags_give_the_mask_of_transformers(run, family):
     tokenizer = tokenizer_for((TEMPLATES / f"{family}_training.jinja").read_text())
@@ -125,6 +126,12 @@ def test_tool_calls_are_learned_and_responses_are_not(run, family, expected):
     first, last = learned(row, tokenizer)
     assert [first, last][: len(expected)] == expected
     assert last.startswith("Fine.")
+
+
+def test_tool_calls_that_the_template_leaves_out_are_counted(run):
+    with pytest.warns(rf.RowfeedWarning, match="In 1 of 2 conversations.*leaves out the tool calls.*template="):
+        run([CHATS[0], WITH_TOOLS])
+    run([CHATS[0], WITH_TOOLS], template=TEMPLATES / "qwen2_5.jinja")
 
 
 def test_a_template_that_drops_earlier_reasoning(run):
@@ -225,6 +232,19 @@ def test_parquet_does_not_give_a_call_the_arguments_of_others(tmp_path, run):
     assert run(write(tmp_path / "a.parquet", pa.Table.from_pylist(rows)), **options) == run(rows, **options)
 
 
+def test_messages_may_hold_times_and_maps(tmp_path, run):
+    timed = [[{**message, "timestamp": datetime(2030, 1, 1)} for message in CHATS[0]]]
+    maps = pa.array([CHATS[0]], pa.list_(pa.map_(pa.string(), pa.string())))
+    files = [write(tmp_path / f"{name}.parquet", {"messages": rows}) for name, rows in (("a", timed), ("b", maps))]
+    assert [run(source) for source in (timed, *files)] == [run(CHATS[:1])] * 3
+
+
+def test_bytes_in_parquet_that_are_not_utf8_are_named(tmp_path, run):
+    answers = pa.array([b"a", b"b", b"\xff"]).view(pa.string())
+    with pytest.raises(rf.DataError, match=r"a\.parquet, row 2 is not valid UTF-8"):
+        run(write(tmp_path / "a.parquet", {"prompt": ["?"] * 3, "completion": answers}))
+
+
 @pytest.mark.parametrize("template", ["llama3.jinja", "llama3_training.jinja"])
 def test_answers_inside_a_prompt_are_not_learned(run, template):
     tokenizer = tokenizer_for((TEMPLATES / template).read_text())
@@ -294,12 +314,13 @@ def test_where_a_template_is_found(tmp_path, run, chatml):
 @pytest.mark.usefixtures("small_parts")
 def test_the_command_gives_the_same_rows_in_processes_and_refuses_other_settings(tmp_path, chatml, capsys):
     chatml.save_pretrained(tmp_path / "tokenizer")
-    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in CHATS * 8))
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in CHATS * 40))
 
     def command(output, *flags):
         paths = [str(tmp_path / name) for name in ("a.jsonl", output, "tokenizer")]
         return main(["tokenize", *paths[:2], "--tokenizer", paths[2], "--backend=tokenizers", *flags])
 
+    assert (tmp_path / "a.jsonl").stat().st_size > 40_000, "So little would be done on threads."
     assert command("one", "--chat", "--processes=0") == command("two", "--chat", "--processes=2") == 0
     assert len(list((tmp_path / "one").glob("*.parquet"))) > 2
     one, two = (read_table(tmp_path / name) for name in ("one", "two"))

@@ -23,21 +23,29 @@ REFERENCE = ReferenceTokenizer.name
 BACKEND_NAMES = (REFERENCE, *BACKENDS)
 
 
-def open_tokenizer(spec: Any, backend: str | None = None, *, eos_token: str | int | None = None) -> "Tokenizer":
-    """Load a tokenizer from a Hub name, a folder, a tokenizer.json, or an object of `tokenizers` or `transformers`."""
+def open_tokenizer(
+    spec: Any, backend: str | None = None, *, eos_token: str | int | None = None, lazy: bool = False
+) -> "Tokenizer":
+    """Load a tokenizer from a Hub name, a folder, a tokenizer.json, or an object of `tokenizers` or `transformers`.
+
+    If `lazy`, the search for the fastest back end waits until one is needed.
+    """
     if backend is not None:
         one_of("backend", backend, BACKEND_NAMES)
     if isinstance(eos_token, bool) or not isinstance(eos_token, str | int | None):
         raise TypeError(f"eos_token must be a token or its id, not {eos_token!r}.")
     if isinstance(spec, Tokenizer) and backend is None and eos_token is None:
         return spec
-    return Tokenizer(spec.definition if isinstance(spec, Tokenizer) else find_definition(spec), backend, eos_token)
+    definition = spec.definition if isinstance(spec, Tokenizer) else find_definition(spec)
+    return Tokenizer(definition, backend, eos_token, lazy)
 
 
 class Tokenizer:
     """Encodes text. Any number of threads may use it at once, and a pickled copy checks its back end again."""
 
-    def __init__(self, definition: Definition, backend: str | None, eos_token: str | int | None) -> None:
+    def __init__(
+        self, definition: Definition, backend: str | None, eos_token: str | int | None, lazy: bool = False
+    ) -> None:
         self.definition = definition
         self._forced, self._eos_token = backend, eos_token
         self.reference = reference = ReferenceTokenizer(definition)
@@ -53,10 +61,12 @@ class Tokenizer:
         # Why the fast back end was given up in mid-work, if it was.
         self.disagreement: str | None = None
         self._lock = threading.Lock()
-        self._fast = self._choose_backend()
+        self._is_chosen = backend is not None or not lazy
+        self._chosen = self._choose_backend() if self._is_chosen else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.definition, self._forced if self._fast else REFERENCE, self._eos_token)
+        backend = REFERENCE if self._is_chosen and not self._chosen else self._forced
+        return Tokenizer, (self.definition, backend, self._eos_token)
 
     def __repr__(self) -> str:
         return f"<tokenizer {self.definition.name}, by {self.backend}>"
@@ -125,6 +135,14 @@ class Tokenizer:
                 lengths[start:stop] += np.diff(encoded.offsets)
         return np.concatenate(parts), offsets_of(lengths)
 
+    @property
+    def _fast(self) -> CheckedBackend | None:
+        if not self._is_chosen:
+            with self._lock:
+                if not self._is_chosen:
+                    self._chosen, self._is_chosen = self._choose_backend(), True
+        return self._chosen
+
     def _encode_in_pieces(self, data: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
         for start, stop, context_ids, forced in cut(data, self.reference):
             if forced:
@@ -147,7 +165,7 @@ class Tokenizer:
         with self._lock:
             if self.disagreement:
                 return
-            self.disagreement, self._fast = disagreement, None
+            self.disagreement, self._chosen = disagreement, None
         warn(f"{disagreement} The work is redone with tokenizers, which is slower.")
 
     def _choose_backend(self) -> CheckedBackend | None:

@@ -24,7 +24,7 @@ from rowfeed._jobs.tokenize.writers import IDS_COLUMN, LABELS_COLUMN, Tokenized
 from rowfeed._runtime.arguments import one_of
 from rowfeed._storage.listing import PathLike
 from rowfeed._text.chat.labels import TokenLocator, in_bytes
-from rowfeed._text.chat.messages import BadConversation, Range, to_conversation
+from rowfeed._text.chat.messages import BadConversation, Range, loses_calls, to_conversation
 from rowfeed._text.chat.sources import TemplateSource, find_templates, load_chat_tokenizer
 from rowfeed._text.texts import Texts
 from rowfeed._text.tokenizer import Tokenizer, open_tokenizer
@@ -91,17 +91,23 @@ def tokenize_chat(
     one_of("loss", loss, ("assistant", "all"))
     columns = replace(input_columns(column, keep, _ChatEncoder.list_columns), is_chat=True)
     tokenizer = load_chat_tokenizer(tokenizer)
-    opened = open_tokenizer(tokenizer, backend)
+    # Worker processes choose and check a back end for themselves.
+    opened = open_tokenizer(tokenizer, backend, lazy=True)
     encoder = _ChatEncoder(find_templates(tokenizer, template), loss, opened.reference.special_tokens, date.today())
     conversations = open_source(source, output, columns, False, check_encoding(encoding), options)
     # Most mistakes show at once. They then leave no folder behind, which would refuse the repaired call.
     if first := conversations.first_batch():
-        encoder.render(replace(first, texts=first.texts.slice(0, _TRIED_FIRST)))
+        encoder.render(replace(first, chats=first.chats[:_TRIED_FIRST]), Counter())
     summary = run_tokenizing(conversations, output, opened, encoder, options)
     if unlabelled := summary.totals.get("unlabelled"):
         warn(
             f"{unlabelled:,} of {summary.totals['documents']:,} conversations have nothing to learn: they have no "
             f"turn with the role 'assistant', so all their labels are {_IGNORED}. Remove them, or check their roles."
+        )
+    if lost := summary.totals.get("lost_calls"):
+        warn(
+            f"In {lost:,} of {summary.totals['documents']:,} conversations, the chat template leaves out the tool "
+            "calls, so the model would not learn them. Pass a template= (--template) that writes `tool_calls`."
         )
     return summary
 
@@ -132,12 +138,12 @@ class _ChatEncoder:
     def counts(self) -> Counter[str]:
         return Counter(documents=0, tokens=0, labels=0, unlabelled=0, text_bytes=0)
 
-    def render(self, batch: Batch) -> list[tuple[bytes, list[Range]]]:
+    def render(self, batch: Batch, counts: Counter[str]) -> list[tuple[bytes, list[Range]]]:
         """Return each conversation's text, and the ranges of its bytes that are to be learned."""
         rendered = []
-        for row, as_json in enumerate(batch.texts.to_strings()):
+        for row, chat in enumerate(batch.chats):
             try:
-                rendered.append(self._render(json.loads(as_json)))
+                rendered.append(self._render(chat, counts))
             except BadConversation as error:
                 raise DataError(f"{batch.place(row)} {error}") from None
             except UnicodeEncodeError:
@@ -147,7 +153,7 @@ class _ChatEncoder:
         return rendered
 
     def encode(self, batch: Batch, tokenizer: Tokenizer, counts: Counter[str]) -> Tokenized:
-        rendered = self.render(batch)
+        rendered = self.render(batch, counts)
         texts = Texts.of(text for text, _ in rendered)
         # The template writes the special tokens itself.
         ids, offsets = tokenizer.encode(texts, special_tokens=False)
@@ -172,9 +178,11 @@ class _ChatEncoder:
         ends = [*self._special_tokens, *source.special_tokens.values()]
         self._templates = {text: (template, TurnFinder(template, ends)) for text, template in compiled.items()}
 
-    def _render(self, row: dict[str, Any]) -> tuple[bytes, list[Range]]:
+    def _render(self, row: dict[str, Any], counts: Counter[str]) -> tuple[bytes, list[Range]]:
         conversation = to_conversation(row)
         template, turns = self._templates[self._source.with_tools if conversation.tools else self._source.default]
         rendered = template.render(conversation)
+        if loses_calls(conversation, rendered.text):
+            counts["lost_calls"] += 1
         ranges = turns.assistant_text(conversation, rendered) if self._loss == "assistant" else []
         return rendered.text.encode(), in_bytes(rendered.text, ranges)

@@ -88,8 +88,7 @@ class _TokenizeJob(Job):
     def __init__(self, tokenizer: Tokenizer, encoder: Encoder, source: TextSource) -> None:
         self._source, self._tokenizer, self._encoder = source, tokenizer, encoder
         self.suffixes = SUFFIXES[encoder.format]
-        # A single task is done before a process would have started.
-        self.on_threads = encoder.releases_gil or source.is_one_task
+        self.on_threads = encoder.releases_gil or source.is_small
         if source.input_files:
             self.input_files = source.input_files(partial(_TokenizeJob, tokenizer, encoder))
         self.inputs, self.total = source.identity, source.size

@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -47,9 +48,8 @@ def with_types_of(batch: Batch | None, columns: Columns) -> Columns:
 
 def to_batch(records: Sequence[Any], columns: Columns, place: Place) -> Batch:
     """Return a batch of dicts, or of the documents themselves."""
-    values: list[Any] = (
-        chats_as_json(records, columns, place) if columns.is_chat else _column(records, columns.text, columns, place)
-    )
+    chats = chats_of(records, columns, place) if columns.is_chat else []
+    values = [] if columns.is_chat else _column(records, columns.text, columns, place)
     for row, value in enumerate(values):
         if not isinstance(value, str | bytes | None):
             raise DataError(
@@ -57,23 +57,31 @@ def to_batch(records: Sequence[Any], columns: Columns, place: Place) -> Batch:
                 f"A document is a string, or a dict with one under {columns.text!r}."
             )
     kept = [_to_arrow(_column(records, name, columns, place), name, columns.schema, place) for name in columns.keep]
-    return Batch(Texts.of(value or b"" for value in values), values.count(None), kept, place)
+    return Batch(Texts.of(value or b"" for value in values), values.count(None), kept, place, chats)
 
 
-def chats_as_json(records: Sequence[Any], columns: Columns, place: Place) -> list[str]:
-    """Return each conversation's columns as JSON, so that a template sees only plain values."""
-    texts = []
+def chats_of(records: Sequence[Any], columns: Columns, place: Place) -> list[dict[str, Any]]:
+    """Return, of each record, the columns that make up its conversation."""
+    chats = []
     for row, record in enumerate(records):
         record = record if isinstance(record, Mapping) else {columns.text: record}
         # A row with a prompt and a completion may have a null under "messages", where other rows have messages.
         filled = [name for name, value in record.items() if value is not None]
         if not (names := columns.document_columns(filled) or columns.document_columns(record)):
             raise missing_column(place(row), columns.text, record, columns)
+        chats.append({name: record[name] for name in names})
+    return chats
+
+
+def _with_chats_as_json(batch: Batch) -> Batch:
+    """Turn the user's objects into text, which can be hashed and gives a template nothing but plain values."""
+    texts = []
+    for row, chat in enumerate(batch.chats):
         try:
-            texts.append(_TO_JSON({name: record[name] for name in names}))
+            texts.append(_TO_JSON(chat))
         except (TypeError, ValueError, RecursionError) as error:
-            raise DataError(f"{place(row)} has a conversation that is not plain data: {error}.") from None
-    return texts
+            raise DataError(f"{batch.place(row)} has a conversation that is not plain data: {error}.") from None
+    return replace(batch, texts=Texts.of(texts), chats=())
 
 
 def _plain(value: Any) -> Any:
@@ -85,6 +93,8 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if hasattr(value, "model_dump"):  # Pydantic's models, such as the messages of OpenAI's client
         return value.model_dump()
+    if isinstance(value, date):  # some datasets give each message its time
+        return value.isoformat()
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
@@ -146,9 +156,10 @@ def _blocks(items: Iterable[Any], columns: Columns) -> Iterator[DocumentBlock]:
 
     for run in runs(map(copied, items), size_of, lambda _: BLOCK_BYTES):
         batch = to_batch(run, columns, partial(_item_place, first))
+        batch = _with_chats_as_json(batch) if columns.is_chat else batch
         columns, first = with_types_of(batch, columns), first + len(run)
         nbytes = len(batch.texts.data) + _BYTES_PER_ITEM * len(run) + sum(array.nbytes for array in batch.kept)
-        yield DocumentBlock(partial(_as_it_is, batch), nbytes, len(batch.texts.data), _digest(batch))
+        yield DocumentBlock(partial(_parsed, batch), nbytes, len(batch.texts.data), _digest(batch))
 
 
 def _text_length(value: Any) -> int:
@@ -169,5 +180,7 @@ def _item_place(first: int, row: int) -> str:
     return f"Item {first + row:,}"
 
 
-def _as_it_is(batch: Batch, _: Columns) -> Batch:
-    return batch
+def _parsed(batch: Batch, columns: Columns) -> Batch:
+    if not columns.is_chat:
+        return batch
+    return replace(batch, texts=Texts.of([]), chats=list(map(json.loads, batch.texts.to_strings())))

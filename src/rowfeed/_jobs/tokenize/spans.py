@@ -27,6 +27,7 @@ _MAX_PART_BYTES = 128 << 20
 _MAX_HANDED_OUT_BYTES = 32 << 20
 _MAX_SPAN_BYTES = 1 << 30
 _FEWEST_SPANS = 12
+_PARTS_WORTH_PROCESSES = 10
 
 Item = TypeVar("Item")
 
@@ -40,8 +41,7 @@ class Columns:
     # The kept columns' types. The source fills them in, unless the user gave them.
     schema: pa.Schema | None = None
     ranges: "RowRanges | None" = None  # where the source is a ParquetDataset
-    # The documents are conversations. A batch's texts are then JSON: an object of each one's columns.
-    is_chat: bool = False
+    is_chat: bool = False  # the documents are conversations, so a batch has `chats` and no texts
 
     def document_columns(self, present: Collection[Any]) -> list[str]:
         """Return those of the present columns that make up a document, or an empty list if it lacks one."""
@@ -60,6 +60,7 @@ class Batch:
     nulls: int
     kept: Sequence[pa.Array]
     place: Callable[[int], str]  # where a document comes from, for errors
+    chats: Sequence[dict[str, Any]] = ()  # each conversation's columns
 
 
 @dataclass(frozen=True)
@@ -96,16 +97,17 @@ class TextSource:
     first_block: DocumentBlock | None = None  # of the stream
 
     @property
-    def is_one_task(self) -> bool:
+    def is_small(self) -> bool:
+        """Whether threads are done with it about as soon as processes would have loaded their tokenizers."""
         if self.stream:
             return not self.first_block or self.first_block.nbytes < BLOCK_BYTES // 2
-        return (self.size or 0) <= _MIN_PART_BYTES
+        return (self.size or 0) <= _PARTS_WORTH_PROCESSES * _MIN_PART_BYTES
 
     def first_batch(self) -> Batch | None:
         """Return the first documents, without using up a stream."""
         spans = [self.first_block] if self.first_block else self.spans
         batches = (block.parse(self.columns) for span in spans for block in span.blocks(self.columns))
-        return next((batch for batch in batches if len(batch.texts)), None)
+        return next((batch for batch in batches if len(batch.texts) or batch.chats), None)
 
     @property
     def size(self) -> int | None:

@@ -42,7 +42,8 @@ def chat_columns(column: str, present: Collection[Any]) -> list[str]:
 
 
 def to_conversation(row: dict[str, Any]) -> Conversation:
-    """Return the conversation in a row of JSON values, which has the columns that `chat_columns` chose."""
+    """Return the conversation in a row of plain values, which has the columns that `chat_columns` chose."""
+    row = dict(row)
     tools, variables = (_decoded(row.pop(name, None) or None, name) for name in _EXTRAS)
     if not isinstance(tools, list | None) or not isinstance(variables, dict | None):
         raise BadConversation("must have a list under 'tools' and a dict under 'chat_template_kwargs', or null.")
@@ -56,6 +57,16 @@ def to_conversation(row: dict[str, Any]) -> Conversation:
         )
     tools = [_decoded(tool, "tools") for tool in tools] if tools else None
     return Conversation(prompt + rest, len(prompt), tools or None, variables or {})
+
+
+def loses_calls(conversation: Conversation, text: str) -> bool:
+    """Return whether the conversation calls a tool whose name is not in its text."""
+    for message in conversation.messages:
+        for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
+            function = call.get("function", call) if isinstance(call, dict) else None
+            if isinstance(function, dict) and str(function.get("name", "")) not in text:
+                return True
+    return False
 
 
 def _decoded(value: Any, name: str) -> Any:
@@ -72,7 +83,18 @@ def _messages(value: Any, name: str) -> list[Message]:
     if not isinstance(value, list) or not value:
         found = "no messages" if not value else f"a {type(value).__name__}, not a list of messages,"
         raise BadConversation(f"has {found} in {name!r}.")
-    return [_message(_decoded(message, name), number) for number, message in enumerate(value)]
+    return [
+        # The copy gives each message an identity, by which it is found in the template's loops.
+        dict(message) if _is_plain(message) else _message(_decoded(message, name), number)
+        for number, message in enumerate(value)
+    ]
+
+
+def _is_plain(message: Any) -> bool:
+    """Return whether this is a role and a text and nothing else, as most messages are."""
+    return (
+        type(message) is dict and len(message) == 2 and type(message.get("role")) is type(message.get("content")) is str
+    )
 
 
 def _message(given: Any, number: int) -> Message:
@@ -88,8 +110,6 @@ def _message(given: Any, number: int) -> Message:
             "'content', or 'from' and 'value'."
         )
     content = message.get("content")
-    if len(message) == 2 and isinstance(content, str):
-        return message
     if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
     if not isinstance(content, str | list) and not (content is None and (reasoning or message.get("tool_calls"))):
