@@ -73,6 +73,9 @@ def test_a_file_that_changes_or_goes_after_opening(tmp_path):
         ({"memory": -1}, ValueError, "memory must be at least 1"),
         ({"threads": -1}, ValueError, "threads must be at least 0"),
         ({"processes": -1}, ValueError, "processes must be at least 0"),
+        ({"threads": 100_000}, ValueError, "threads=100,000 is beyond the limit of 4,096"),
+        ({"processes": 100_000, "transform": dict}, ValueError, "processes=100,000 is beyond the limit"),
+        ({"batch_size": 10**12, "tail": "pad"}, ValueError, "beyond the limit of .* Lower batch_size="),
         ({"window_rows": 0}, ValueError, "window_rows must be at least 1"),
         ({"transform": "normalize"}, TypeError, "transform must be a function"),
         ({"rank": 2, "world_size": 2}, ValueError, "rank must be from 0"),
@@ -83,6 +86,22 @@ def test_a_file_that_changes_or_goes_after_opening(tmp_path):
 def test_a_wrong_argument(tmp_path, options, error, message):
     with pytest.raises(error, match=message):
         rf.Loader(**{"source": write_ids(tmp_path, [4]), "batch_size": 2} | options)
+
+
+def test_a_batch_size_beyond_all_rows_is_one_batch(tmp_path):
+    assert ids(loader(write_ids(tmp_path, [4]), 10**12)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "page_rows", "floor"),
+    [(64, 1, "one batch, with its decoded rows"), (1, 64, "a page of .* column 'text'")],
+)
+def test_a_warning_names_the_floor_that_is_above_memory(tmp_path, batch_size, page_rows, floor):
+    texts = [f"{row:02}" * 100_000 for row in range(64)]
+    options = {"use_dictionary": False, "compression": "zstd", "write_batch_size": page_rows, "data_page_size": 1}
+    path = write(tmp_path / "a.parquet", {"text": texts}, **options)
+    with pytest.warns(rf.RowfeedWarning, match=f"more than memory=8 MiB. The floor is {floor}"):
+        assert [text for batch in loader(path, batch_size, memory="8MiB") for text in batch["text"]] == texts
 
 
 def test_names_from_files_cannot_drive_a_terminal(tmp_path):
