@@ -1,5 +1,6 @@
 """Token files for tests, and a plain model of packing."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -55,3 +56,16 @@ def rows_in(batches, keys=KEYS):
         for batch in batches
         for row in zip(*(np.asarray(batch[key]).tolist() for key in keys), strict=True)
     ]
+
+
+def numbered(lengths):
+    """Documents of these lengths, whose tokens count up from 1 through all of them."""
+    ends = np.cumsum(lengths).tolist()
+    return [list(range(end - length + 1, end + 1)) for end, length in zip(ends, lengths, strict=True)]
+
+
+def passages_in(row):
+    """A packed row's tokens, cut where its positions restart, without its padding."""
+    starts = [place for place, position in enumerate(row["position_ids"]) if not position]
+    found = [row["input_ids"][start:stop] for start, stop in pairwise([*starts, None])]
+    return [passage for passage in found if passage[0]]

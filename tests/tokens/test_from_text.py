@@ -9,7 +9,7 @@ import pytest
 from resuming import assert_resumes_from_every_step
 from support import ROOT, loader, write
 from token_support import packed, rows_in, write_lists, write_megatron
-from tokenizer_support import tiny_tokenizer
+from tokenizer_support import save_tokenizer, tiny_tokenizer
 
 import rowfeed as rf
 
@@ -82,6 +82,19 @@ def test_a_mix_of_both_formats_keeps_its_proportions_and_resumes(tmp_path):
     assert Counter(map(str, rows_in(batches))) == Counter(map(str, expected))
 
 
+@both_formats
+def test_sources_of_different_tokenizers_warn(tmp_path, tiny_folder, format):
+    other = tiny_tokenizer()
+    other.add_tokens(["rain"])
+    for name, tokenizer in ("a", tiny_folder), ("b", tiny_folder), ("c", save_tokenizer(tmp_path / "other", other)):
+        rf.tokenize(TEXTS, tmp_path / name, tokenizer, format=format)
+    rf.TokenDataset([tmp_path / "a", tmp_path / "b"], 16)
+    with pytest.warns(rf.RowfeedWarning, match=r"/a \(.*/c \(.* different tokenizers"):
+        rf.TokenDataset([tmp_path / "a", tmp_path / "c"], 16)
+    with pytest.warns(rf.RowfeedWarning, match="different tokenizers"):
+        rf.Mix([(rf.TokenDataset(tmp_path / name, 16), 1) for name in "ac"], rows=4)
+
+
 @pytest.fixture
 def example():
     torch = pytest.importorskip("torch")
@@ -100,10 +113,11 @@ def test_the_example_learns(example, monkeypatch, capsys):
     assert losses[-1] < losses[0] - 0.5
 
 
-def test_a_packed_row_has_the_loss_of_its_documents_by_themselves(example, tmp_path):
+@pytest.mark.parametrize("packing", [{"seq_len": 16}, {"seq_len": 13, "pack": "whole"}], ids=str)
+def test_packed_rows_have_the_loss_of_their_documents_by_themselves(example, tmp_path, packing):
     import torch
 
     documents, model = [[5, 6, 7, 8, 9], [10, 11, 12, 13, 14, 15], [16, 17, 18, 19, 20]], example["tiny_model"](32)
-    (batch,) = rf.Loader(rf.TokenDataset(write_megatron(tmp_path / "a", documents), 16), 1)
+    (batch,) = rf.Loader(rf.TokenDataset(write_megatron(tmp_path / "a", documents), **packing), 2)
     alone = [model(ids, labels=ids).loss * (ids.numel() - 1) for ids in map(torch.tensor, zip(documents))]
     assert model(**batch).loss.item() == pytest.approx(sum(alone).item() / 13, rel=1e-5)

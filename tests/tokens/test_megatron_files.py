@@ -54,7 +54,7 @@ def test_megatron_core_reads_our_files(indexed_dataset, tmp_path, dtype):
 @pytest.mark.parametrize("multimodal", [False, True])
 def test_documents_of_several_sequences_from_megatron_core(indexed_dataset, tmp_path, monkeypatch, multimodal):
     monkeypatch.setattr(megatron, "_ENTRIES_PER_READ", 8)
-    monkeypatch.setattr(megatron, "_DOCUMENTS_PER_LANDMARK", 4)
+    monkeypatch.setattr(megatron, "DOCUMENTS_PER_LANDMARK", 4)
     rng, documents = np.random.default_rng(0), []
     builder = indexed_dataset.IndexedDatasetBuilder(str(tmp_path / "a.bin"), np.int32, multimodal)
     for sentences in [*rng.choice([0, 1, 2, 20], 70), 0, 0]:

@@ -16,14 +16,6 @@ DOCUMENTS = [[11, 12, 13, 14, 15], [21, 22, 23, 24, 25, 26], [31, 32, 33, 34, 35
 WITH_INDEX = {key: key for key in KEYS} | {"row": rf.RowIndex()}
 
 
-@pytest.fixture(params=["megatron", "parquet"])
-def store(request, tmp_path):
-    """Writes documents in each format in turn."""
-    if request.param == "megatron":
-        return lambda documents, name="tokens": write_megatron(tmp_path / name, documents)
-    return lambda documents, name="tokens": write_lists(tmp_path / f"{name}.parquet", documents, row_group_size=16)
-
-
 def some_documents(count, longest, seed=0):
     rng = np.random.default_rng(seed)
     return [rng.integers(0, 1 << 16, length).tolist() for length in rng.integers(0, longest, count)]

@@ -68,9 +68,9 @@ def weights(model):
     return torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
 
 
-def one_at_a_time(family="llama"):
+def one_at_a_time():
     """The loss over all labels with each document alone, and the weights after one step on it."""
-    model, count = make_model(family), sum(label != -100 for labels in LABELS for label in labels)
+    model, count = make_model(), sum(label != -100 for labels in LABELS for label in labels)
     loss = sum(
         model(torch.tensor([ids]), labels=torch.tensor([labels]), num_items_in_batch=count).loss
         for ids, labels in zip(IDS, LABELS, strict=True)
@@ -80,14 +80,19 @@ def one_at_a_time(family="llama"):
     return pytest.approx(loss.item(), rel=1e-5), pytest.approx(weights(model), abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
-def test_packed_documents_do_not_see_each_other(data, tmp_path, family):
-    loss, stepped = one_at_a_time(family)
-    tuner = trainer(tmp_path, packed(data, 64), packed(data, 64), family)
+def test_packed_documents_do_not_see_each_other(data, tmp_path):
+    loss, stepped = one_at_a_time()
+    tuner = trainer(tmp_path, packed(data, 64), packed(data, 64))
     assert tuner.evaluate()["eval_loss"] == loss
     tuner.train()
     assert losses(tuner) == [loss]
     assert weights(tuner.model) == stepped
+
+
+def test_convolutions_learn_of_the_boundaries_too(data, tmp_path):
+    """Their kernel for packed rows needs a GPU. Without it, transformers refuses and does not mix the documents."""
+    with pytest.raises(ValueError, match="can't keep packed sequences apart"):
+        trainer(tmp_path, packed(data, 64), packed(data, 64), "lfm2").evaluate()
 
 
 def test_flash_attention_gets_the_boundaries_that_trl_would_give_it(data, tmp_path):

@@ -134,7 +134,8 @@ def _samples(folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
         yield written(encoding, table.select(names), use_dictionary=False, column_encoding=encoding), {}
     for name in ("uint16", "int32", "int64"):
         tokens = written(f"{name}_tokens", pa.table({"input_ids": lists[f"{name}_list"]}))
-        yield rf.TokenDataset(tokens, seq_len=2), {}
+        for pack in ("stream", "whole"):
+            yield rf.TokenDataset(tokens, seq_len=2, pack=pack), {}
 
 
 def _lists_of(values: pa.Array) -> pa.Array:

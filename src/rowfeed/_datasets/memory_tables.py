@@ -50,6 +50,12 @@ class ListedTables(ListedFiles):
         return self.candidates[chosen], self._footers[chosen]
 
 
+def contents_of(table: FileTable, columns: Iterable[SourceColumn]) -> dict[str, Any]:
+    """Return, as JSON, what tells these columns from others that have the same footers."""
+    files = [[file.path, file.size, file.version] for file in table.index.files]
+    return {"files": files, **({"values": thorough_digest(table, columns)} if table.index.in_memory else {})}
+
+
 def thorough_digest(table: FileTable, columns: Iterable[SourceColumn], most_bytes: int = 1 << 62) -> str:
     """Digest these columns of tables in memory, for work that reads them all anyway. A fingerprint may only sample."""
     index, digest, names = table.index, hashlib.sha256(), sorted({column.path[0] for column in columns})

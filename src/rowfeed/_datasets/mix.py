@@ -15,7 +15,8 @@ from typing import Any
 from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._datasets.frames import Tables
 from rowfeed._datasets.selection import Selection
-from rowfeed._datasets.tokens import PackedRows, TokenDataset, packed_rows_of
+from rowfeed._datasets.token_rows import PackedRows
+from rowfeed._datasets.tokens import TokenDataset, packed_rows_of, warn_of_tokenizers
 from rowfeed._runtime.arguments import whole_number
 from rowfeed._storage.listing import Paths
 
@@ -62,6 +63,7 @@ class Mix:
         else:
             listed = f"[{', '.join(shown.values())}]"
         opened = {name: _rows_of(dataset) for name, dataset in datasets.items()}
+        warn_of_tokenizers(each for each in opened.values() if isinstance(each, PackedRows))
         self._mixture = Mixture(opened, whole, rows, f"Mix({listed}, rows={rows})", tuple(pairs))
 
     def __len__(self) -> int:

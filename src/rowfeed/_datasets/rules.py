@@ -13,12 +13,11 @@ from rowfeed._datasets import bitmaps, expressions
 from rowfeed._datasets.catalog import SourceColumn, usable
 from rowfeed._datasets.pruning import Pruner
 from rowfeed._datasets.scan import scan_run
+from rowfeed._datasets.split_hash import SplitSide
 from rowfeed._datasets.table import STEP_ROWS, ColumnReader, FileTable
-from rowfeed._datasets.value_hashes import can_hash, hash_values
+from rowfeed._datasets.value_hashes import can_hash
 from rowfeed._errors import printable
 from rowfeed._kernels.tables import Array
-from rowfeed._order import hashing
-from rowfeed._runtime.arguments import whole_number
 
 
 class Rule(Protocol):
@@ -83,36 +82,29 @@ class Where:
 
 
 class Split:
-    """Keeps the rows whose hash lies below a threshold. Saved splits depend on that hash, so it is frozen."""
+    """Keeps the rows on one side of a split, by their positions or by their values in some columns."""
 
     def __init__(
         self, table: FileTable, fraction: float, by: str | Sequence[str] | None, seed: int, depth: int
     ) -> None:
-        if isinstance(fraction, bool) or not isinstance(fraction, int | float | np.integer | np.floating):
-            raise TypeError(f"fraction must be a number from 0 to 1, not {fraction!r}.")
-        if not 0 <= fraction <= 1:
-            raise ValueError(f"fraction must be from 0 to 1, not {fraction!r}.")
         names = _names(by)
-        self._table = table
+        self._table, self.side = table, SplitSide(fraction, names or None, seed, depth)
         # [groups]: the rows before each that lie in files which count as absent.
         self._absent_rows = np.zeros_like(table.index.rows)
         self.columns: Sequence[SourceColumn] = [self._key_column(table, name) for name in names]
-        # With one hash for both, a split of a split would find all its rows on one side.
-        self._key = hashing.key(hashing.SPLIT, whole_number("seed", seed), depth)
-        self._threshold, self.below = round(float(fraction) * (1 << 53)), True
-        self.text = f"split({float(fraction)}, by={names or None}, seed={int(seed)})"
+        self.text = self.side.call
         self.given = fraction, names or None, seed
         if not names and table.listed:
             # Positions depend on the excluded files too, which the table's fingerprint leaves out.
             self.text += f"[{zlib.crc32(table.index.first_row.astype('<i8').tobytes()):08x}]"
         self.keeps_none = self.keeps_all = np.zeros(len(table.index.rows), bool)
         if self.columns and all(column.by_file is not None for column in self.columns):
-            self.keeps_all = self._mask([column.by_file for column in self.columns])[table.index.file]
+            self.keeps_all = self.side.keeps([column.by_file for column in self.columns])[table.index.file]
             self.keeps_none = ~self.keeps_all
 
     def opposite(self) -> "Split":
         other = copy.copy(self)
-        other.below, other.keeps_none, other.keeps_all = not self.below, self.keeps_all, self.keeps_none
+        other.side, other.keeps_none, other.keeps_all = self.side.other(), self.keeps_all, self.keeps_none
         return other
 
     def without(self, absent_rows: Array) -> "Split":
@@ -123,7 +115,7 @@ class Split:
 
     def bits(self, reader: ColumnReader, run: Sequence[int]) -> list[Array]:
         steps = scan_run(reader, run, self.columns) if self.columns else self._positions(run)
-        return bitmaps.pack_each(map(self._mask, steps), self._table.index.rows[run].tolist())
+        return bitmaps.pack_each(map(self.side.keeps, steps), self._table.index.rows[run].tolist())
 
     def _positions(self, run: Sequence[int]) -> Iterator[list[pa.Array]]:
         firsts, rows = self._table.index.first_row[run] - self._absent_rows[run], self._table.index.rows[run]
@@ -131,14 +123,6 @@ class Split:
         for start in range(0, rows.sum(), STEP_ROWS):
             places = np.arange(start, min(start + STEP_ROWS, rows.sum()))
             yield [pa.array(places + (shifts if len(run) == 1 else shifts.repeat(rows)[places]))]
-
-    def _mask(self, columns: Sequence[pa.Array | pa.ChunkedArray]) -> Array:
-        words = np.full(len(columns[0]), self._key, np.uint64)
-        for values in columns:
-            hashes = [hash_values(array) for array in getattr(values, "chunks", [values])]
-            words = hashing.mix(words + np.concatenate(hashes))
-        mask: Array = (words >> np.uint64(11) < self._threshold) == self.below
-        return mask
 
     @staticmethod
     def _key_column(table: FileTable, name: str) -> SourceColumn:

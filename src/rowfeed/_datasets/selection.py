@@ -68,7 +68,7 @@ class Selection:
             if isinstance(rule, Where):
                 selection = selection.where(rule.given)
             elif isinstance(rule, Split):
-                selection = selection.split(*rule.given)[rule.below]
+                selection = selection.split(*rule.given)[rule.side.below]
         return selection
 
     def where(self, expression: pc.Expression) -> "Selection":

@@ -1,6 +1,6 @@
 """A Parquet column of lists of integers as a stream of tokens. Each row is a document."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,29 +8,34 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowfeed._datasets.catalog import Catalog, SourceColumn, usable
+from rowfeed._datasets import bitmaps
+from rowfeed._datasets.catalog import SourceColumn
+from rowfeed._datasets.memory_tables import contents_of
 from rowfeed._datasets.scan import map_reads
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import ColumnReader
+from rowfeed._datasets.token_columns import TokenColumns
 from rowfeed._datasets.token_pages import SlotReader, token_leaves
-from rowfeed._datasets.token_stream import Excerpt, Reading, holding
+from rowfeed._datasets.token_stream import DocumentLengths, Excerpt, Reading
 from rowfeed._errors import DataError
+from rowfeed._kernels.decoder import CURSOR
 from rowfeed._kernels.tables import Array
-from rowfeed._parquet import types
+from rowfeed._parquet.direct import Decoder
 from rowfeed._parquet.fallback import Allowance
 from rowfeed._parquet.leaves import DirectLeaves
+from rowfeed._runtime.arena import Arena
+from rowfeed._runtime.tally import Tally
+from rowfeed._storage.files import StoredFile
 
-INPUT_IDS, LABELS = "input_ids", "labels"
-# Tokenizers put these beside the ids.
-_NEVER_TOKENS = (LABELS, "attention_mask", "token_type_ids", "position_ids", "special_tokens_mask")
+# For a dictionary and a page, while a row group's tokens are counted.
+_COUNTING_CACHE_BYTES = 4 << 20
 
 
 class _Documents(NamedTuple):
     """Consecutive documents of a row group."""
 
     first_token: int
-    tokens: Array
-    labels: Array | None
+    values: list[Array]  # of each column, for each token
     starts: Array  # [documents], among these tokens
 
 
@@ -40,64 +45,114 @@ class ListStream:
     is_seekable = False
 
     def __init__(self, rows: Selection, column: str | None, labels: str | None) -> None:
-        self.rows, self._index, catalog = rows, rows.table.index, rows.table.catalog
-        self._tokens = _checked(catalog.find(column) if column else _token_column(catalog))
-        found = [each.name for each in catalog.top_level if _holds_integer_lists(each) and each is not self._tokens]
-        # Only the default may be absent, or be something else, such as a class for each document.
-        self._labels = _checked(catalog.find(labels)) if labels and (labels != LABELS or LABELS in found) else None
-        self.has_labels = self._labels is not None
-        self.columns = [each for each in (self._tokens, self._labels) if each]
-        self.dtype = holding(*(np.dtype(each.type.value_type.to_pandas_dtype()) for each in self.columns))
-        self.documents, self.unit_tokens = int(rows.group_rows.sum()), self._count_tokens()
-        self.fingerprint, self.selection = rows.table.fingerprint, f"column {self._tokens.name!r} of {rows.text}"
+        self.rows, self._index, self._names = rows, rows.table.index, (column, labels)
+        self.columns = columns = TokenColumns.find(rows, column, labels)
+        self.has_labels, self.dtype, self.fields = columns.has_labels, columns.dtype, len(columns.all)
+        self.documents, self.files = int(rows.group_rows.sum()), self._index.files
+        self.fingerprint, self.selection = rows.table.fingerprint, f"{columns.text} of {rows.text}"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "leaves"}
 
     @cached_property
     def leaves(self) -> DirectLeaves:
-        return token_leaves(self.rows, self.columns)
+        return token_leaves(self.rows, self.columns.all)
+
+    @cached_property
+    def unit_tokens(self) -> Array:
+        """A footer counts each empty list as a null value, so most files need not be read for this."""
+        chunks, selected = self._index.chunks(self.columns.tokens.path), self.rows.group_rows
+        counts: Array = np.where(selected > 0, chunks["values"] - chunks["nulls"], 0)
+        unknown = (chunks["nulls"] < 0) | (counts <= 0) | (selected != self._index.rows) | bool(self.columns.padding)
+        groups = np.flatnonzero(unknown & (selected > 0)).tolist()
+        counts[groups] = [lengths.sum() for lengths in self._lengths_in(groups)]
+        return counts
+
+    @property
+    def signatures(self) -> list[tuple[str, bytes]]:
+        return self.rows.signatures
+
+    @property
+    def description(self) -> dict[str, Any]:
+        columns = self.columns.all
+        return {**contents_of(self.rows.table, columns), "columns": [column.name for column in columns]}
 
     def reader(self, allowance: Allowance) -> "_ListReader":
         return _ListReader(self, ColumnReader(self.rows.table, allowance))
 
+    def all_lengths(self) -> Iterator[Array]:
+        groups, counts = np.flatnonzero(self.rows.group_rows).tolist(), np.zeros(len(self._index.rows), np.int64)
+        for group, lengths in zip(groups, self._lengths_in(groups), strict=True):
+            counts[group] = lengths.sum()
+            yield lengths
+        # This saves reading them all again.
+        self.unit_tokens = counts
+
+    def lengths_from(self, unit: int, start: int) -> Iterator[DocumentLengths]:
+        return (DocumentLengths(0, 0, lengths) for lengths in self._lengths_in([unit]))
+
+    def origin(self, unit: int, document: int) -> tuple[StoredFile, int]:
+        earlier = self._index.rows[unit - self._index.number_in_file[unit] : unit]
+        return self._index.file_of(unit), int(earlier.sum()) + self._row_of(unit, document)
+
+    def split(self, fraction: float, seed: int) -> tuple["ListStream", "ListStream"]:
+        rest, part = self.rows.split(fraction, None, seed)
+        return ListStream(rest, *self._names), ListStream(part, *self._names)
+
+    def among(self, files: Sequence[int]) -> "ListStream":
+        return ListStream(self.rows.among(files), *self._names)
+
     def unpruned(self) -> "ListStream":
         rows = self.rows.unpruned()
-        return (
-            self
-            if rows is self.rows
-            else ListStream(rows, self._tokens.name, self._labels.name if self._labels else None)
-        )
+        return self if rows is self.rows else ListStream(rows, self.columns.tokens.name, self._names[1])
 
     def name(self, unit: int) -> str:
         return f"{self._index.file_of(unit)}, row group {self._index.number_in_file[unit]}"
 
     def documents_of(self, group: int, reader: ColumnReader) -> Generator[_Documents, None, None]:
         """Yield a row group's selected documents through PyArrow, in chunks of moderate size."""
-        first_token, expected = 0, self.unit_tokens[group]
-        for first, (tokens, *labels) in self._lists(group, self.columns, reader):
-            lengths, values = _lengths(tokens), self._values(group, self._tokens, first, tokens)
-            if first_token + len(values) > expected:
+        first_token, expected, columns = 0, self.unit_tokens[group], self.columns
+        for first, lists in self._lists(group, columns.all, reader):
+            lengths = _lengths(lists[0])
+            values = [self._values(group, *each, first, lengths) for each in zip(columns.all, lists, strict=True)]
+            if columns.padding:
+                is_token = values[-1] != 0
+                values, lengths = [each[is_token] for each in values], _true_in_each(is_token, lengths)
+            if first_token + len(values[0]) > expected:
                 break
-            label_values = self._label_values(group, first, labels[0], lengths) if labels else None
-            yield _Documents(first_token, values, label_values, np.cumsum(lengths) - lengths)
-            first_token += len(values)
+            yield _Documents(first_token, values, np.cumsum(lengths) - lengths)
+            first_token += len(values[0])
         # No reader asks for more once it has the last token.
         problem = f"its lists do not hold the {expected:,} tokens that its footer counts. Write the file again."
-        raise self._index.error(group, self._tokens.name, problem)
+        raise self._index.error(group, columns.tokens.name, problem)
 
-    def _count_tokens(self) -> Array:
-        """A footer counts each empty list as a null value, so most files need not be read for this."""
-        chunks, selected = self._index.chunks(self._tokens.path), self.rows.group_rows
-        counts: Array = np.where(selected > 0, chunks["values"] - chunks["nulls"], 0)
-        unknown = (chunks["nulls"] < 0) | (counts <= 0) | (selected != self._index.rows)
-        groups, reader = np.flatnonzero(unknown & (selected > 0)).tolist(), ColumnReader(self.rows.table)
+    def _lengths_in(self, groups: Sequence[int]) -> Iterator[Array]:
+        """Yield, for each of these row groups, the lengths of its selected documents. This decodes one column."""
+        column, has_padding = self.columns.padding or self.columns.tokens, bool(self.columns.padding)
+        direct = SlotReader(self.rows, [column], token_leaves(self.rows, [column]), has_padding)
+        reader, idle = ColumnReader(self.rows.table), list[Decoder]()
 
-        def count(group: int) -> int:
-            return sum(int(_lengths(tokens).sum()) for _, (tokens,) in self._lists(group, [self._tokens], reader))
+        def through_arrow(lists: pa.Array) -> Array:
+            lengths = _lengths(lists)
+            if not has_padding:
+                return lengths
+            return _true_in_each(lists.flatten().cast(pa.bool_()).fill_null(False).to_numpy(False), lengths)
 
-        counts[groups] = list(map_reads(self.rows.table, count, groups))
-        return counts
+        def lengths_of(group: int) -> Array:
+            try:
+                decoder = idle.pop()
+            except IndexError:
+                decoder = Decoder()
+            lengths = direct.lengths(
+                group, Reading(decoder, np.zeros(1, CURSOR), Arena(_COUNTING_CACHE_BYTES), Tally())
+            )
+            idle.append(decoder)
+            if lengths is None:
+                return np.concatenate([through_arrow(lists) for _, (lists,) in self._lists(group, [column], reader)])
+            bitmap = self.rows.bitmap(group)
+            return lengths[bitmaps.unpack(bitmap.bits, 0, len(lengths))] if bitmap else lengths
+
+        return map_reads(self.rows.table, lengths_of, groups)
 
     def _lists(
         self, group: int, columns: list[SourceColumn], reader: ColumnReader
@@ -111,11 +166,20 @@ class ListStream:
             )
             done += len(table)
 
-    def _error(self, group: int, column: SourceColumn, problem: str, selected_row: int) -> DataError:
+    def _row_of(self, group: int, selected_row: int) -> int:
         rows = self.rows.selected(group, selected_row, selected_row + 1)
-        return self._index.error(group, column.name, problem, selected_row if rows is None else int(rows[0]))
+        return selected_row if rows is None else int(rows[0])
 
-    def _values(self, group: int, column: SourceColumn, first: int, lists: pa.Array) -> Array:
+    def _error(self, group: int, column: SourceColumn, problem: str, selected_row: int) -> DataError:
+        return self._index.error(group, column.name, problem, self._row_of(group, selected_row))
+
+    def _values(self, group: int, column: SourceColumn, lists: pa.Array, first: int, lengths: Array) -> Array:
+        """Return the values of lists that must have these lengths, and of which `first` came before."""
+        if (differs := (counts := _lengths(lists)) != lengths).any():
+            place = int(np.argmax(differs))
+            raise self._error(
+                group, column, self.columns.mismatch(column, counts[place], lengths[place]), first + place
+            )
         values = lists.flatten()
         unfit, problem = None, ""
         if values.null_count:
@@ -125,20 +189,8 @@ class ListStream:
         if unfit is not None and (place := pc.index(unfit, True).as_py()) >= 0:
             row = first + int(np.searchsorted(np.cumsum(_lengths(lists)), place, side="right"))
             raise self._error(group, column, problem, row)
-        result: Array = values.to_numpy()
+        result: Array = values.to_numpy(zero_copy_only=False)
         return result
-
-    def _label_values(self, group: int, first: int, labels: pa.Array, lengths: Array) -> Array:
-        assert self._labels
-        counts = _lengths(labels)
-        if (counts != lengths).any():
-            place = np.argmax(counts != lengths)
-            problem = (
-                f"it has {counts[place]:,} labels for {lengths[place]:,} tokens. Give each token a label, "
-                "or leave the column out with TokenDataset(..., labels=None)."
-            )
-            raise self._error(group, self._labels, problem, first + int(place))
-        return self._values(group, self._labels, first, labels)
 
 
 class _ListReader:
@@ -146,15 +198,15 @@ class _ListReader:
 
     def __init__(self, stream: ListStream, reader: ColumnReader) -> None:
         self._stream, self._reader, self._unit = stream, reader, -1
-        self._direct = SlotReader(stream.rows, stream.columns, stream.leaves)
+        self._direct = SlotReader(stream.rows, stream.columns.all, stream.leaves, bool(stream.columns.padding))
         self._rest: Generator[_Documents, None, None] | None = None
         self._chunk = _NO_DOCUMENTS
 
     def read(self, unit: int, start: int, into: Excerpt, reading: Reading) -> None:
         stream = self._stream
-        if self._direct.read(unit, start, into, int(stream.unit_tokens[unit]), reading):
+        if self._direct.read(unit, start, into, int(stream.unit_tokens[unit]), stream.columns.put, reading):
             return
-        for place, column in enumerate(stream.columns):
+        for place, column in enumerate(stream.columns.all):
             reason = (
                 "its values need a check" if stream.leaves.possible[unit, place] else stream.leaves.refusal(unit, place)
             )
@@ -165,13 +217,11 @@ class _ListReader:
         done = 0
         while done < len(into.tokens):
             chunk, low = self._chunk, start + done - self._chunk.first_token
-            if low >= len(chunk.tokens):
+            if low >= len(chunk.values[0]):
                 self._chunk = next(self._rest)
                 continue
-            count = min(len(chunk.tokens) - low, len(into.tokens) - done)
-            into.tokens[done : done + count] = chunk.tokens[low : low + count]
-            if into.labels is not None and chunk.labels is not None:
-                into.labels[done : done + count] = chunk.labels[low : low + count]
+            count = min(len(chunk.values[0]) - low, len(into.tokens) - done)
+            stream.columns.put(into.part(done, done + count), [each[low : low + count] for each in chunk.values])
             into.is_start[chunk.starts[(low <= chunk.starts) & (chunk.starts < low + count)] + (done - low)] = True
             done += count
 
@@ -182,7 +232,7 @@ class _ListReader:
         self._reader.keep_only(())
 
 
-_NO_DOCUMENTS = _Documents(0, np.empty(0, np.int64), None, np.empty(0, np.int64))
+_NO_DOCUMENTS = _Documents(0, [np.empty(0, np.int64)], np.empty(0, np.int64))
 
 
 def _lengths(lists: pa.Array) -> Array:
@@ -190,24 +240,6 @@ def _lengths(lists: pa.Array) -> Array:
     return lengths
 
 
-def _holds_integer_lists(column: SourceColumn) -> bool:
-    return types.is_list(column.type) and bool(pa.types.is_integer(column.type.value_type))
-
-
-def _checked(column: SourceColumn) -> SourceColumn:
-    if not _holds_integer_lists(usable(column)):
-        raise ValueError(
-            f"Column {column.name!r} holds {column.type}, not lists of integers. For text, run rowfeed.tokenize first."
-        )
-    return column
-
-
-def _token_column(catalog: Catalog) -> SourceColumn:
-    """Return `input_ids`, or else the only column that can hold tokens."""
-    names = [column.name for column in catalog.top_level]
-    lists = [each.name for each in catalog.top_level if _holds_integer_lists(each) and each.name not in _NEVER_TOKENS]
-    if INPUT_IDS in names or len(lists) == 1:
-        return catalog.find(INPUT_IDS if INPUT_IDS in names else lists[0])
-    if lists:
-        raise ValueError(f"There is no column 'input_ids'. Choose one of {lists} with TokenDataset(..., column=).")
-    raise ValueError(f"None of the columns {names[:12]} holds lists of integers. For text, run rowfeed.tokenize first.")
+def _true_in_each(flags: Array, lengths: Array) -> Array:
+    """Count the true flags in consecutive lists of these lengths."""
+    return np.diff(np.searchsorted(np.flatnonzero(flags), np.cumsum(lengths)), prepend=0)

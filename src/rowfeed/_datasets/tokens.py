@@ -1,52 +1,63 @@
 """TokenDataset."""
 
+import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
-
-import numpy as np
+from typing import Any, Self
 
 from rowfeed._datasets.dataset import ParquetDataset, selection_of
+from rowfeed._datasets.frames import Tables, tables_in
 from rowfeed._datasets.job_output import MANIFEST, finished_files
+from rowfeed._datasets.token_columns import LABELS
 from rowfeed._datasets.token_files import MegatronStream, holds_megatron_files
-from rowfeed._datasets.token_lists import LABELS, ListStream
+from rowfeed._datasets.token_lists import ListStream
+from rowfeed._datasets.token_packing import WholePacking
+from rowfeed._datasets.token_rows import PackedRows
 from rowfeed._datasets.token_stream import TokenStream
-from rowfeed._errors import printable, warn
-from rowfeed._runtime.arguments import flag, whole_number
+from rowfeed._datasets.token_vocabularies import warn_of_differences
+from rowfeed._errors import DataError, printable, warn
+from rowfeed._runtime.arguments import flag, one_of, whole_number
 from rowfeed._storage.listing import Listing, Paths, list_paths
-
-# Megatron's files have no row groups, so the plan permutes blocks of rows: large enough for a fast read, and
-# so many that each rank gets other rows in each epoch. Saved states depend on both numbers.
-_BLOCK_TOKENS = 1 << 19
-_FEWEST_BLOCKS = 64
 
 
 class TokenDataset:
-    """Tokenized documents, packed end to end into rows of `seq_len` tokens.
+    """Tokenized documents, packed into rows of `seq_len` tokens. `len()` is the number of rows.
 
     A loader gives int64 `input_ids`, `labels` and `position_ids`. Positions restart with each document and
-    row, and a label that would be predicted from another document is -100. Tokens that do not fill a last
-    row are left out. `len()` is the number of rows.
+    row, and a label that would be predicted from another document is -100. If the loader's `columns` names
+    `cu_seqlens`, it also gives the int32 boundaries of the documents in the flattened batch.
+
+    Parquet lists lose the padding that an `attention_mask` column marks.
 
     Args:
-        path: The output of `tokenize`; Megatron files, by their prefix, either file or their folder; Parquet
-            files with a list of tokens in each row; a list of any one kind; or a `ParquetDataset`.
-        seq_len: Tokens per row.
+        path: This is the output of `tokenize` or `tokenize_chat`; Megatron files, by their prefix, either file or
+            their folder; Parquet files with a list of tokens in each row; a list of any one kind; a
+            table in memory; or a `ParquetDataset`.
+        seq_len: A row has this many tokens.
+        pack: `"stream"` lays the documents end to end and cuts them where a row ends. Tokens that do not fill a
+            last row are left out. `"whole"` cuts no document that fits a row, and pads each row with id 0 and
+            label -100. It needs all documents' lengths, so it reads Parquet's column of tokens once, now.
+        too_long: This is what `pack="whole"` does with a document of more than `seq_len` tokens. `"split"` cuts it
+            into full rows and a rest, `"truncate"` keeps its first `seq_len` tokens, and both warn with the
+            number of such documents. `"error"` raises a `DataError`.
         shift: Labels are the next tokens. Otherwise they equal `input_ids`, as Hugging Face models expect.
-        column: The Parquet column of tokens. The default is `input_ids`, or the only list of integers.
-        labels: The Parquet column with a label for each token, such as -100 for a prompt's. The default is
-            used if the files have it. With None, labels come from the tokens.
-        filesystem: As for `ParquetDataset`.
-        storage_options: As for `ParquetDataset`.
-        cache: As for `ParquetDataset`.
+        column: This names the Parquet column of tokens. The default is `input_ids`, or the only list of integers.
+        labels: This names the Parquet column with a label for each token, such as -100 for a prompt's. The default
+            is used if the files have it. Otherwise the labels are the tokens, and -100 where a `completion_mask`
+            or `assistant_masks` column has 0. With None, they are the tokens throughout.
+        filesystem: This is as for `ParquetDataset`.
+        storage_options: This is as for `ParquetDataset`.
+        cache: This is as for `ParquetDataset`.
     """
 
     def __init__(
         self,
-        path: Paths | ParquetDataset,
+        path: Paths | Tables | ParquetDataset,
         seq_len: int,
         *,
+        pack: str = "stream",
+        too_long: str = "split",
         shift: bool = False,
         column: str | None = None,
         labels: str | None = LABELS,
@@ -55,70 +66,108 @@ class TokenDataset:
         cache: Any = None,
     ) -> None:
         seq_len, shift = whole_number("seq_len", seq_len, minimum=1), flag("shift", shift)
+        is_whole = one_of("pack", pack, ("stream", "whole")) == "whole"
+        if one_of("too_long", too_long, ("split", "truncate", "error")) != "split" and not is_whole:
+            raise ValueError(
+                f"too_long={too_long!r} needs pack='whole'. The stream cuts documents wherever a row ends."
+            )
         for name, value in ("column", column), ("labels", labels):
             if not isinstance(value, str | None):
                 raise TypeError(f"{name} must be the name of a column or None, not {value!r}.")
         storage = {"filesystem": filesystem, "storage_options": storage_options, "cache": cache}
-        self._rows = rows = PackedRows(_open_stream(path, column, labels, storage), seq_len, shift)
-        if rows.tokens and not rows.count:
-            warn(f"The dataset has no rows: its {rows.tokens:,} tokens are fewer than seq_len={seq_len:,}.")
+        stream = _open_stream(path, column, labels, storage)
+        self._rows = PackedRows(stream, seq_len, shift, is_whole, truncates=too_long == "truncate")
+        _report_long_documents(self._rows, too_long)
+        warn_of_tokenizers([self._rows])
+        if self._rows.tokens and not len(self):
+            warn(f"The dataset has no rows: its {self._rows.tokens:,} tokens are fewer than seq_len={seq_len:,}.")
 
     @property
     def seq_len(self) -> int:
+        """The number of tokens in a row."""
         return self._rows.seq_len
 
     def __len__(self) -> int:
         return self._rows.count
 
+    def split(self, fraction: float, *, seed: int = 0) -> tuple[Self, Self]:
+        """Return two datasets: the rest, and about `fraction` of the documents. Each is packed on its own.
+
+        A document goes by its position in the files, as a row does in `ParquetDataset.split`, so the format,
+        `seq_len` and `pack` do not change its side.
+
+        Args:
+            fraction: This is the chance that a document goes to the second dataset.
+            seed: It must be the same on every rank.
+        """
+        rest, part = copy.copy(self), copy.copy(self)
+        rest._rows, part._rows = map(self._rows.of_stream, self._rows.stream.split(fraction, seed))
+        if len(self) and 0 < fraction < 1 and not (len(rest) and len(part)):
+            warn(
+                f"The split has {len(rest):,} and {len(part):,} rows: there are too few documents for a fraction of "
+                f"{fraction}. Try another seed or fraction."
+            )
+        return rest, part
+
+    def documents(self, row: int) -> list[dict[str, Any]]:
+        """Return the documents in a row, from left to right, without reading other rows.
+
+        Each is a dict. `file` is the path of its file, and `document` its number there, which for Parquet is the
+        row. The packed row has its tokens `start` to `stop`, from the position `offset` on.
+
+        Args:
+            row: This is the row's number, as `RowIndex()` gives it.
+        """
+        if not 0 <= (row := whole_number("row", row)) < len(self):
+            padding = " RowIndex() gives -1 for a row of padding." if row == -1 else ""
+            raise IndexError(f"There is no row {row:,}: the dataset has {len(self):,}.{padding}")
+        return [found._asdict() for found in self._rows.documents(row)]
+
     def __repr__(self) -> str:
         rows = self._rows
         return (
             f"TokenDataset({rows.count:,} rows, seq_len={rows.seq_len}, shift={rows.shift}, "
-            f"{rows.stream.documents:,} documents, {rows.tokens % rows.seq_len:,} tokens left over)"
+            f"{rows.stream.documents:,} documents, {rows.packing.summary})"
         )
 
 
-class PackedRows:
-    """A stream of tokens, cut into rows. The rest of rowfeed knows a `TokenDataset` only by this."""
+def _report_long_documents(rows: PackedRows, too_long: str) -> None:
+    if not isinstance(packing := rows.packing, WholePacking) or not packing.long_documents:
+        return
+    found = (
+        f"{packing.long_documents:,} of {rows.stream.documents:,} documents are longer than seq_len={rows.seq_len:,}, "
+        f"and the longest has {packing.longest:,} tokens"
+    )
+    if too_long == "error":
+        (first,) = rows.documents_between(packing.first_long_token, packing.first_long_token + 1)
+        raise DataError(
+            f"{found}. The first is document {first.document:,} of {printable(first.file)}. "
+            "Raise seq_len, or give too_long='split' or 'truncate'."
+        )
+    if too_long == "truncate":
+        warn(f"{found}. They are truncated, which leaves out {rows.tokens - packing.kept_tokens:,} tokens.")
+    else:
+        warn(f"{found}. They are split over several rows, so their later parts do not see their start.")
 
-    def __init__(self, stream: TokenStream, seq_len: int, shift: bool) -> None:
-        self.stream, self.seq_len, self.shift = stream, seq_len, shift
-        # [units + 1]: where each starts in the stream.
-        self.unit_starts = np.concatenate([[0], np.cumsum(stream.unit_tokens)])
-        self.tokens = int(self.unit_starts[-1])
-        self.count = self.tokens // seq_len
-        # [groups + 1]: the first row of each group of rows that the plan permutes.
-        if stream.is_seekable:
-            block = max(1, min(_BLOCK_TOKENS // seq_len, self.count // _FEWEST_BLOCKS))
-            self.group_starts = np.append(np.arange(0, self.count, block), self.count)
-        else:
-            # A row belongs to the row group in which it starts.
-            self.group_starts = np.minimum(-(-self.unit_starts // seq_len), self.count)
 
-    @property
-    def identity(self) -> dict[str, Any]:
-        """What a saved state must match."""
-        selection = f"{self.stream.selection}, packed to seq_len={self.seq_len}"
-        return {"rows": self.count, "data": self.stream.fingerprint, "selection": selection}
-
-    def unpruned(self) -> "PackedRows":
-        """Return the same rows, known as those of all files, even of partitions that `where` has left out."""
-        return PackedRows(self.stream.unpruned(), self.seq_len, self.shift)
+def warn_of_tokenizers(sources: Iterable[PackedRows]) -> None:
+    """Warn if the jobs that wrote these sources had different tokenizers."""
+    warn_of_differences([vocabulary for rows in sources for vocabulary in rows.vocabularies])
 
 
 def packed_rows_of(dataset: TokenDataset) -> PackedRows:
     return dataset._rows
 
 
-def _open_stream(
-    source: Paths | ParquetDataset, column: str | None, labels: str | None, storage: Mapping[str, Any]
-) -> TokenStream:
+def _open_stream(source: Any, column: str | None, labels: str | None, storage: Mapping[str, Any]) -> TokenStream:
+    if tables_in(source):
+        return ListStream(selection_of(ParquetDataset(source, **storage)), column, labels)
     if isinstance(source, ParquetDataset):
         if given := [name for name, value in storage.items() if value is not None]:
             raise ValueError(f"Give {given[0]}= to the ParquetDataset, which has opened the files already.")
         return ListStream(selection_of(source), column, labels)
     is_several = isinstance(source, Sequence | Iterator) and not isinstance(source, str | bytes)
-    paths: list[Any] = list(source) if is_several else [source]  # type: ignore[arg-type]
+    paths: list[Any] = list(source) if is_several else [source]
     if not paths:
         raise ValueError("The list of paths is empty.")
     listings = [finished_files(_list(path, storage)) for path in paths]
@@ -130,7 +179,7 @@ def _open_stream(
         return ListStream(selection_of(ParquetDataset([path for path, _ in others], **storage)), column, labels)
     if column is not None or labels not in (None, LABELS):
         raise ValueError("Megatron files have no columns. column= and labels= are for Parquet.")
-    return MegatronStream(listings)
+    return MegatronStream.open(listings)
 
 
 def _is_parquet(listing: Listing) -> bool:

@@ -10,9 +10,9 @@ from rowfeed._columns.choose import Columns
 from rowfeed._columns.fields import NUMBERS, TEXT, Block
 from rowfeed._columns.program import Program
 from rowfeed._columns.resolve import BatchOptions, resolve
-from rowfeed._datasets.memory_tables import thorough_digest
+from rowfeed._datasets.memory_tables import contents_of
 from rowfeed._datasets.selection import Selection
-from rowfeed._datasets.tokens import PackedRows
+from rowfeed._datasets.token_rows import PackedRows
 from rowfeed._engine.fill import TableFields, TableFiller
 from rowfeed._engine.tasks import TaskPlanner
 from rowfeed._engine.token_source import TokenSource
@@ -93,9 +93,8 @@ class TableSource:
         numbered = index.first_row.tobytes() if any(field.column is None for field in fields) else b""
         columns = [field.column for field in fields if field.column]
         return {
-            **({"values": thorough_digest(self._table, columns)} if index.in_memory else {}),
+            **contents_of(self._table, columns),
             **self._fields.selection.identity,
-            "files": [[file.path, file.size, file.version] for file in index.files],
             "int96_unit": index.int96_unit,
             "fields": [field.description for field in fields],
             "row_numbers": hashlib.sha256(numbered).hexdigest(),

@@ -98,6 +98,7 @@ class _StoreWindow(Window):
     def __init__(self, part: Part, arena: Arena, layout: StoreLayout) -> None:
         super().__init__([part], arena)
         self.blocks = layout.blocks + layout.strides * part.first_place
+        self.addresses = arena.address, address_of(self.blocks), 0
 
     def new_picks(self, count: int) -> Array:
         return np.empty(count, np.int64)

@@ -7,7 +7,7 @@ import numpy as np
 from rowfeed._columns.choose import Columns
 from rowfeed._columns.packing import PackingProgram
 from rowfeed._columns.resolve import BatchOptions
-from rowfeed._datasets.tokens import PackedRows
+from rowfeed._datasets.token_rows import PackedRows
 from rowfeed._engine.token_fill import TokenFiller
 from rowfeed._engine.workspace import Workspace
 from rowfeed._errors import DataError
@@ -25,7 +25,8 @@ class TokenSource:
 
     @property
     def description(self) -> Any:
-        return {**self._rows.identity, "dtype": self._rows.stream.dtype.str, "strides": self.program.strides}
+        stream = self._rows.stream
+        return {**self._rows.identity, **stream.description, "dtype": stream.dtype.str, "strides": self.program.strides}
 
     def file_row(self, group: int, row: int) -> int:
         return row
@@ -34,6 +35,6 @@ class TokenSource:
         return TokenFiller(self._rows, self.program.strides, workspace, cache_bytes)
 
     def error(self, group: int, row: int, place: int, column: str, problem: str) -> DataError:
-        token = (self._rows.group_starts[group] + row) * self._rows.seq_len + place
+        token = self._rows.token_at(int(self._rows.group_starts[group]) + row, place)
         unit = int(np.searchsorted(self._rows.unit_starts, token, "right")) - 1
         return DataError(f"{self._rows.stream.name(unit)}: {problem}")

@@ -4,24 +4,31 @@ A window holds each row with the token that follows it, and a bit for each of th
 document starts. Masking the labels at these bits serves both conventions: shifted labels are the
 same array, read from its second value on. Rows are put together in scratch, and then written with
 non-temporal stores, since they are up to twelve times as large as in the window.
+
+`copy_passages` makes the rows of a window, from passages of the stream.
 """
 
 import numpy as np
 
 from rowfeed._kernels.casts import COUNT, MOVE_BYTES, SOURCE, TARGET
 from rowfeed._kernels.compiler import helper, kernel
-from rowfeed._kernels.memory import call, load, move, prefetch, store
+from rowfeed._kernels.memory import call, load, move, prefetch, set_bytes, store
 from rowfeed._kernels.tables import Array, record
 from rowfeed._kernels.vectors import LANES, LINE, convert_eight, stream
 
 # The blocks of a window.
-TOKENS, LABELS, STARTS, ROW_NUMBERS = range(4)
+TOKENS, LABELS, STARTS, HEADERS = range(4)
+# A row's header has its number, and how many of its values are tokens. The others are padding, and are not written.
+ROW_NUMBER, FILLED, HEADER_BYTES = 0, 8, 16
 # What a key can show.
-INPUT_IDS, LABEL_IDS, POSITION_IDS, ROW_INDEX = range(4)
+INPUT_IDS, LABEL_IDS, POSITION_IDS, ROW_INDEX, START_BITS = range(5)
 IGNORED = -100
 
 # A key: what it shows, the number of its buffer, and a C function that casts lists of int64 to its type, or 0.
 OUTPUT = record("kind", "buffer", "cast")
+
+# Consecutive tokens of a row: their place in the stream, their number, the row, and their place there.
+PASSAGE = record("start", "count", "row", "offset")
 
 # The processor's own prefetching takes over from there.
 _PREFETCHED_BYTES = 8 * LINE
@@ -77,18 +84,29 @@ def pack(
             slot, following = load(order, row * 4, np.int32), load(order, min(row + 1, rows - 1) * 4, np.int32)
             for block in range(len(strides)):
                 for at in range(0, min(strides[block], _PREFETCHED_BYTES), LINE):
-                    prefetch(_place(window, blocks, strides, block, following) + at)
-            _widen(tokens, _place(window, blocks, strides, TOKENS, slot), seq_len + 1, width)
+                    prefetch(_address(window, blocks, strides, block, following) + at)
+            _widen(tokens, _address(window, blocks, strides, TOKENS, slot), seq_len + 1, width)
             _widen(
-                labels, _place(window, blocks, strides, LABELS if strides[LABELS] else TOKENS, slot), seq_len + 1, width
+                labels,
+                _address(window, blocks, strides, LABELS if strides[LABELS] else TOKENS, slot),
+                seq_len + 1,
+                width,
             )
-            _mark_documents(labels, positions, ramp.ctypes.data, _place(window, blocks, strides, STARTS, slot), seq_len)
+            header = _address(window, blocks, strides, HEADERS, slot)
+            for padding in range(load(header, FILLED, np.int64), seq_len + 1):
+                store(tokens, padding * 8, np.int64, 0)
+                store(labels, padding * 8, np.int64, IGNORED)
+            _mark_documents(
+                labels, positions, ramp.ctypes.data, _address(window, blocks, strides, STARTS, slot), seq_len
+            )
             target = load(segment["targets"], row * 8, np.int64)
             for number in range(len(outputs)):
                 kind, buffer, count = outputs[number]["kind"], buffers[outputs[number]["buffer"]], seq_len
                 source = tokens + kind * room + (kind == LABEL_IDS) * shift * 8
                 if kind == ROW_INDEX:
-                    source, count = _place(window, blocks, strides, ROW_NUMBERS, slot), 1
+                    source, count = header + ROW_NUMBER, 1
+                elif kind == START_BITS:
+                    source, count = _address(window, blocks, strides, STARTS, slot), strides[STARTS] // 8
                 to = buffer["address"] + target * buffer["row_bytes"]
                 if not outputs[number]["cast"]:
                     stream(to, source, count * 8)
@@ -102,7 +120,72 @@ def pack(
     return -1, 0
 
 
+@kernel
+def clear_rows(slots: Array, first_row: int, window: int, blocks: int, strides: Array) -> None:
+    """Make empty rows, for those from `first_row` on whose slots are not -1."""
+    for row in range(len(slots)):
+        if slots[row] >= 0:
+            set_bytes(_address(window, blocks, strides, STARTS, slots[row]), 0, strides[STARTS], 0)
+            header = _address(window, blocks, strides, HEADERS, slots[row])
+            store(header, ROW_NUMBER, np.int64, first_row + row)
+            store(header, FILLED, np.int64, 0)
+
+
+@kernel
+def copy_passages(
+    passages: Array,
+    slots: Array,
+    excerpt: tuple[int, int, int, int, int],
+    window: int,
+    blocks: int,
+    strides: Array,
+    seq_len: int,
+    are_documents: bool,
+) -> None:
+    """Copy what an excerpt has of each passage to the passage's row, unless the slot of that row is -1.
+
+    `excerpt` has its first token's place in the stream, its length, and the addresses of its three arrays.
+    With `are_documents`, each passage is set apart from what comes before and after it in its row.
+    """
+    first, length, tokens, labels, is_start = excerpt
+    width = strides[TOKENS] // (seq_len + 1)
+    for passage in passages:
+        slot, start, count, offset = (
+            slots[passage["row"]],
+            passage["start"] - first,
+            passage["count"],
+            passage["offset"],
+        )
+        low, high = max(start, 0), min(start + count, length)
+        if slot < 0 or low >= high:
+            continue
+        shift, size = offset - start, (high - low) * width
+        move(_address(window, blocks, strides, TOKENS, slot), (low + shift) * width, tokens, low * width, size)
+        if strides[LABELS]:
+            move(_address(window, blocks, strides, LABELS, slot), (low + shift) * width, labels, low * width, size)
+        bits, header = _address(window, blocks, strides, STARTS, slot), _address(window, blocks, strides, HEADERS, slot)
+        store(header, FILLED, np.int64, max(load(header, FILLED, np.int64), offset + count))
+        if are_documents:
+            _set_bit(bits, offset)
+            if offset + count <= seq_len:
+                _set_bit(bits, offset + count)
+            # Only the token that follows a full row can belong to another document.
+            low = high - 1
+        while low < high:
+            if low + 8 <= high and not load(is_start, low, np.int64):
+                low += 8
+                continue
+            if load(is_start, low, np.uint8):
+                _set_bit(bits, low + shift)
+            low += 1
+
+
 @helper
-def _place(window: int, blocks: int, strides: Array, block: int, slot: int) -> int:
+def _set_bit(bits: int, number: int) -> None:
+    store(bits, number // 8, np.uint8, load(bits, number // 8, np.uint8) | 1 << number % 8)
+
+
+@helper
+def _address(window: int, blocks: int, strides: Array, block: int, slot: int) -> int:
     place: int = window + load(blocks, block * 8, np.int64) + slot * strides[block]
     return place

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from rowfeed._columns.keys import Dense, Present, RowSources
-from rowfeed._datasets.tokens import PackedRows
+from rowfeed._datasets.token_rows import PackedRows
 from rowfeed._loader.loader import Loader
 
 

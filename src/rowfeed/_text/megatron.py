@@ -27,7 +27,7 @@ _HEADER = struct.Struct("<9sQBQQ")
 # The codes 6 and 7 stand for floats, which are no tokens.
 _DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
 _ENTRIES_PER_READ = 1 << 18
-_DOCUMENTS_PER_LANDMARK = 1 << 10
+DOCUMENTS_PER_LANDMARK = 1 << 10
 
 
 def write_index(file: IO[bytes], lengths: ArrayLike, dtype: DTypeLike) -> None:
@@ -58,7 +58,7 @@ class MegatronIndex:
             for first in range(0, self.documents, _ENTRIES_PER_READ):
                 starts = self._starts(handle, first, min(first + _ENTRIES_PER_READ, self.documents))
                 digest.update(starts.astype("<i8", copy=False).data)
-                landmarks.append(starts[::_DOCUMENTS_PER_LANDMARK].copy())
+                landmarks.append(starts[::DOCUMENTS_PER_LANDMARK].copy())
         # Where every 1,024th document starts, so that a look-up reads little.
         self._landmarks = np.concatenate([np.empty(0, np.int64), *landmarks])
         self.digest = digest.digest()
@@ -66,11 +66,21 @@ class MegatronIndex:
     def document_starts(self, start: int, stop: int) -> Iterator[Counts]:
         """Yield, in chunks, the positions from `start` to `stop` at which a document starts."""
         low, high = np.searchsorted(self._landmarks, [start, stop]).tolist()
-        low, high = max(low - 1, 0) * _DOCUMENTS_PER_LANDMARK, min(high * _DOCUMENTS_PER_LANDMARK, self.documents)
+        low, high = max(low - 1, 0) * DOCUMENTS_PER_LANDMARK, min(high * DOCUMENTS_PER_LANDMARK, self.documents)
         with closing(self.file.store.open(self.file)) as handle:
             for first in range(low, high, _ENTRIES_PER_READ):
                 starts = self._starts(handle, first, min(first + _ENTRIES_PER_READ, high))
                 yield starts[(start <= starts) & (starts < stop)]
+
+    def document_near(self, start: int) -> int:
+        """Return the number of a document that starts at the position `start`, or shortly before it."""
+        return max(int(np.searchsorted(self._landmarks, start)) - 1, 0) * DOCUMENTS_PER_LANDMARK
+
+    def edges(self, first: int, stop: int) -> Counts:
+        """Return where these documents start, and where the last one ends."""
+        with closing(self.file.store.open(self.file)) as handle:
+            starts = self._starts(handle, first, min(stop + 1, self.documents))
+        return starts if stop < self.documents else np.append(starts, self.tokens)
 
     def _read_header(self, handle: Handle) -> None:
         header = read_bytes(handle, 0, _HEADER.size)
