@@ -8,8 +8,10 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
@@ -211,3 +213,14 @@ def test_a_loader_decodes_once_for_all_passes_and_close_frees_the_rows(path):
     assert sorted(ids(shuffled)) == list(range(ROWS))
     assert shuffled.stats()["bytes_read"] == 2 * read
     shuffled.close()
+
+
+def test_a_store_of_version_1_is_used_as_it_is(tmp_path):
+    """If this fails, do not write the file again: another layout needs another version."""
+    rows = range(150)
+    table = pa.table({"id": rows, "word": [f"w{row}" for row in rows], "list": [[row] * (row % 3) for row in rows]})
+    store = shutil.copytree(Path(__file__).parent / "frozen", tmp_path / "store")
+    assert epoch(table, store=store, memory="4KiB") == (epoch(table)[0], 0)
+    assert [path.read_bytes() for path in store.glob("*.rows")] == [
+        path.read_bytes() for path in Path(__file__).parent.glob("frozen/*.rows")
+    ]

@@ -18,7 +18,8 @@ from token_support import packed, rows_in, write_lists, write_megatron
 import rowfeed as rf
 from rowfeed._order.full import FullEpoch
 from rowfeed._order.plan import EpochPlan, Share
-from rowfeed._order.state import Position
+from rowfeed._order.position import Position
+from rowfeed._order.quotas import Shape
 
 FULL = {"shuffle": "full"}
 
@@ -27,7 +28,13 @@ def epochs(rows, count, seed=0, start=0, places=None):
     """[count, places]: the order of the first epochs, without any file."""
     plan = EpochPlan(rows, Share.of(0, 1, None, 1, "short"), Position())
     starts, counts = start + np.arange(count) * rows, np.full(count, places or rows)
-    return FullEpoch([rows], None, seed, plan).draws(0, starts, counts).rows().reshape(count, -1).astype(np.int64)
+    return (
+        FullEpoch(Shape(rows, [rows], None), seed, plan)
+        .draws(0, starts, counts)[0]
+        .rows()
+        .reshape(count, -1)
+        .astype(np.int64)
+    )
 
 
 @pytest.fixture(scope="module")

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 from rowfeed._kernels.shuffle import shuffle
-from rowfeed._order import state
 from rowfeed._order.interleaving import Interleaving, quotas
 from rowfeed._order.lanes import TAILS
 from rowfeed._order.mixing import MixEpoch
 from rowfeed._order.plan import EpochPlan, Share
-from rowfeed._order.state import Position
+from rowfeed._order.position import Position
+from rowfeed._order.quotas import Shape
+from rowfeed._order.state import State
 from rowfeed._runtime.turns import own_flag
 
 
@@ -48,12 +49,17 @@ def plain_lanes(group_rows, seed, window_rows):
     return lambda plan: [rows_in(parts, group_rows) for parts in plan.parts(group_rows, seed, window_rows)]
 
 
+def mix_epoch(sources, weights, seed, window_rows, plan):
+    shape = Shape(plan.rows, [int(groups.sum()) for groups in sources], weights)
+    return MixEpoch(shape, sources, {}, seed, window_rows, plan)
+
+
 def mixed_lanes(sources, weights, seed, window_rows):
     def lanes(plan):
-        epoch, result = MixEpoch(sources, weights, seed, window_rows, plan), []
+        epoch, result = mix_epoch(sources, weights, seed, window_rows, plan), []
         for lane in plan.share.lanes:
             rows = [iter(rows_in(epoch.parts(source, lane), groups)) for source, groups in enumerate(sources)]
-            pattern = epoch.deal.sources(lane, plan.taken(lane, 0), plan.taken(lane, plan.steps)).tolist()
+            pattern = epoch.interleaving.sources(lane, plan.taken(lane, 0), plan.taken(lane, plan.steps)).tolist()
             result.append([(source, next(rows[source])) for source in pattern])
             assert not any(map(list, rows))
         return result
@@ -92,7 +98,7 @@ def resized_epoch(rng, rows, lanes, epoch, tails=TAILS):
         batches += [[row for batch in step for row in batch] for step in steps[:done]]
         if done == plan.steps:
             return batches, cut
-        _, position = state.restore(identity, json.loads(json.dumps(state.save(identity, 1, plan.after(done)))))
+        position = State.from_dict(json.loads(json.dumps(State(identity, 1, plan.after(done)).as_dict()))).position
         assert steps_of(EpochPlan(rows, plan.share, position), lanes) == steps[done:]
         resizes -= 1
 
@@ -208,7 +214,7 @@ def test_a_lanes_roundings_cancel_over_epochs(weights, size):
 
 def test_the_lanes_of_a_mix_decode_only_their_own_rows_but_where_an_epoch_ends():
     plan = EpochPlan(1_000_000, Share.of(0, 1, 16, 16, "pad"), Position(1))
-    epoch = MixEpoch([np.full(3000, 501), np.full(70, 501)], [1, 1], 0, 4000, plan)
+    epoch = mix_epoch([np.full(3000, 501), np.full(70, 501)], [1, 1], 0, 4000, plan)
     for source in 0, 1:
         decoded = sum(part.window_rows for lane in range(16) for part in epoch.parts(source, lane))
         assert 500_000 <= decoded < 500_000 * 1.06
@@ -218,8 +224,8 @@ def test_a_mix_is_exact_beyond_64_bit_products():
     sources, rows = [np.array([10, 20, 7]), np.full(9, 10**9), np.array([50])], 10**18 + 1
     start = EpochPlan(rows, Share.of(0, 1, 3, 3, "pad"), Position(7))
     plan = EpochPlan(rows, Share.of(0, 1, 2, 2, "pad"), start.after(start.steps - 100))
-    epoch = MixEpoch(sources, [2, 1, 1], 0, 100, plan)
-    pattern = np.concatenate([epoch.deal.sources(lane, 0, plan.taken(lane, plan.steps)) for lane in (0, 1)])
+    epoch = mix_epoch(sources, [2, 1, 1], 0, 100, plan)
+    pattern = np.concatenate([epoch.interleaving.sources(lane, 0, plan.taken(lane, plan.steps)) for lane in (0, 1)])
     rows_left = Counter(row for lane in (0, 1) for row in rows_in(epoch.parts(0, lane), sources[0]))
     assert len(pattern) == 299
     assert rows_left.total() == (pattern == 0).sum() == pytest.approx(150, abs=3)

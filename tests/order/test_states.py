@@ -56,7 +56,7 @@ def test_a_save_straight_after_a_load_is_that_state_on_any_world_size(source, st
 
 
 def test_the_state_grows_only_with_resizes_in_this_epoch(source, state):
-    assert len(json.dumps(state)) < 400
+    assert len(json.dumps(state)) < 600
     assert state["cuts"] == "2x2:short:2 1x2:short:2 3x2:short:2"
     _, later = on_ranks(source, 3, 2, state, steps=1, shuffle=True)
     assert later["cuts"] == "2x2:short:2 1x2:short:2 3x2:short:3"
@@ -132,7 +132,7 @@ def test_a_foreign_state_shows_both_values(source, state, tmp_path):
     refused(source, state, "another loader: its seed is 0, and this loader's is 1", seed=1)
     refused(source, state, "its shuffle is True, and this loader's is False", shuffle=False)
     refused(write_ids(tmp_path / "fewer", [58]), state, "rows is 59, and this loader's is 58")
-    refused(write_ids(tmp_path / "as many", [59]), state, f"footers is '{state['data']}', and this loader's is '")
+    refused(write_ids(tmp_path / "as many", [59]), state, f"footers is '{state['data'][:32]}', and this loader's is '")
     refused(rf.ParquetDataset(source, where=pc.field("id") >= 0), state, "'all rows', and this loader's is .*id >= 0")
     refused(rf.ParquetDataset(source).split(0.2)[0], state, "'all rows', and this loader's is .*0.2")
 
@@ -143,7 +143,7 @@ def test_something_else_is_not_a_state(source, other):
 
 
 def test_a_newer_state_asks_for_an_upgrade(source, state):
-    refused(source, state | {"version": 2}, "version 2, newer than this rowfeed's 1. Upgrade")
+    refused(source, state | {"version": 3}, "version 3, newer than this rowfeed's 2. Upgrade")
 
 
 def test_any_damage_is_found(source, state):
@@ -159,6 +159,8 @@ def test_any_damage_is_found(source, state):
     [
         *({"cuts": cuts} for cuts in ["0x2:pad:1", "2x0:pad:1", "2x2:pad:0", "2x2:pad:15", "2x2:all:1", "2x2", [1]]),
         {"cuts": "1x50:pad:1 1x9:pad:1"},
+        *({"cuts": cuts} for cuts in ["-1/", "0/0:5:0/1x9:pad:1|", "0/0:5/|", "x|"]),
+        *({"data": data} for data in [7, "hash 0:0", "hash 0:0:0:-59::0:59:3:AAAA", "hash 0:0:0:59::0:59:3:!"]),
         {"epoch": -1},
         {"epoch": 1.0},
         {"window_rows": 0},

@@ -17,6 +17,8 @@ from rowfeed._datasets.frames import Tables
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.token_rows import PackedRows
 from rowfeed._datasets.tokens import TokenDataset, packed_rows_of, warn_of_tokenizers
+from rowfeed._order.file_sets import FileSet
+from rowfeed._order.quotas import Shape
 from rowfeed._runtime.arguments import whole_number
 from rowfeed._storage.listing import Paths
 
@@ -88,7 +90,15 @@ class Mixture:
         """Where each of `sources` stands among all that the user gave."""
         return [position for position, name in enumerate(self.names) if name in self.sources]
 
-    @property
+    @cached_property
+    def shape(self) -> Shape:
+        return Shape(self.rows, [int(rows.group_rows.sum()) for rows in self.sources.values()], self.weights)
+
+    @cached_property
+    def file_sets(self) -> list[FileSet]:
+        return [FileSet.of(rows.rules_text, rows.signatures, rows.group_rows) for rows in self.sources.values()]
+
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """What a saved state must match."""
         return self._joined([source.identity for source in self.sources.values()])

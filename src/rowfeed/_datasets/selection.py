@@ -6,6 +6,7 @@ most recent are kept, since a large row group is read in many slices.
 """
 
 import hashlib
+import re
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,7 @@ from rowfeed._datasets.scan import map_reads, runs_of, scan
 from rowfeed._datasets.table import ColumnReader, FileTable
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
+from rowfeed._storage.files import StoredFile
 
 _KEPT_BYTES = 4 << 20
 _BITMAP_OVERHEAD = 512
@@ -92,12 +94,16 @@ class Selection:
         """Each file's relative name, and what tells it from another file of that name."""
         return self.table.signatures
 
+    @property
+    def files(self) -> Sequence[StoredFile]:
+        return self.table.index.files
+
     def among(self, files: Sequence[int]) -> "Selection":
         """Return the rows that a dataset of only these files would have. The other row groups stay, with no rows."""
         index = self.table.index
         is_kept = np.isin(index.file, files)
         steps = (*self.steps, f"in some files [{zlib.crc32(is_kept.data):08x}]")
-        if self.keeps_sides_among(files):
+        if not self.splits_by_position or files[-1] < len(files):
             return Selection(self.table, self.group_rows * is_kept, self._rules, steps)
         selection, absent_rows = (
             Selection(self.table, index.rows * is_kept, (), steps),
@@ -107,10 +113,15 @@ class Selection:
             selection, _ = selection._narrowed(rule.without(absent_rows) if isinstance(rule, Split) else rule)
         return selection
 
-    def keeps_sides_among(self, files: Sequence[int]) -> bool:
-        """Whether every row of these files is on the same side of each split, with the other files or without."""
-        has_moved = len(files) > 0 and files[-1] >= len(files)
-        return not (has_moved and any(isinstance(rule, Split) and not rule.columns for rule in self._rules))
+    @property
+    def splits_by_position(self) -> bool:
+        """Whether a row's side of a split depends on the files before its own."""
+        return any(isinstance(rule, Split) and not rule.columns for rule in self._rules)
+
+    @property
+    def rules_text(self) -> str:
+        """The filter and the splits, without the digests that tie them to these files."""
+        return re.sub(r"\[[0-9a-f]{8,}\]", "", ascii(self.steps))
 
     @property
     def text(self) -> str:

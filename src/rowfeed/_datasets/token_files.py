@@ -58,7 +58,8 @@ class MegatronStream:
         for name, signature in self.signatures:
             digest.update(f"{name}\0".encode(errors="surrogateescape") + signature)
         self.fingerprint = digest.hexdigest()[:32]
-        self.selection = ", ".join(side.text for side in sides) or "all rows"
+        self.selection = self.rules_text = ", ".join(side.text for side in sides) or "all rows"
+        self.splits_by_position = bool(sides)
 
     @classmethod
     def open(cls, listings: Sequence[Listing]) -> "MegatronStream":

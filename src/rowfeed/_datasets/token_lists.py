@@ -50,6 +50,10 @@ class ListStream:
         self.has_labels, self.dtype, self.fields = columns.has_labels, columns.dtype, len(columns.all)
         self.documents, self.files = int(rows.group_rows.sum()), self._index.files
         self.fingerprint, self.selection = rows.table.fingerprint, f"{columns.text} of {rows.text}"
+        self.rules_text, self.splits_by_position = (
+            f"{columns.tokens.name!a} of {rows.rules_text}",
+            rows.splits_by_position,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "leaves"}

@@ -37,6 +37,9 @@ class PackedRows:
         self.unit_starts = np.concatenate([[0], np.cumsum(stream.unit_tokens)])
         self.tokens, self.count = int(self.unit_starts[-1]), self.packing.count
         self.group_starts = self.packing.group_starts(None if stream.is_seekable else self.unit_starts)
+        self.group_rows: Array = np.diff(self.group_starts)
+        self.files, self.splits_by_position = stream.files, stream.splits_by_position
+        self.rules_text = f"{stream.rules_text}, {self.packing.text}"
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -51,7 +54,7 @@ class PackedRows:
 
     @cached_property
     def vocabularies(self) -> list[Vocabulary]:
-        return recorded_vocabularies(self.stream.files)
+        return recorded_vocabularies(self.files)
 
     def of_stream(self, stream: TokenStream) -> "PackedRows":
         """Pack another stream in the same way."""

@@ -61,6 +61,8 @@ class TokenStream(Protocol):
     is_seekable: bool  # reading may start anywhere in a unit, at no extra cost
     fingerprint: str
     selection: str
+    rules_text: str  # see `Selection`
+    splits_by_position: bool
 
     @property
     def unit_tokens(self) -> Array:

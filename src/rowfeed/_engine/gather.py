@@ -97,8 +97,9 @@ class Gatherer:
         return self._error_at(_found(rows, row), column, problem, 0)
 
     def _error_at(self, found: tuple[int, DecodedRows, int], column: str, problem: str, place: int) -> DataError:
-        source, window, position = found
-        return self._recipe.sources[source].error(*window.origin(int(window.order[position])), place, column, problem)
+        number, window, position = found
+        source = self._recipe.source(number, window.is_earlier)
+        return source.error(*window.origin(int(window.order[position])), place, column, problem)
 
 
 def _found(rows: StepRows, row: int) -> tuple[int, DecodedRows, int]:

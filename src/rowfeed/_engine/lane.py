@@ -1,7 +1,7 @@
 """Keeps one lane supplied with one source's decoded rows: one window is served while the next is filled."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -30,11 +30,22 @@ class Segment(NamedTuple):
 
 
 class LaneBuffer:
-    """Only the consumer's thread calls it. `batch` is the most rows that a step takes from it."""
+    """Only the consumer's thread calls it. `batch` is the most rows that a step takes from it.
+
+    `source_of` gives the source, as it was before it gained files or as it is.
+    """
 
     def __init__(
-        self, source: Source, workspace: Workspace, pool: ThreadPool, window_bytes: int, cache_bytes: int, batch: int
+        self,
+        source_of: Callable[[bool], Source],
+        workspace: Workspace,
+        pool: ThreadPool,
+        window_bytes: int,
+        cache_bytes: int,
+        batch: int,
     ) -> None:
+        source, self._reads_earlier = source_of(False), False
+        self._source_of, self._workspace, self._cache_bytes = source_of, workspace, cache_bytes
         self._filler, self._strides = source.filler(workspace, cache_bytes), source.program.strides
         self._pool, self._tally = pool, workspace.tally
         self._window_bytes, self._row_bytes, self._batch = window_bytes, source.window_row_bytes, batch
@@ -78,6 +89,10 @@ class LaneBuffer:
             self._epochs.popleft()
         if self._epochs and (self._idle or len(self._arenas) < self._most_windows or starving):
             parts = self._next_parts()
+            if parts[0].is_earlier != self._reads_earlier:
+                self._filler.close()
+                self._reads_earlier = parts[0].is_earlier
+                self._filler = self._source_of(self._reads_earlier).filler(self._workspace, self._cache_bytes)
             self._filling = Window(parts, self._arena_for(parts))
             self.filled = self._pool.submit_group(partial(self._plan, self._filling))
 
@@ -145,6 +160,8 @@ class LaneBuffer:
         worth_filling = min(self._most_rows * 3 // 4, _WORTH_FILLING / self._row_bytes)
         while part := self._next_part():
             if rows >= self._batch and (rows + part.rows > worth_filling or len(parts) >= _MOST_PARTS):
+                break
+            if parts and part.is_earlier != parts[0].is_earlier:
                 break
             seen.popleft()
             most = self._most_rows

@@ -176,10 +176,10 @@ class Pipeline:
         for buffer in reader.buffers if reader else ():
             buffer.close()
 
-    def _new_buffer(self, recipe: Recipe, source: Source) -> LaneBuffer:
-        share = source.window_row_bytes / recipe.window_row_bytes
+    def _new_buffer(self, recipe: Recipe, number: int) -> LaneBuffer:
+        share = recipe.sources[number].window_row_bytes / recipe.window_row_bytes
         sizes = int(self._budget.window * share), int(self._workspace.cache_bytes * share) // self._budget.lanes
-        return LaneBuffer(source, self._workspace, self.pool, *sizes, self.plan.share.cut.batch)
+        return LaneBuffer(partial(recipe.source, number), self._workspace, self.pool, *sizes, self.plan.share.cut.batch)
 
     def _add_next_epoch(self) -> EpochPlan:
         following = self.plan.following()
@@ -189,11 +189,8 @@ class Pipeline:
 
     def _next_run(self, reader: Reader, stop: int, read_past_epoch: bool | None) -> Run | None:
         self.pool.resume()
-        if self._stores and not self._stores.opened:
-            try:
-                self._tally.time("waiting for windows", self._stores.open, self._budget, self.pool, self._tally)
-            except CancelledError:
-                return None
+        if isinstance(reader, StoreReader) and not self._open_stores(reader.sources_of(self.plan)):
+            return None
         if self._current:
             _release(self._current.rows.used_up)
         while (lacking := self._schedule(reader, stop, read_past_epoch)) and not self._pending:
@@ -217,6 +214,17 @@ class Pipeline:
         if self.pool.size and not run.error:
             self._schedule(reader, stop, read_past_epoch)
         return run
+
+    def _open_stores(self, sources: Sequence[Source]) -> bool:
+        """Returns False if the pipeline is closed."""
+        if self._stores and not self._stores.opened.keys() >= set(sources):
+            try:
+                self._tally.time(
+                    "waiting for windows", self._stores.open, sources, self._budget, self.pool, self._tally
+                )
+            except CancelledError:
+                return False
+        return True
 
     def _schedule(self, reader: Reader, stop: int, read_past_epoch: bool | None) -> LaneBuffer | None:
         """Start all fills and runs that there is room for. Returns the buffer that the next run waits for, if any."""

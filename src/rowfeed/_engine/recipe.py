@@ -9,25 +9,32 @@ from rowfeed._columns.choose import Columns, stack_members
 from rowfeed._columns.keys import Key
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._columns.specs import Stack
-from rowfeed._datasets.mix import Mixture, SourceName
+from rowfeed._datasets.mix import Mixture, SourceName, SourceRows
 from rowfeed._datasets.selection import Selection
 from rowfeed._engine.sources import Source, open_source
 from rowfeed._errors import DataError
 
 
 class Recipe:
-    """A plain dataset is a recipe of one source."""
+    """A plain dataset is a recipe of one source.
 
-    def __init__(self, mixture: Mixture, columns: Columns, options: BatchOptions) -> None:
+    `earlier` has, by their numbers, the rows that some sources had before they gained files.
+    """
+
+    def __init__(
+        self, mixture: Mixture, columns: Columns, options: BatchOptions, earlier: Mapping[int, SourceRows] | None = None
+    ) -> None:
         columns = list(columns) if isinstance(columns, Iterator) else columns
-        self._arguments = mixture, columns, options
+        self._arguments = mixture, columns, options, earlier
         self.mixture, self.identity = mixture, mixture.identity
         named = _open_all(mixture, columns, options)
         _check_keys(named)
         _check_stacks(mixture, columns)
         if len({_buffers_of(source) for source in named.values()}) > 1:
-            named = _open_all(mixture, columns, replace(options, general=True))
+            options = replace(options, general=True)
+            named = _open_all(mixture, columns, options)
         self.sources = list(named.values())
+        self.earlier = {number: open_source(rows, columns, options) for number, rows in (earlier or {}).items()}
         drafts = [source.program.draft for source in self.sources]
         # All sources gather into the buffers of the first.
         self.draft = drafts[0]
@@ -38,6 +45,12 @@ class Recipe:
         sizes = [source.nominal_size for source in self.sources]
         self.nominal_size = sum(row_bytes for row_bytes, _ in sizes), sum(columns for _, columns in sizes)
         self.window_row_bytes = sum(source.window_row_bytes for source in self.sources)
+
+    def source(self, number: int, is_earlier: bool) -> Source:
+        return self.earlier[number] if is_earlier else self.sources[number]
+
+    def with_earlier(self, earlier: Mapping[int, SourceRows]) -> "Recipe":
+        return Recipe(*self._arguments[:3], earlier) if earlier or self.earlier else self
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Programs hold addresses, which mean nothing in a copy.

@@ -10,7 +10,6 @@ import numpy as np
 
 from rowfeed._engine.lane import LaneBuffer, Segment
 from rowfeed._engine.recipe import Recipe
-from rowfeed._engine.sources import Source
 from rowfeed._engine.window import DecodedRows, Window
 from rowfeed._kernels.tables import Array
 from rowfeed._order.interleaving import Interleaving
@@ -89,25 +88,25 @@ class StepReader:
         seed: int | None,
         window_rows: int,
         share: Share,
-        new_buffer: Callable[[Source], LaneBuffer],
+        new_buffer: Callable[[int], LaneBuffer],
     ) -> None:
         self._recipe, self._seed, self._window_rows, self._share = recipe, seed, window_rows, share
         # Source by source, and in each lane by lane.
-        self.buffers = [new_buffer(source) for source in recipe.sources for _ in share.lanes]
-        self._interleavings: deque[tuple[EpochPlan, Interleaving | None]] = deque(
-            maxlen=2
-        )  # of this epoch and the next
+        self.buffers = [new_buffer(number) for number in range(len(recipe.sources)) for _ in share.lanes]
+        # Of this epoch and the next.
+        self._interleavings: deque[tuple[EpochPlan, Interleaving | None]] = deque(maxlen=2)
 
     def add_epoch(self, plan: EpochPlan) -> None:
-        group_rows, weights = [source.group_rows for source in self._recipe.sources], self._recipe.mixture.weights
-        if weights is None:
-            interleaving, parts = None, plan.parts(group_rows[0], self._seed, self._window_rows)
+        recipe, shape, interleaving = self._recipe, self._recipe.mixture.shape, None
+        if shape.weights is None:
+            is_earlier = bool(shape.quotas(plan.position)[0].cycle.files)
+            parts = plan.parts(recipe.source(0, is_earlier).group_rows, self._seed, self._window_rows, is_earlier)
         else:
-            epoch = MixEpoch(group_rows, weights, self._seed, self._window_rows, plan)
-            interleaving, parts = (
-                epoch.interleaving,
-                [epoch.parts(source, lane) for source in range(len(weights)) for lane in self._share.lanes],
-            )
+            groups = [source.group_rows for source in recipe.sources]
+            earlier = {number: source.group_rows for number, source in recipe.earlier.items()}
+            epoch = MixEpoch(shape, groups, earlier, self._seed, self._window_rows, plan)
+            parts = [epoch.parts(source, lane) for source in range(len(groups)) for lane in self._share.lanes]
+            interleaving = epoch.interleaving
         self._interleavings.append((plan, interleaving))
         for buffer, its_parts in zip(self.buffers, parts, strict=True):
             buffer.add_epoch(its_parts)

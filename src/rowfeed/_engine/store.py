@@ -60,15 +60,19 @@ class RowStore:
             weakref.finalize(self, file.close)
         self.addresses = memory.ctypes.data, address_of(self.blocks)
 
-    def view(self, find_order: Callable[[], Array], place: Callable[[int], int]) -> "StoreView":
-        return StoreView(self, find_order, place)
+    def view(
+        self, find_order: Callable[[], Array], place: Callable[[int], int], is_earlier: bool = False
+    ) -> "StoreView":
+        return StoreView(self, find_order, place, is_earlier)
 
 
 class StoreView:
     """Some rows of a store, as a gather reads them. They are chosen at first use, so that a worker does it."""
 
-    def __init__(self, store: RowStore, find_order: Callable[[], Array], place: Callable[[int], int]) -> None:
-        self._store, self._find_order, self.place = store, find_order, place
+    def __init__(
+        self, store: RowStore, find_order: Callable[[], Array], place: Callable[[int], int], is_earlier: bool
+    ) -> None:
+        self._store, self._find_order, self.place, self.is_earlier = store, find_order, place, is_earlier
         self.memory, self.blocks = store.memory, store.blocks
         self._order: Array | None = None
 

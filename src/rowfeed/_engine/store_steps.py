@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 
 from rowfeed._engine.lane import LaneBuffer, Segment
+from rowfeed._engine.sources import Source
 from rowfeed._engine.steps import StepRows, by_source, lane_sizes, step_bounds
 from rowfeed._engine.stores import Stores
 from rowfeed._kernels.tables import Array
-from rowfeed._order.full import FullEpoch, step_places
+from rowfeed._order.full import DrawRanges, FullEpoch, step_places
 from rowfeed._order.plan import EpochPlan
 
 
@@ -24,22 +25,31 @@ class StoreReader:
         self._epochs: deque[tuple[EpochPlan, FullEpoch]] = deque(maxlen=2)  # this one and the next
 
     def add_epoch(self, plan: EpochPlan) -> None:
-        recipe = self._stores.recipe
-        rows = [int(source.group_rows.sum()) for source in recipe.sources]
-        self._epochs.append((plan, FullEpoch(rows, recipe.mixture.weights, self._seed, plan)))
+        self._epochs.append((plan, FullEpoch(self._stores.recipe.mixture.shape, self._seed, plan)))
+
+    def sources_of(self, plan: EpochPlan) -> list[Source]:
+        """Return those whose stores this epoch reads."""
+        recipe, quotas = self._stores.recipe, self._epoch(plan).quotas
+        earlier = [recipe.earlier[number] for number, quota in enumerate(quotas) if quota.cycle.files]
+        return earlier if earlier and recipe.mixture.weights is None else earlier + recipe.sources
 
     def take(self, plan: EpochPlan, step: int, steps: int) -> StepRows:
-        epoch = next(epoch for its_plan, epoch in self._epochs if its_plan is plan)
-        sizes, stores = lane_sizes(plan, step, steps), self._stores.opened
+        epoch, sizes, recipe = self._epoch(plan), lane_sizes(plan, step, steps), self._stores.recipe
         starts, counts = step_places(plan, step, sizes.sum(axis=1))
-        segments = []
-        for number, store in enumerate(stores):
-            draws = epoch.draws(number, starts, counts)
-            rows = int(draws.counts.sum())
-            segments.append([Segment(store.view(draws.rows, draws.place), 0, rows)] if rows else [])
+        segments = [
+            [self._segment(number, draws) for draws in epoch.draws(number, starts, counts)]
+            for number in range(len(recipe.sources))
+        ]
         real_rows, room, bounds = step_bounds(plan, sizes)
-        mixed = epoch if len(stores) > 1 else None
+        mixed = epoch if len(segments) > 1 else None
         return StepRows(segments, partial(_targets, sizes, room, mixed, starts, counts), bounds, real_rows, [])
+
+    def _epoch(self, plan: EpochPlan) -> FullEpoch:
+        return next(epoch for its_plan, epoch in self._epochs if its_plan is plan)
+
+    def _segment(self, number: int, draws: DrawRanges) -> Segment:
+        store = self._stores.opened[self._stores.recipe.source(number, draws.is_earlier)]
+        return Segment(store.view(draws.rows, draws.place, draws.is_earlier), 0, int(draws.counts.sum()))
 
 
 def _targets(sizes: Array, room: int | None, mixed: FullEpoch | None, starts: Array, counts: Array) -> Array:

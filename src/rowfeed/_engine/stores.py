@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing
 from functools import partial
@@ -38,7 +38,7 @@ class Stores:
         if folder and sys.platform == "win32":
             raise ValueError("store= needs file locks that Windows lacks. Leave it out, and raise memory=.")
         self.recipe, self._memory, self._folder, self._shared = recipe, memory, folder, shared
-        self.opened: list[RowStore] = []
+        self.opened: dict[Source, RowStore] = {}
         self.held = 0  # of this process's memory
         # The rest is for decoding, and then for batches.
         self._limit = min(memory, physical_memory()) * 3 // 4
@@ -52,18 +52,19 @@ class Stores:
             raise self._too_large(sum(layout.expected_size for layout in layouts))
 
     def __getstate__(self) -> dict[str, Any]:
-        files = [store.file for store in self.opened if store.file] if context.get_spawning_popen() else []
+        files = [store.file for store in self.opened.values() if store.file] if context.get_spawning_popen() else []
         is_whole = self._shared and sys.platform != "win32"
         return self.__dict__ | {"opened": [reduction.DupFd(file.fileno()) for file in files if is_whole], "held": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         files = [os.fdopen(descriptor.detach(), "rb") for descriptor in state["opened"]]
-        self.opened = [_mapped(source, file) for source, file in zip(self.recipe.sources, files, strict=False)]
+        self.opened = {source: _mapped(source, file) for source, file in zip(self.recipe.sources, files, strict=False)}
 
-    def open(self, budget: Budget, pool: ThreadPool, tally: Tally) -> None:
+    def open(self, sources: Sequence[Source], budget: Budget, pool: ThreadPool, tally: Tally) -> None:
         """Fill the stores, or find them in the folder. Raises `CancelledError` if the pool is closed meanwhile."""
-        sources, stores, held = self.recipe.sources, dict[Source, RowStore](), 0
+        self.close()
+        stores, held = dict[Source, RowStore](), 0
         sizes = {source: StoreLayout(source).expected_size for source in sources}
         with closing(Workspace(budget, all(source.is_local for source in sources), tally)) as workspace:
             for source in sorted(sources, key=sizes.__getitem__):
@@ -79,10 +80,10 @@ class Stores:
                 if not file:
                     raise self._too_large(sum(sizes.values()))
                 stores[source] = _mapped(source, file.open(partial(self._with_progress, source, fill), sizes[source]))
-        self.opened, self.held = [stores[source] for source in sources], held
+        self.opened, self.held = {source: stores[source] for source in sources}, held
 
     def close(self) -> None:
-        self.opened, self.held = [], 0
+        self.opened, self.held = {}, 0
 
     def _in_memory(self, source: Source, fill: Callable[..., int], room: int) -> RowStore:
         layout = StoreLayout(source)

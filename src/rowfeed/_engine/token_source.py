@@ -18,7 +18,7 @@ class TokenSource:
 
     def __init__(self, rows: PackedRows, columns: Columns, options: BatchOptions) -> None:
         self._rows, self.program = rows, PackingProgram(rows, columns, options)
-        self.group_rows, self.is_local = np.diff(rows.group_starts), True
+        self.group_rows, self.is_local = rows.group_rows, True
         self.window_row_bytes = 4.0 + sum(self.program.strides)
         lists = 1 + rows.stream.has_labels
         self.nominal_size = 32 + rows.seq_len * lists * rows.stream.dtype.itemsize * 9 // 8, lists

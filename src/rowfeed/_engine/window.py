@@ -54,6 +54,7 @@ class DecodedRows(Protocol):
     """What a gather reads: a window, or a view of a store. `Window` describes each of these."""
 
     blocks: Array
+    is_earlier: bool
 
     @property
     def memory(self) -> Array: ...
@@ -77,7 +78,7 @@ class Window:
 
     def __init__(self, parts: Sequence[Part], arena: Arena) -> None:
         self.parts, self.arena, self.memory = parts, arena, arena.bytes
-        self.rows = sum(part.rows for part in parts)
+        self.rows, self.is_earlier = sum(part.rows for part in parts), parts[0].is_earlier
         self.ranges: list[RowRange] = []
         self.order: Array = np.empty(0, np.int32)  # [rows]: the slots, as they are served
         self.blocks: Array = np.empty(0, np.int64)  # each block's offset in the arena

@@ -61,13 +61,27 @@ class BatchFinisher:
         if self.transforms and batches:
             # A batch that is all padding takes a place beyond the epoch's.
             places = [plan.rows + plan.share.lanes[0] if place is None else place for place in run.rows.first_places()]
-            keys = [hashing.key(hashing.TRANSFORM, self._seed, plan.position.epoch, place) for place in places]
+            # Places count anew after a change of the mix.
+            stage = [plan.position.earlier_steps] if plan.position.earlier_steps else []
+            keys = [hashing.key(hashing.TRANSFORM, self._seed, plan.position.epoch, place, *stage) for place in places]
             first_step = plan.position.steps + run.first_step
             steps = self._transform.apply(
                 batches, keys[: len(batches)], plan.position.epoch, first_step, self._tasks, self._output
             )
-        for _ in batches:
-            step = self._tally.time("transform", self._device.run, next, steps) if self.transforms else next(steps)
+        for number in range(len(batches)):
+            step = self._transformed(steps, run, number) if self.transforms else next(steps)
             yield self._tally.time("device", self._device.move, step) if self._moves else step
         if error:
             raise error
+
+    def _transformed(self, steps: Iterator[Any], run: Run, number: int) -> Any:
+        try:
+            return self._tally.time("transform", self._device.run, next, steps)
+        except Exception as error:
+            position = run.plan.position
+            error.add_note(
+                f"rowfeed: in the transform of batch {position.steps + run.first_step + number} of epoch "
+                f"{position.epoch}. To go on without that batch, call loader.skip(1) and iterate again. "
+                "Other ranks must then leave out their batch of that step, too."
+            )
+            raise

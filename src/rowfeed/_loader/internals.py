@@ -35,10 +35,6 @@ class Internals:
         )
 
     @property
-    def world_size(self) -> int:
-        return self._loader._ranks.find()[1]
-
-    @property
     def steps_done(self) -> int:
         """The steps of the current epoch that were handed over."""
         return self._loader._where().steps

@@ -2,30 +2,31 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Literal, NoReturn, Self
 
 from rowfeed._columns.choose import Columns
 from rowfeed._columns.keys import Varying
-from rowfeed._columns.resolve import BatchOptions
 from rowfeed._datasets.mix import AnyDataset, Mix, mixture_of
 from rowfeed._engine.budget import Budget, default_threads
 from rowfeed._engine.pipeline import Pipeline
 from rowfeed._engine.recipe import Recipe
 from rowfeed._engine.stores import Stores
-from rowfeed._errors import DataError, StateError, printable
+from rowfeed._errors import printable
+from rowfeed._loader import changes
 from rowfeed._loader.devices import check_device
 from rowfeed._loader.finisher import BatchFinisher
 from rowfeed._loader.limits import MOST_THREADS, check_batch_bytes
-from rowfeed._loader.outputs import OUTPUTS, TABLES, converter, framework
+from rowfeed._loader.outputs import OUTPUTS, batch_options, converter
 from rowfeed._loader.passes import Passes
 from rowfeed._loader.ranks import DATALOADER_ADVICE, Ranks
 from rowfeed._loader.statistics import Statistics
 from rowfeed._loader.transforms import Transform
 from rowfeed._loader.window_size import WindowSize
-from rowfeed._order import state as saved
 from rowfeed._order.lanes import TAILS
 from rowfeed._order.plan import EpochPlan, Share
-from rowfeed._order.state import Position
+from rowfeed._order.position import Position
+from rowfeed._order.state import State
 from rowfeed._runtime.arguments import byte_size, flag, local_folder, one_of, whole_number
 
 
@@ -57,6 +58,7 @@ class Loader:
         world_size: The number of data-parallel ranks. 1 reads everything.
         group: The data-parallel process group, under tensor or pipeline parallelism.
         lanes: Pin it to get the same global batches on every world size that divides it.
+        on_change: With `"continue"`, `load_state_dict` goes on although files were added or the mix has changed.
     """
 
     # Lightning looks for this beside `sampler`.
@@ -84,10 +86,12 @@ class Loader:
         group: Any = None,
         lanes: int | None = None,
         store: str | os.PathLike[str] | None = None,
+        on_change: str = "error",
     ) -> None:
         self._batch_size = whole_number("batch_size", batch_size, minimum=1)
         self._shuffle, self._seed = _shuffle_kind(shuffle), whole_number("seed", seed)
         self._tail, self._output = one_of("tail", tail, TAILS), one_of("output", output, OUTPUTS)
+        self._continues = one_of("on_change", on_change, ("error", "continue")) == "continue"
         self._memory = byte_size("memory", memory)
         self._threads = None if threads is None else whole_number("threads", threads, 0, MOST_THREADS)
         self._lanes = None if lanes is None else whole_number("lanes", lanes, minimum=1)
@@ -106,16 +110,11 @@ class Loader:
         if self._ranks.explicit:
             self._share()
 
-        options = BatchOptions(
-            mask_nulls=one_of("nulls", nulls, ("error", "mask")) == "mask",
-            valid_key=tail == "pad",
-            as_table=output in TABLES,
-            only_32_bits=output == "jax" and not framework("jax", "output='jax'").config.jax_enable_x64,
-        )
-        self._recipe = Recipe(mixture_of(source), columns, options)
+        self._recipe = Recipe(mixture_of(source), columns, batch_options(nulls, output, pads=tail == "pad"))
         check_batch_bytes(self._recipe, self._batch_size if tail == "pad" else 1)
         self._window = WindowSize(window_rows, self._shuffle is True, self._memory, self._lanes or 1, self._recipe)
-        self._stores = Stores(self._recipe, self._memory, local_folder("store", store)) if is_full else None
+        self._store_folder = local_folder("store", store)
+        self._stores = Stores(self._recipe, self._memory, self._store_folder) if is_full else None
         self._statistics = Statistics(self._memory)
         converter(output, self._recipe.keys)  # fails now if the framework is missing
         check_device(device, output)
@@ -124,6 +123,16 @@ class Loader:
     @property
     def batch_size(self) -> int:
         return self._batch_size
+
+    @property
+    def rank(self) -> int:
+        """This process's rank among the data-parallel ones, as it was given or as it is found now."""
+        return self._ranks.find()[0]
+
+    @property
+    def world_size(self) -> int:
+        """The number of data-parallel ranks, as it was given or as it is found now."""
+        return self._ranks.find()[1]
 
     @property
     def epoch(self) -> int:
@@ -152,28 +161,32 @@ class Loader:
         """The next `n` batches, or batches without end, from the last one handed over, across epochs."""
         return self._passes.steps(self._pipeline_from, None if n is None else whole_number("n", n, minimum=0))
 
+    def skip(self, n: int) -> None:
+        """Pass over the next `n` steps without reading them, across epochs. Every rank must skip the same steps.
+
+        A loop over the loader that is under way, or else the next one, goes on after them.
+        """
+        self._passes.skip(self._plan_from(self._where()), whole_number("n", n, minimum=0))
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over: small, plain JSON, the same on every rank."""
-        return saved.save(self._identity(), self._window.rows if self._shuffle is True else 0, self._where())
+        window_rows = self._window.rows if self._shuffle is True else 0
+        return changes.save(self._recipe.mixture, self._identity(), window_rows, self._where(), self._continues)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any world size, batch size and tail."""
-        try:
-            window_rows, position = saved.restore(self._identity(), state)
-        except StateError as error:
-            try:
-                window_rows, position = saved.restore(
-                    self._identity() | self._recipe.mixture.unpruned_identity(), state
-                )
-            except (StateError, DataError):
-                raise error from None
-        if self._shuffle is True and window_rows != self._window.rows:
-            self._window.adopt(window_rows, self._plan_from(position))
+        saved = State.from_dict(state)
+        position, earlier = changes.restore(saved, self._recipe.mixture, self._identity(), self._continues)
+        if self._shuffle is True and saved.window_rows != self._window.rows:
+            self._window.adopt(saved.window_rows, self._plan_from(position), must_fit=not self._continues)
         self._passes.load(position)
+        if (recipe := self._recipe.with_earlier(earlier)) is not self._recipe:
+            self._recipe, self._stores = recipe, self._stores and Stores(recipe, self._memory, self._store_folder)
 
     def stats(self) -> dict[str, Any]:
         """Speed, waiting, time by stage, peak buffer bytes, and each column's decoder, over all passes."""
-        return self._statistics.report()
+        sources = changes.progress(self._recipe.mixture, self._where(), self._shuffle == "full")
+        return self._statistics.report() | {"sources": sources}
 
     def close(self) -> None:
         """End the workers and free the buffers. The loader keeps its position and can be used again."""
@@ -193,6 +206,8 @@ class Loader:
 
     def __repr__(self) -> str:
         settings = f"batch_size={self._batch_size}, shuffle={self._shuffle!r}, output={self._output!r}"
+        with suppress(ValueError):  # the process group is yet to be made
+            settings += f", rank={self.rank}, world_size={self.world_size}"
         head = f"Loader({self._recipe.mixture.description}, {settings})"
         return "\n".join([head, *(printable(f"  {name}: {key}") for name, key in self._recipe.keys.items())])
 

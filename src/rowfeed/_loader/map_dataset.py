@@ -110,7 +110,7 @@ class MapDataset:
     def _open(self) -> None:
         budget = Budget(self._memory, 1, default_threads(self._memory), window_need=0)
         with closing(ThreadPool(budget.threads)) as pool:
-            self._stores.open(budget, pool, Tally())
+            self._stores.open(self._recipe.sources, budget, pool, Tally())
 
     def _checked(self, index: Any) -> Array:
         """Return row numbers from 0 on, in the shape of `index`."""
@@ -138,7 +138,7 @@ class MapDataset:
         """Return each key's value in each of the batches into which `bounds` cuts these rows."""
         if not self._stores.opened:  # in a copy that was pickled without its rows
             self._open()
-        view = self._stores.opened[0].view(lambda: numbers, int)
+        view = self._stores.opened[self._recipe.sources[0]].view(lambda: numbers, int)
         rows = StepRows([[Segment(view, 0, len(numbers))]], lambda: np.arange(len(numbers)), bounds, [], [])
         return list(zip(*self._gatherer.gather(rows, 0, math.inf)[0], strict=True))
 

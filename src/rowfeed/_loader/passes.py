@@ -5,14 +5,14 @@ early, stop by `len()` without asking for more, and set epochs that are current 
 rules here are those under which none of that loses or repeats a row.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from rowfeed._engine.pipeline import Pipeline
 from rowfeed._errors import warn
 from rowfeed._loader.statistics import Statistics
 from rowfeed._order.plan import EpochPlan
-from rowfeed._order.state import Position
+from rowfeed._order.position import Position
 
 # Gives a pipeline from a position. It may use the one that is paused there, if any.
 PipelineFrom = Callable[[Position, Pipeline | None], Pipeline]
@@ -48,19 +48,34 @@ class Passes:
         if not self._next_pass_is_empty:
             self._ended_epoch_may_be_set = False
             if epoch != current:
-                self.load(Position(epoch))
+                self.load(self.position.top_of(epoch))
 
     def load(self, position: Position) -> None:
         self.halt()
         self._start_passes_at(position)
         self._ended_epoch_may_be_set, self._next_pass_is_empty = position.just_ended, False
 
+    def skip(self, plan: EpochPlan, steps: int) -> None:
+        """Move on by some steps from the start of this plan. An iterator that is under way goes on from there."""
+        plan.check()
+        if steps and steps >= plan.steps:
+            steps, plan = steps - plan.steps, plan.following()
+            if steps:
+                plan.check()
+                if not plan.steps:
+                    _explain_empty_epoch(plan, one_epoch=False)
+                epochs, steps = divmod(steps, plan.steps)
+                plan = plan.following(epochs) if epochs else plan
+        self._close_pipeline()
+        self._start_passes_at(plan.after(steps))
+        # A loop over epochs that comes back to the one that the skip ended must not begin it again.
+        self._ended_epoch_may_be_set, self._next_pass_is_empty = self.position.just_ended, False
+
     def halt(self) -> None:
         """End the current pass and its threads, and free its buffers."""
-        pipeline, self._pipeline, self._iterator_token = self._pipeline, None, None
+        self._iterator_token = None
         self._statistics.stop()
-        if pipeline:
-            pipeline.close()
+        self._close_pipeline()
 
     def one_pass(self, pipeline_from: PipelineFrom) -> Iterator[Any]:
         if self._next_pass_is_empty:
@@ -68,11 +83,16 @@ class Passes:
             return
         if self.position != self._pass_start:
             self._count_restart()
-        yield from self._read(self._open(pipeline_from, self._pass_start), None, one_epoch=True)
+        yield from self._read(pipeline_from, self._pass_start, None, one_epoch=True)
 
     def steps(self, pipeline_from: PipelineFrom, count: int | None) -> Iterator[Any]:
         if count != 0:
-            yield from self._read(self._open(pipeline_from, self.position), count, one_epoch=False)
+            yield from self._read(pipeline_from, self.position, count, one_epoch=False)
+
+    def _close_pipeline(self) -> None:
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline:
+            pipeline.close()
 
     def _start_passes_at(self, position: Position) -> None:
         self._pass_start, self._plan, self._restarts = position, None, 0
@@ -96,7 +116,8 @@ class Passes:
         self._pipeline = pipeline
         return pipeline
 
-    def _read(self, pipeline: Pipeline, steps: int | None, one_epoch: bool) -> Iterator[Any]:
+    def _read(self, pipeline_from: PipelineFrom, start: Position, steps: int | None, one_epoch: bool) -> Iterator[Any]:
+        pipeline = self._open(pipeline_from, start)
         self._iterator_token = token = object()
         self._ended_epoch_may_be_set = self._next_pass_is_empty = False
         self._statistics.start()
@@ -104,27 +125,36 @@ class Passes:
         read_past_epoch = True if not one_epoch or self._has_ended_an_epoch else None
         try:
             while self._iterator_token is token:
+                if self._pipeline is not pipeline:  # after a skip
+                    if one_epoch and self.position.epoch != start.epoch:
+                        return
+                    self._pipeline = pipeline = pipeline_from(self.position, None)
+                    self._ended_epoch_may_be_set = False
                 self._plan, self._steps = plan, _ = pipeline.plan, pipeline.step
                 plan.check()
                 count = min(plan.steps - pipeline.step, plan.steps if steps is None else steps)
-                steps = None if steps is None else steps - count
-                is_last = one_epoch or steps == 0
+                is_last, given = one_epoch or steps == count, 0
                 if count:
-                    yield from self._hand_over(pipeline, count, token, is_last, read_past_epoch)
+                    given = yield from self._hand_over(pipeline, count, is_last, read_past_epoch)
                 else:
                     _explain_empty_epoch(plan, one_epoch)
                     self._end_steps(pipeline, is_last)
-                if is_last:
+                if is_last and given == count:
                     return
+                if given < count and self._pipeline is pipeline:  # the interpreter is exiting
+                    break
+                steps = None if steps is None else steps - given
             raise _superseded()
         finally:
             if self._iterator_token is token:
                 self.halt()
 
     def _hand_over(
-        self, pipeline: Pipeline, count: int, token: object, is_last: bool, read_past_epoch: bool | None
-    ) -> Iterator[Any]:
+        self, pipeline: Pipeline, count: int, is_last: bool, read_past_epoch: bool | None
+    ) -> Generator[Any, None, int]:
+        """Yield these steps, or fewer if the pipeline is closed meanwhile, and return how many there were."""
         statistics, finish, stop = self._statistics, pipeline.hand_over, pipeline.step + count
+        given = 0
         flags, give_turn = pipeline.pool.turns.flags, pipeline.pool.turns.give
         while run := pipeline.next_run(stop, read_past_epoch):
             take = run.steps.popleft
@@ -137,8 +167,9 @@ class Passes:
                     break
                 # In a list, so that this frame does not keep the batch alive.
                 step = [finish(step) if finish else step]
-                if self._iterator_token is not token:
+                if self._pipeline is not pipeline:
                     break
+                given += 1
                 self._steps += 1
                 statistics.rows += rows
                 statistics.batches += 1
@@ -146,13 +177,13 @@ class Passes:
                 if self._steps == stop:
                     self._end_steps(pipeline, is_last)
                     yield step.pop()
-                    return
+                    return given
                 yield step.pop()
-            if self._iterator_token is not token:
+            if self._pipeline is not pipeline:
                 break
             if run.error:
                 raise run.error
-        raise _superseded()
+        return given
 
     def _end_steps(self, pipeline: Pipeline, is_last: bool) -> None:
         if pipeline.step == pipeline.plan.steps:
@@ -166,7 +197,7 @@ class Passes:
 
 
 def _explain_empty_epoch(plan: EpochPlan, one_epoch: bool) -> None:
-    if plan.position.cuts:
+    if plan.position.steps:
         return
     cut = plan.share.cut
     why = f"its {plan.rows:,} rows are fewer than one global batch of {cut.lanes * cut.batch:,}, and tail='drop'"

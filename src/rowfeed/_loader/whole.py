@@ -9,7 +9,7 @@ from rowfeed._engine.pipeline import Pipeline, Run
 from rowfeed._engine.recipe import Recipe
 from rowfeed._kernels.tables import Array
 from rowfeed._order.plan import EpochPlan, Share
-from rowfeed._order.state import Position
+from rowfeed._order.position import Position
 from rowfeed._runtime.cores import share_of_cores
 from rowfeed._runtime.pages import Bytes, reserve
 from rowfeed._runtime.tally import Tally

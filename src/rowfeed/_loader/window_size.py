@@ -15,23 +15,23 @@ class WindowSize:
         self.rows = self._own = self._asked or default_window_rows(memory, *recipe.nominal_size, lanes)
         self._may_warn = shuffle
 
-    def adopt(self, saved: int, plan: EpochPlan) -> None:
+    def adopt(self, saved: int, plan: EpochPlan, must_fit: bool) -> None:
         """Take a saved state's size, on which its order depends."""
         if self._asked:
             raise StateError(f"The state has window_rows={saved}, but this loader has {self._asked}. Leave it out.")
-        if saved > self._own and (needed := self._memory_for(saved, plan)) > self._memory:
+        if must_fit and saved > self._own and (needed := self._memory_for(saved, plan)) > self._memory:
             raise StateError(
                 f"The state has window_rows={saved}, which needs memory={size_text(needed)}, but this loader has "
                 f"memory={size_text(self._memory)}, for window_rows={self._own}. Raise memory=, or give "
                 f"window_rows={saved} to decode each window in several passes."
             )
-        self.rows = saved
+        self.rows, self._may_warn = saved, self._may_warn or saved > self._own
 
     def warn_once(self, plan: EpochPlan) -> None:
         if not self._may_warn:
             return
         self._may_warn, memory = False, size_text(self._memory)
-        if self._asked and (needed := self._memory_for(self.rows, plan)) > self._memory:
+        if (self._asked or self.rows > self._own) and (needed := self._memory_for(self.rows, plan)) > self._memory:
             warn(
                 f"window_rows={self.rows} does not fit memory={memory}, so each window is decoded in several "
                 f"passes. For full speed, give memory={size_text(needed)}."

@@ -9,7 +9,6 @@ A plain dataset has one cycle in each epoch. The sources of a mix are interleave
 Saved states stand for this order: any change to it needs a new state version.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -18,8 +17,9 @@ from numpy.typing import NDArray
 
 from rowfeed._kernels.permutation import permute
 from rowfeed._order import hashing
-from rowfeed._order.interleaving import Interleaving, quotas
+from rowfeed._order.interleaving import Integers, Interleaving
 from rowfeed._order.plan import EpochPlan
+from rowfeed._order.quotas import Shape
 from rowfeed._order.windows import Counts
 from rowfeed._runtime.turns import own_flag
 
@@ -36,6 +36,7 @@ class DrawRanges:
     starts: Counts
     counts: Counts
     first_place: int  # what a draw's number is added to, to give a place that no other row of the epoch has
+    is_earlier: bool  # the rows are those that the source had before it gained files
 
     def rows(self) -> NDArray[np.int32]:
         """Return the source's row for each draw."""
@@ -50,29 +51,38 @@ class DrawRanges:
 
 
 class FullEpoch:
-    """The order of a plan's epoch, for sources with these numbers of rows. A plain dataset has no weights."""
+    """The order of a plan's epoch."""
 
-    def __init__(self, source_rows: Sequence[int], weights: Sequence[int] | None, seed: int, plan: EpochPlan) -> None:
-        self._source_rows, epoch = source_rows, plan.position.epoch
-        self._firsts, lasts = (quotas(weights or [1], each * plan.rows) for each in (epoch, epoch + 1))
-        totals = [last - first for first, last in zip(self._firsts, lasts, strict=True)]
+    def __init__(self, shape: Shape, seed: int, plan: EpochPlan) -> None:
+        self._source_rows, self.quotas = shape.source_rows, shape.quotas(plan.position)
+        totals = [quota.total for quota in self.quotas]
         self._bases = list(accumulate(totals, initial=0))
-        self._interleaving = Interleaving([plan.rows], totals, epoch)
-        seeds = [hashing.key(hashing.SOURCE, seed, source) for source in range(len(weights))] if weights else [seed]
+        self._interleaving = Interleaving([plan.rows], totals, plan.position.epoch)
+        seeds = [hashing.key(hashing.SOURCE, seed, each.cycle.slot) if shape.weights else seed for each in self.quotas]
         self._keys = [hashing.key(hashing.FULL, each) for each in seeds]
 
-    def draws(self, source: int, starts: Counts, counts: Counts) -> DrawRanges:
-        """Return a source's draws among `counts[i]` places from each of the ascending `starts[i]` on."""
+    def draws(self, source: int, starts: Counts, counts: Counts) -> list[DrawRanges]:
+        """Return a source's draws among `counts[i]` places from each of the ascending `starts[i]` on.
+
+        Those from its earlier files, if there are any, come first and apart from the others.
+        """
         edges = np.array([starts, starts + counts], self._interleaving.sizes.dtype)
-        low, high = self._interleaving.drawn(source, edges, 0)
-        cycle, offset = divmod(self._firsts[source] + int(low[0]), self._source_rows[source])
-        shift = offset - int(low[0])
+        drawn, quota = self._interleaving.drawn(source, edges, 0), self.quotas[source]
+        end = min(quota.cycle.stop, quota.stop) - quota.first
+        parts = [np.minimum(drawn, end), np.maximum(drawn, end)] if quota.cycle.files else [drawn]
+        return [self._ranges(source, low, high) for low, high in parts if (high > low).any()]
+
+    def _ranges(self, source: int, low: Integers, high: Integers) -> DrawRanges:
+        quota = self.quotas[source]
+        cycle = quota.cycle.containing(quota.first + int(low[0]), self._source_rows[source])
+        shift = quota.first - cycle.start
         return DrawRanges(
-            self._source_rows[source],
-            hashing.advanced(self._keys[source], cycle),
+            cycle.rows,
+            hashing.advanced(self._keys[source], cycle.number),
             (low + shift).astype(np.int64),
             (high - low).astype(np.int64),
             self._bases[source] - shift,
+            bool(cycle.files),
         )
 
     def sources(self, starts: Counts, counts: Counts) -> NDArray[np.int32]:

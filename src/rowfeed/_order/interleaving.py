@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rowfeed._order.lanes import Cut
+
 # int64, or Python's integers where products would overflow that.
 Integers = NDArray[Any]
 
@@ -49,6 +51,15 @@ class Interleaving:
         rest = [size - count for size, count in zip(sizes, firsts, strict=True)]
         self._low = Interleaving(firsts, totals[: self._half], epoch, depth + 1)
         self._high = Interleaving(rest, totals[self._half :], epoch, depth + 1)
+
+    @classmethod
+    def of(cls, cut: Cut, totals: Sequence[int], epoch: int) -> "Interleaving":
+        rows = sum(totals)
+        return cls([cut.lane_size(rows, lane) for lane in range(cut.lanes)], totals, epoch)
+
+    def taken(self, cut: Cut, rows: int, steps: int) -> Integers:
+        """Return [lanes]: the rows that each has given after these steps."""
+        return np.array([cut.taken(rows, lane, steps) for lane in range(cut.lanes)], self.sizes.dtype)
 
     def drawn(self, source: int, rows: Any, lanes: int | slice = slice(None)) -> Any:
         """How many of the first `rows` rows of these lanes are from a source. Lanes are the last axis."""

@@ -13,11 +13,15 @@ An epoch uses up exactly its quota, so the next one starts from its number alone
 there were. For that, the row at which an epoch ends must not depend on the lanes: the set of row groups
 in which it lies is shuffled as for one lane. All other sets are cut first, and decoded only once.
 
+A change of the mix cuts a stage of the epoch short, and its lanes leave gaps in each source's cycle. The
+position keeps such a stage, and its arithmetic is done again to find the gaps. Later draws take them first,
+within the windows that the stage had. Once an epoch starts beyond all gaps, the stage is forgotten.
+
 Saved states stand for this order: any change to it needs a new state version.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from weakref import WeakValueDictionary
@@ -25,39 +29,67 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from rowfeed._order import hashing
-from rowfeed._order.interleaving import Integers, Interleaving, quotas
+from rowfeed._order.interleaving import Integers, Interleaving
 from rowfeed._order.lanes import Cut, Range, cut_sizes, within
 from rowfeed._order.plan import EpochPlan
+from rowfeed._order.position import Cycle
+from rowfeed._order.quotas import Quota, Shape, has_gaps
 from rowfeed._order.windows import Counts, EpochOrder, Part
+
+# Places key the random numbers of transforms. Those in gaps lie beyond an epoch's own, so that no two rows share one.
+_GAP_PLACES = 1 << 48
 
 
 class MixEpoch:
-    """What is left of an epoch, from its plan's position. No seed means no shuffle."""
+    """What is left of an epoch, from its plan's position. No seed means no shuffle.
+
+    `earlier` has the row groups of those sources that are to end a cycle on fewer files than they have now.
+    """
 
     def __init__(
-        self, group_rows: Sequence[Counts], weights: Sequence[int], seed: int | None, window_rows: int, plan: EpochPlan
+        self,
+        shape: Shape,
+        group_rows: Sequence[Counts],
+        earlier: Mapping[int, Counts],
+        seed: int | None,
+        window_rows: int,
+        plan: EpochPlan,
     ) -> None:
-        epoch = plan.position.epoch
-        firsts, lasts = quotas(weights, epoch * plan.rows), quotas(weights, (epoch + 1) * plan.rows)
-        left = [last - first for first, last in zip(firsts, lasts, strict=True)]
-        bases = list(accumulate(left, initial=0))
-        draws: list[list[_Draws]] = [[] for _ in weights]
-        for cut, rows in zip(plan.cuts, cut_sizes(plan.rows, plan.cuts), strict=True):
-            self.interleaving = Interleaving([cut.lane_size(rows, lane) for lane in range(cut.lanes)], left, epoch)
-            now, end = (_taken(self.interleaving, cut, rows, steps) for steps in (cut.steps, cut.total_steps(rows)))
-            for source, its_draws in enumerate(draws):
-                made, planned = self.interleaving.drawn(source, now), self.interleaving.drawn(source, end)
-                its_draws.append(_Draws(self.interleaving, source, lasts[source] - left[source], made, planned))
-                left[source] -= int(made.sum())
-        seeds = [None if seed is None else hashing.key(hashing.SOURCE, seed, source) for source in range(len(weights))]
+        position, quotas = plan.position, shape.quotas(plan.position)
+        draws = _draws([(quota.first, quota.total) for quota in quotas], plan.cuts, position.epoch)
+        self.interleaving = draws[0][-1].interleaving
+        bases = accumulate((quota.total for quota in quotas), initial=0)
         self._sources = [
-            _SourceOrder(group_rows[s], seeds[s], window_rows, (firsts[s], lasts[s]), bases[s], draws[s])
-            for s in range(len(weights))
+            _SourceOrder(group_rows[source], earlier.get(source), seed, window_rows, quota, base, draws[source])
+            for source, (quota, base) in enumerate(zip(quotas, bases, strict=False))
         ]
+        gapped = {
+            cycle.slot: order
+            for cycle, quota, order in zip(position.cycles, quotas, self._sources, strict=False)
+            if cycle.number == quota.cycle.number and has_gaps(position.stages, cycle, quota.first)
+        }
+        for stage in position.stages if gapped else ():
+            draws = _draws([(quota.first or 0, quota.total) for quota in stage.quotas], stage.cuts, stage.epoch)
+            for quota, its_draws in zip(stage.quotas, draws, strict=True):
+                if quota.slot in gapped and quota.first is not None:
+                    gapped[quota.slot].replay((quota.first, quota.first + quota.total), its_draws)
 
     def parts(self, source: int, lane: int) -> Iterator[Part]:
         """The rows of a source that a lane has yet to give."""
         return self._sources[source].parts(lane)
+
+
+def _draws(quotas: Sequence[tuple[int, int]], cuts: Sequence[Cut], epoch: int) -> list[list["_Draws"]]:
+    """Return each source's draws under each cut, given its first draw and their number."""
+    left, draws = [total for _, total in quotas], [list[_Draws]() for _ in quotas]
+    for cut, rows in zip(cuts, cut_sizes(sum(left), cuts), strict=True):
+        interleaving = Interleaving.of(cut, left, epoch)
+        now, end = (interleaving.taken(cut, rows, steps) for steps in (cut.steps, cut.total_steps(rows)))
+        for source, (first, total) in enumerate(quotas):
+            made, planned = interleaving.drawn(source, now), interleaving.drawn(source, end)
+            draws[source].append(_Draws(interleaving, source, first + total - left[source], made, planned))
+            left[source] -= int(made.sum())
+    return draws
 
 
 @dataclass(frozen=True)
@@ -101,57 +133,88 @@ class _CycleShare:
     order: EpochOrder
     lane_edges: list[int]
     places: list[Range]  # that the last cut found
-    to_come: list[Range]  # for each lane, among those places
+    left: list[Range]  # for each lane, among those places
+    to_come: list[Range]  # the same, without the rows that the tail drops
+
+
+@dataclass(frozen=True)
+class _Gaps:
+    """The places that stages have left of a cycle. Its draws from `first` on take them in turn."""
+
+    places: list[Range]
+    first: int
+    lane_edges: list[int]
+
+    def of_draws(self, start: int, stop: int) -> list[Range]:
+        return within(self.places, [(start - self.first, stop - self.first)])
 
 
 class _SourceOrder:
     def __init__(
-        self, group_rows: Counts, seed: int | None, window_rows: int, quota: Range, base: int, draws: list[_Draws]
+        self,
+        group_rows: Counts,
+        earlier_group_rows: Counts | None,
+        seed: int | None,
+        window_rows: int,
+        quota: Quota,
+        base: int,
+        draws: list[_Draws],
     ) -> None:
-        self._group_rows, self._seed, self._window_rows = group_rows, seed, window_rows
+        self._group_rows, self._earlier_group_rows, self._window_rows = group_rows, earlier_group_rows, window_rows
+        self._seed = None if seed is None else hashing.key(hashing.SOURCE, seed, quota.cycle.slot)
         self._rows, self._quota, self._base, self._draws = int(group_rows.sum()), quota, base, draws
+        self._gaps: _Gaps | None = None  # in the quota's first cycle
         # Shared by this rank's lanes, while any of them is in that cycle.
         self._shares: WeakValueDictionary[int, _CycleShare] = WeakValueDictionary()
 
+    def replay(self, quota: Range, draws: list[_Draws]) -> None:
+        """Take in a stage, whose draws are counted from the start of the quota's first cycle."""
+        cycle, gaps = replace(self._quota.cycle, start=0), self._gaps
+        share, stop = self._share(cycle, quota, draws, gaps), min(quota[1], cycle.rows)
+        places = within(share.places, share.left) + (gaps.of_draws(stop, cycle.rows) if gaps else [(stop, cycle.rows)])
+        # Beyond the stage, each set is a lane. Any later epoch can start in it, whatever the stage's lanes were.
+        sets = share.order.sets(0, cycle.rows) if self._seed is not None else ()
+        edges = share.lane_edges + [end for _, end in sets if end > share.lane_edges[-1]]
+        self._gaps = _Gaps(places, cycle.rows - sum(high - low for low, high in places), edges)
+
     def parts(self, lane: int) -> Iterator[Part]:
-        draws = self._draws[-1]
+        draws, quota = self._draws[-1], self._quota
         index = int(draws.made[lane])
         while index < draws.planned[lane]:
-            number = draws.number(lane, index) // self._rows
-            share = self._shares.get(number) or self._shares.setdefault(number, self._share(number))
-            # Places key the random numbers of transforms, so no two rows of an epoch may share one.
-            shift = self._base + number * self._rows - self._quota[0]
+            cycle = quota.cycle.containing(draws.number(lane, index), self._rows)
+            gaps = self._gaps if cycle is quota.cycle else None
+            if not (share := self._shares.get(cycle.number)):
+                share = self._shares[cycle.number] = self._share(cycle, (quota.first, quota.stop), self._draws, gaps)
+            shift = _GAP_PLACES * (cycle.slot + 1) if gaps else self._base + cycle.start - quota.first
             for part in share.order.parts(within(share.places, [share.to_come[lane]]), share.lane_edges):
                 index += part.rows
                 yield replace(part, first_place=part.first_place + shift)
 
-    def _share(self, number: int) -> _CycleShare:
-        order, origin = EpochOrder(self._group_rows, self._seed, number, self._window_rows), number * self._rows
-        low, high = max(self._quota[0], origin), min(self._quota[1], origin + self._rows)
-        places, left, lane_edges = [(low - origin, high - origin)], [(0, high - low)], list[int]()
-        for draws in self._draws:
-            if draws is not self._draws[-1] and draws.first + draws.made.sum() <= low:
+    def _share(self, cycle: Cycle, quota: Range, all_draws: list[_Draws], gaps: _Gaps | None) -> _CycleShare:
+        groups = self._earlier_group_rows if cycle.files else self._group_rows
+        assert groups is not None
+        order, origin = EpochOrder(groups, self._seed, cycle.number, self._window_rows, bool(cycle.files)), cycle.start
+        low, high = max(quota[0], origin), min(quota[1], cycle.stop)
+        places = gaps.of_draws(low - origin, high - origin) if gaps else [(low - origin, high - origin)]
+        left, lane_edges = [(0, high - low)], gaps.lane_edges if gaps else []
+        for draws in all_draws:
+            if draws is not all_draws[-1] and draws.first + draws.made.sum() <= low:
                 continue
             places, start, stop = within(places, left), draws.before(low), draws.before(high)
             ends = np.cumsum(stop - start)
             starts = ends - (stop - np.maximum(draws.made, start))
-            lane_edges = lane_edges or self._lane_edges(order, low - origin, (low - origin + ends).tolist())
+            lane_edges = lane_edges or self._lane_edges(order, cycle.rows, low - origin, (low - origin + ends).tolist())
             left = list(zip(starts.tolist(), ends.tolist(), strict=True))
-        dropped = np.maximum(stop - self._draws[-1].planned, 0)
-        return _CycleShare(
-            order, lane_edges, places, list(zip(starts.tolist(), (ends - dropped).tolist(), strict=True))
-        )
+        dropped = np.maximum(stop - all_draws[-1].planned, 0)
+        to_come = list(zip(starts.tolist(), (ends - dropped).tolist(), strict=True))
+        return _CycleShare(order, lane_edges, places, left, to_come)
 
-    def _lane_edges(self, order: EpochOrder, start: int, lane_ends: list[int]) -> list[int]:
+    def _lane_edges(self, order: EpochOrder, rows: int, start: int, lane_ends: list[int]) -> list[int]:
         """Where windows may not cross. The sets in which the epoch starts or ends are kept whole."""
         stop = lane_ends[-1]
-        if self._seed is None or stop - start == self._rows:
+        if self._seed is None or stop - start == rows:
             return sorted({start, *lane_ends})
-        sets = [0, *(end for _, end in order.sets(0, self._rows))]
+        sets = [0, *(end for _, end in order.sets(0, rows))]
         outer = sets[bisect_right(sets, start) - 1], sets[bisect_left(sets, stop)]
         low, high = sets[bisect_left(sets, start)], sets[bisect_right(sets, stop) - 1]
         return sorted({*outer, low, high, *(end for end in lane_ends if low < end < high)})
-
-
-def _taken(interleaving: Interleaving, cut: Cut, rows: int, steps: int) -> Integers:
-    return np.array([cut.taken(rows, lane, steps) for lane in range(cut.lanes)], interleaving.sizes.dtype)

@@ -1,11 +1,12 @@
 """One rank's share of what is left of an epoch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from rowfeed._order.lanes import Cut, continued, cut_sizes, places_to_come
-from rowfeed._order.state import MAX_LANES, Position
+from rowfeed._order.position import Position
+from rowfeed._order.state import MAX_LANES
 from rowfeed._order.windows import Counts, EpochOrder, Part
 
 
@@ -32,35 +33,38 @@ class Share:
 
 
 class EpochPlan:
-    """The steps from `position` to the end of its epoch of `rows` rows. They are numbered from 0 here."""
+    """The steps from `position` to the end of its epoch, where a usual one has `rows` rows. They count from 0."""
 
     def __init__(self, rows: int, share: Share, position: Position) -> None:
-        self.rows, self.share, self.position = rows, share, position
+        self._usual_rows, self.share, self.position = rows, share, position
+        self.rows = rows if position.rows is None else position.rows
         self.cuts = continued(position.cuts, share.cut)
-        self._cut, self._cut_rows = self.cuts[-1], cut_sizes(rows, self.cuts)[-1]
+        self._cut, self._cut_rows = self.cuts[-1], cut_sizes(self.rows, self.cuts)[-1]
         self.steps = self._cut.total_steps(self._cut_rows) - self._cut.steps
 
     def check(self) -> None:
         if self._cut.leaves_a_batch_empty(self._cut_rows):
-            rows = f"The {self._cut_rows:,} rows" + (" that are left of this epoch" if self.position.cuts else "")
+            rows = f"The {self._cut_rows:,} rows" + (" that are left of this epoch" if self.position.steps else "")
             raise ValueError(
                 f"{rows} cannot give {self._cut.lanes} ranks or lanes the same number of batches of at most "
                 f"{self._cut.batch}, with none empty. Use tail='pad' to keep every row, or tail='drop'."
             )
 
-    def following(self) -> "EpochPlan":
-        return EpochPlan(self.rows, self.share, self.end)
+    def following(self, epochs: int = 1) -> "EpochPlan":
+        position = self.position.top_of(self.position.epoch + epochs, just_ended=True)
+        return EpochPlan(self._usual_rows, self.share, position)
 
     @property
     def end(self) -> Position:
-        return Position(self.position.epoch + 1, just_ended=True)
+        return self.position.top_of(self.position.epoch + 1, just_ended=True)
 
     def after(self, steps: int) -> Position:
         if not steps:
             return self.position
         if steps == self.steps:
             return self.end
-        return Position(self.position.epoch, (*self.cuts[:-1], self._cut.after(self._cut.steps + steps)))
+        cuts = (*self.cuts[:-1], self._cut.after(self._cut.steps + steps))
+        return replace(self.position, cuts=cuts, just_ended=False)
 
     def taken(self, lane: int, step: int) -> int:
         """The rows that a lane has given before this step, since the last resize."""
@@ -81,8 +85,10 @@ class EpochPlan:
         taken = [self.taken(lane, step) for step in range(start + max(full, 0), stop + 1)]
         return [self._cut.batch] * full + [after - before for before, after in pairwise(taken)]
 
-    def parts(self, group_rows: Counts, seed: int | None, window_rows: int) -> list[Iterator[Part]]:
+    def parts(
+        self, group_rows: Counts, seed: int | None, window_rows: int, is_earlier: bool = False
+    ) -> list[Iterator[Part]]:
         """For each of this rank's lanes, the rows that it has yet to give. No seed means no shuffle."""
-        order, first = EpochOrder(group_rows, seed, self.position.epoch, window_rows), self.cuts[0]
+        order, first = EpochOrder(group_rows, seed, self.position.epoch, window_rows, is_earlier), self.cuts[0]
         edges = [first.lane_start(self.rows, lane) for lane in range(first.lanes + 1)]
         return [order.parts(places_to_come(self.rows, self.cuts, lane), edges) for lane in self.share.lanes]

@@ -1,18 +1,28 @@
-"""A loader's place in its order, and the saved form of it. docs/ranks.md describes the format."""
+"""The saved form of a position. docs/reference/formats.md describes it.
 
+All versions have the same keys, and only numbers and text as values: `torch.distributed.checkpoint` flattens lists
+into keys, and refuses a checkpoint that lacks a key of today's state. Version 1 names only the whole of the data.
+Version 2 adds each source's cycle and files, which a change needs.
+"""
+
+import base64
 import hashlib
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
+from urllib.parse import quote
 
 from rowfeed._errors import StateError
+from rowfeed._order.file_sets import CHECK_BYTES, FEWEST_SUMS, MOST_SUMS, RULES_BYTES, FileSet
 from rowfeed._order.lanes import TAILS, Cut, cut_sizes
+from rowfeed._order.position import Cycle, Position, Stage, StageQuota
 from rowfeed._order.windows import MAX_WINDOW_ROWS
 
 FORMAT = "rowfeed.loader"
-VERSION = 1
+VERSION = 2
 
 # What must be the same for a state to stand for the same order, and what to call it in an error.
 IDENTITY = {
@@ -23,62 +33,84 @@ IDENTITY = {
     "seed": "seed",
 }
 MAX_LANES = 1 << 20
-_LONGEST_TEXT = 240
+_KEYS = ("format", "version", *IDENTITY, "window_rows", "epoch", "just_ended", "cuts")
+_LONGEST_TEXT, _LONGEST_NAME = 240, 24
 _CUT = re.compile(rf"([0-9]{{1,19}})x([0-9]{{1,19}}):({'|'.join(TAILS)}):([0-9]{{1,19}})")
 
 
 @dataclass(frozen=True)
-class Position:
-    epoch: int = 0
-    cuts: tuple[Cut, ...] = ()
-    # The epoch before this one was read to its end, and nothing since.
-    just_ended: bool = False
+class State:
+    """With `totals`, each source's quota, the position is a settled one whose cycles all have names and files."""
 
-    @property
-    def steps(self) -> int:
-        return sum(cut.steps for cut in self.cuts)
+    identity: Mapping[str, Any]
+    window_rows: int
+    position: Position
+    totals: Sequence[int] = ()
+
+    def differences(self, identity: Mapping[str, Any]) -> dict[str, str]:
+        """Return a clause with both values for each part of the identity that a loader has otherwise."""
+        values = {name: (self.identity[name], _shortened(identity[name])) for name in IDENTITY}
+        return {
+            name: f"its {IDENTITY[name]} is {saved!r}, and this loader's is {own!r}"
+            for name, (saved, own) in values.items()
+            if saved != own
+        }
+
+    def as_dict(self) -> dict[str, Any]:
+        position = self.position
+        sums = max(MOST_SUMS // max(len(position.cycles), 1), FEWEST_SUMS)
+        sources = [_source_text(cycle, total, sums) for cycle, total in zip_longest(position.cycles, self.totals)]
+        current = f"{position.earlier_steps}/" * bool(position.earlier_steps) + _cuts_text(position.cuts)
+        state = {
+            "format": FORMAT,
+            "version": VERSION if sources else 1,
+            **{name: _shortened(self.identity[name]) for name in IDENTITY},
+            "data": " ".join([self.identity["data"], *sources]),
+            "window_rows": self.window_rows,
+            "epoch": position.epoch,
+            "just_ended": position.just_ended,
+            "cuts": "|".join([*map(_stage_text, position.stages), current]),
+        }
+        return state | {"checksum": _checksum(state)}
+
+    @classmethod
+    def from_dict(cls, state: Any) -> "State":
+        _check_format(state)
+        try:
+            if state["checksum"] != _checksum({name: state[name] for name in _KEYS}):
+                raise StateError("The state is damaged: its values do not match its checksum.")
+            data, *sources = state["data"].split(" ")
+            *stages, current = state["cuts"].split("|")
+            earlier_steps, _, cuts = current.rpartition("/")
+            found = list(map(_source, sources))
+            position = Position(state["epoch"], _cuts(cuts), bool(state["just_ended"]), None, int(earlier_steps or 0))
+            position = replace(position, cycles=tuple(cycle for cycle, _ in found), stages=tuple(map(_stage, stages)))
+            identity = {name: state[name] for name in IDENTITY} | {"data": data}
+            parsed = cls(identity, state["window_rows"], position, [total for _, total in found if total is not None])
+            is_possible = parsed._is_possible()
+        except StateError:
+            raise
+        except (TypeError, ValueError, AttributeError):
+            raise StateError("The state is damaged: it holds values of the wrong type or form.") from None
+        if not is_possible:
+            raise StateError("The state is damaged: its position is not one that a loader can reach.")
+        return parsed
+
+    def _is_possible(self) -> bool:
+        position, least_window = self.position, self.identity["shuffle"] is True
+        numbers = [position.epoch, position.earlier_steps, self.identity["rows"], self.window_rows, *self.totals]
+        numbers += [each for cycle in position.cycles for each in (cycle.slot, cycle.rows, cycle.number, cycle.before)]
+        if not all(type(number) is int and number >= 0 for number in numbers):
+            return False
+        stages = [(sum(quota.total for quota in stage.quotas), stage.cuts) for stage in position.stages]
+        stages.append((sum(self.totals) if self.totals else self.identity["rows"], position.cuts))
+        return least_window <= self.window_rows <= MAX_WINDOW_ROWS and all(_can_cut(*stage) for stage in stages)
 
 
-def save(identity: Mapping[str, Any], window_rows: int, position: Position) -> dict[str, Any]:
-    state = {
-        "format": FORMAT,
-        "version": VERSION,
-        **{name: _shortened(identity[name]) for name in IDENTITY},
-        "window_rows": window_rows,
-        "epoch": position.epoch,
-        "just_ended": position.just_ended,
-        # Text, since checkpoint libraries flatten lists into keys, which must not vary.
-        "cuts": " ".join(f"{cut.lanes}x{cut.batch}:{cut.tail}:{cut.steps}" for cut in position.cuts),
-    }
-    return state | {"checksum": _checksum(state)}
-
-
-def restore(identity: Mapping[str, Any], state: Any) -> tuple[int, Position]:
-    """The window size and position that a saved state holds."""
-    _check_format(state)
-    expected = save(identity, 0, Position())
-    if missing := [name for name in expected if name not in state]:
-        raise StateError(f"The state is damaged: it lacks {', '.join(missing)}.")
-    try:
-        intact = state["checksum"] == _checksum({name: state[name] for name in expected if name != "checksum"})
-    except (TypeError, ValueError):
-        raise StateError("The state is damaged: it holds values of the wrong type.") from None
-    if not intact:
-        raise StateError("The state is damaged: its values do not match its checksum.")
-    differences = [
-        f"its {meaning} is {state[name]!r}, and this loader's is {expected[name]!r}"
-        for name, meaning in IDENTITY.items()
-        if state[name] != expected[name]
-    ]
-    if differences:
-        raise StateError(
-            f"The state belongs to another loader: {'; '.join(differences)}. "
-            "Use the data and arguments that it was saved with, or start a new epoch with set_epoch()."
-        )
-    position = Position(state["epoch"], _cuts(state["cuts"]), bool(state["just_ended"]))
-    if not _is_possible(identity["rows"], state["window_rows"], identity["shuffle"], position):
-        raise StateError("The state is damaged: its position is not one that a loader can reach.")
-    return state["window_rows"], position
+def name_in_state(name: str | int) -> str:
+    """Return a source's name as a short word without the state's separators."""
+    word = quote(str(name), safe="", errors="surrogatepass")
+    return word if len(word) <= _LONGEST_NAME else f"{word[: _LONGEST_NAME // 2]}~{_checksum(word)[:10]}"
 
 
 def _check_format(state: Any) -> None:
@@ -92,6 +124,8 @@ def _check_format(state: Any) -> None:
         raise StateError(f"The state is damaged: its version is {version!r}.")
     if version > VERSION:
         raise StateError(f"The state has version {version}, newer than this rowfeed's {VERSION}. Upgrade rowfeed.")
+    if missing := [name for name in (*_KEYS, "checksum") if name not in state]:
+        raise StateError(f"The state is damaged: it lacks {', '.join(missing)}.")
 
 
 def _shortened(value: Any) -> Any:
@@ -101,23 +135,53 @@ def _shortened(value: Any) -> Any:
     return f"{value[: _LONGEST_TEXT // 2 if value.isascii() and value.isprintable() else 20]}... {_checksum(escaped)}"
 
 
-def _cuts(text: Any) -> tuple[Cut, ...]:
-    matches = [_CUT.fullmatch(word) for word in str(text).split()]
+def _checksum(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _cuts_text(cuts: Sequence[Cut]) -> str:
+    return " ".join(f"{cut.lanes}x{cut.batch}:{cut.tail}:{cut.steps}" for cut in cuts)
+
+
+def _cuts(text: str) -> tuple[Cut, ...]:
+    matches = [_CUT.fullmatch(word) for word in text.split()]
     if not all(matches):
         raise StateError(f"The state is damaged: its cuts are {text!r}.")
     return tuple(Cut(int(match[1]), int(match[2]), match[3], int(match[4])) for match in matches if match)
 
 
-def _checksum(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _is_possible(rows: int, window_rows: Any, shuffle: bool | str, position: Position) -> bool:
-    cuts = position.cuts
-    if type(window_rows) is not int or type(position.epoch) is not int:
-        return False
-    if position.epoch < 0 or not (shuffle is True) <= window_rows <= MAX_WINDOW_ROWS:
-        return False
+def _can_cut(rows: int, cuts: Sequence[Cut]) -> bool:
     if not all(cut.batch and cut.steps and 0 < cut.lanes <= MAX_LANES for cut in cuts):
         return False
     return all(cut.steps < cut.total_steps(size) for cut, size in zip(cuts, cut_sizes(rows, cuts), strict=False))
+
+
+def _fields(*values: object) -> str:
+    return ":".join("" if value is None else str(value) for value in values)
+
+
+def _source_text(cycle: Cycle, total: int | None, sums: int) -> str:
+    assert cycle.files
+    files = cycle.files.shortened(sums)
+    hashes = base64.b64encode(files.rules + files.check + files.sums).decode()
+    before = None if cycle.before == cycle.number * cycle.rows else cycle.before
+    return _fields(cycle.name, cycle.slot, cycle.number, cycle.rows, before, -cycle.start, total, files.count, hashes)
+
+
+def _source(text: str) -> tuple[Cycle, int | None]:
+    name, slot, number, rows, before, first, total, count, encoded = text.split(":")
+    hashes, edge = base64.b64decode(encoded, validate=True), RULES_BYTES + CHECK_BYTES
+    files = FileSet(hashes[:RULES_BYTES], int(count), hashes[RULES_BYTES:edge], hashes[edge:])
+    cycle = Cycle(int(slot), int(rows), int(number), int(before or int(number) * int(rows)), -int(first), name, files)
+    return cycle, int(total) if total else None
+
+
+def _stage_text(stage: Stage) -> str:
+    return f"{stage.epoch}/{' '.join(_fields(*quota) for quota in stage.quotas)}/{_cuts_text(stage.cuts)}"
+
+
+def _stage(text: str) -> Stage:
+    epoch, words, cuts = text.split("/")
+    fields = (word.split(":") for word in words.split())
+    quotas = (StageQuota(int(slot), int(total), int(first) if first else None) for slot, total, first in fields)
+    return Stage(int(epoch), tuple(quotas), _cuts(cuts))

@@ -9,7 +9,7 @@ Saved states stand for this order: any change to it needs a new state version.
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -46,6 +46,7 @@ class Part:
     first_place: int  # of the window, in the epoch
     start: int
     stop: int
+    is_earlier: bool  # its row groups are those that the source had before it gained files
 
     @property
     def rows(self) -> int:
@@ -57,10 +58,7 @@ class Part:
 
     def split(self, rows: int) -> tuple["Part", "Part"]:
         middle = self.start + rows
-        return (
-            Part(self.pieces, self.key, self.first_place, self.start, middle),
-            Part(self.pieces, self.key, self.first_place, middle, self.stop),
-        )
+        return replace(self, stop=middle), replace(self, start=middle)
 
 
 def default_window_rows(memory: int, row_bytes: int, columns: int, lanes: int) -> int:
@@ -76,8 +74,10 @@ def default_window_rows(memory: int, row_bytes: int, columns: int, lanes: int) -
 class EpochOrder:
     """The order of one epoch. `window_rows` also sizes the reads of an unshuffled epoch."""
 
-    def __init__(self, group_rows: Counts, seed: int | None, epoch: int, window_rows: int) -> None:
-        self._seed, self._epoch, self._window_rows = seed, epoch, window_rows
+    def __init__(
+        self, group_rows: Counts, seed: int | None, epoch: int, window_rows: int, is_earlier: bool = False
+    ) -> None:
+        self._seed, self._epoch, self._window_rows, self._is_earlier = seed, epoch, window_rows, is_earlier
         groups = np.flatnonzero(group_rows)
         if seed is not None:
             groups = groups[hashing.permutation(hashing.key(hashing.GROUPS, seed, epoch), len(groups))]
@@ -124,7 +124,7 @@ class EpochOrder:
             # End with a row group where one ends in reach, so that no page is decoded twice.
             edge = int(self._bounds[np.searchsorted(self._bounds, end, side="right") - 1])
             end = edge if start < edge and end < stop else end
-            yield Part(self._pieces(start, end), None, start, 0, end - start)
+            yield Part(self._pieces(start, end), None, start, 0, end - start, self._is_earlier)
             start = end
 
     def _shuffled(self, seed: int, lane: Range, start: int, stop: int) -> Iterator[Part]:
@@ -144,7 +144,8 @@ class EpochOrder:
                 if place >= stop:
                     return
                 key = hashing.key(hashing.WINDOW, seed, self._epoch, place)
-                yield Part(_slice(pieces, slices, index), key, place, max(start - place, 0), min(stop, end) - place)
+                wanted = max(start - place, 0), min(stop, end) - place
+                yield Part(_slice(pieces, slices, index), key, place, *wanted, self._is_earlier)
 
 
 def _share_before(rows: int, slices: int, index: int) -> int:

@@ -87,7 +87,7 @@ class BucketClient:
         # Some servers show a folder as an empty object.
         if not meta["size"] and self.has_files(path):
             return None
-        return FileInfo(path, meta["size"], calls.version_of(meta))
+        return calls.file_info(path, meta)
 
     def has_files(self, folder: str) -> bool:
         with self._using("list", folder) as store:
@@ -106,7 +106,7 @@ class BucketClient:
                 folders.add(parent)
                 parent = parent.rpartition("/")[0]
         return [
-            FileInfo(f"{self._root}/{meta['path']}", meta["size"], calls.version_of(meta))
+            calls.file_info(f"{self._root}/{meta['path']}", meta)
             for meta in listed
             if meta["size"] or meta["path"] not in folders
         ]

@@ -14,6 +14,7 @@ class FileInfo(NamedTuple):
     path: str
     size: int
     version: str  # empty if the store gives none
+    modified: float = 0.0
 
 
 class Cause(Enum):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO, Protocol
 
 from rowfeed._storage.client import shown
@@ -61,6 +61,7 @@ class StoredFile:
     path: str  # with "/" between its parts, and no credentials
     size: int
     version: str  # changes when the content does
+    modified: float = field(default=0.0, compare=False)  # in seconds, or 0 if the store does not say
 
     def __str__(self) -> str:
         return shown(self.path)

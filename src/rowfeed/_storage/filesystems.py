@@ -68,7 +68,7 @@ class _FilesystemClient(ABC):
                 return self._read(path, start, stop)
             finally:
                 # A read that failed may have done so because the file has changed.
-                if (now := self._stat(path)) != entry[1:]:
+                if (now := self._stat(path)) != (entry.size, entry.version):
                     raise Failure(Cause.CHANGED if now else Cause.MISSING)
 
         # Progress cannot be seen, so a slow link gets more time at each attempt.

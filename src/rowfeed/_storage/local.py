@@ -80,7 +80,7 @@ class LocalStore:
         return {}
 
     def _file(self, path: str, status: os.stat_result) -> StoredFile:
-        return StoredFile(self, path, status.st_size, str(status.st_mtime_ns))
+        return StoredFile(self, path, status.st_size, str(status.st_mtime_ns), status.st_mtime)
 
 
 class LocalHandle:

@@ -72,7 +72,11 @@ def connection(client: Mapping[str, Any], timeout: float, retries: int = 0, whol
     }
 
 
-def version_of(meta: Mapping[str, Any]) -> str:
+def file_info(path: str, meta: Mapping[str, Any]) -> FileInfo:
+    return FileInfo(path, meta["size"], _version_of(meta), meta["last_modified"].timestamp())
+
+
+def _version_of(meta: Mapping[str, Any]) -> str:
     if meta["e_tag"]:
         return str(meta["e_tag"]).removeprefix("W/").strip('"')
     return str(int(meta["last_modified"].timestamp()) or "")
@@ -85,7 +89,7 @@ def read_range(store: Any, key: str, entry: FileInfo, start: int, stop: int, fai
 
 
 def check_version(entry: FileInfo, meta: Mapping[str, Any]) -> None:
-    if meta["size"] != entry.size or (entry.version and version_of(meta) != entry.version):
+    if meta["size"] != entry.size or (entry.version and _version_of(meta) != entry.version):
         raise Failure(Cause.CHANGED)
 
 

@@ -55,7 +55,7 @@ class RemoteStore:
         if not self._cache or not file.version:
             self._download(entry, start, buffer)
             return
-        key = repr((self._own_client.identity, *entry))
+        key = repr((self._own_client.identity, file.path, file.size, file.version))
         for low, high in self._cache.read(key, start, buffer):
             self._download(entry, low, buffer[low - start : high - start])
             self._cache.add(key, low, buffer[low - start : high - start])

@@ -58,7 +58,7 @@ class WebClient:
                 raise
             with self._translated():
                 meta = store.get(key).meta
-        return FileInfo(path, meta["size"], calls.version_of(meta))
+        return calls.file_info(path, meta)
 
     def has_files(self, folder: str) -> bool:
         return False

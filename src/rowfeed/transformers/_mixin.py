@@ -80,7 +80,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return super().get_train_dataloader()
         self.args.per_device_train_batch_size = self._train_batch_size = loader.batch_size
         ranks = self.get_total_train_batch_size(self.args) // loader.batch_size // self.args.gradient_accumulation_steps
-        if ranks != (world_size := Internals(loader).world_size):
+        if ranks != (world_size := loader.world_size):
             raise ValueError(
                 f"The Trainer has {ranks} data-parallel rank(s), but the loader has world_size={world_size}. "
                 "Leave out rank= and world_size=, or under tensor parallelism give the data-parallel group=."

@@ -1,0 +1,265 @@
+"""Saves a loader's position, and finds it again in files and mixes that may have changed since.
+
+Each source ends the cycle that it is in on the files with which that began, and takes new files into its next one.
+A new mix ends the current stage of the epoch. The rest of the epoch is then drawn with the new shares, and each
+source first fills the gaps that the lanes of that stage left.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rowfeed._datasets.mix import Mixture, SourceName, SourceRows
+from rowfeed._errors import DataError, StateError, printable, warn
+from rowfeed._order.file_sets import FileSet, check_of
+from rowfeed._order.position import Cycle, Position, Stage, StageQuota
+from rowfeed._order.quotas import draws_made, has_gaps, stages_without
+from rowfeed._order.state import State, name_in_state
+
+_MOST_BYTES = 1000
+_CONTINUE = "Loader(..., on_change='continue')"
+_SAME_ARGUMENTS = "Use the data and arguments that it was saved with"
+
+
+def save(
+    mixture: Mixture, identity: Mapping[str, Any], window_rows: int, position: Position, continues: bool
+) -> dict[str, Any]:
+    """Return a state. That of a large mix that never changed leaves out its sources, unless the loader `continues`."""
+    state = _state(mixture, identity, window_rows, position).as_dict()
+    if continues or len(json.dumps(state | {"cuts": ""})) <= _MOST_BYTES:
+        return state
+    bare = Position(position.epoch, position.cuts, position.just_ended)
+    is_unchanged = position.rows is None and _state(mixture, identity, window_rows, bare).as_dict() == state
+    return State(identity, window_rows, bare).as_dict() if is_unchanged else state
+
+
+def _state(mixture: Mixture, identity: Mapping[str, Any], window_rows: int, position: Position) -> State:
+    settled, totals = mixture.shape.settled(position, identity["shuffle"] == "full")
+    cycles = [
+        replace(cycle, name=name_in_state(name), files=cycle.files or files)
+        for cycle, name, files in zip(settled.cycles, mixture.sources, mixture.file_sets, strict=False)
+    ]
+    return State(identity, window_rows, replace(settled, cycles=(*cycles, *settled.cycles[len(cycles) :])), totals)
+
+
+def progress(mixture: Mixture, position: Position, is_full: bool) -> dict[SourceName, dict[str, Any]]:
+    """Return each source's rows and passes so far, over all ranks."""
+    settled, totals = mixture.shape.settled(position, is_full)
+    cycles = _from_now(settled, totals, is_full)
+    by_name = {cycle.name: cycle for cycle in cycles[len(totals) :]}
+    by_name |= dict(zip(map(name_in_state, mixture.sources), cycles, strict=False))
+    found = {name: by_name.get(name_in_state(name), Cycle(0, 0)) for name in mixture.names}
+    return {
+        name: {"rows": cycle.before - cycle.start, "passes": cycle.number - cycle.start / max(cycle.rows, 1)}
+        for name, cycle in found.items()
+    }
+
+
+def restore(
+    state: State, mixture: Mixture, identity: Mapping[str, Any], continues: bool
+) -> tuple[Position, dict[int, SourceRows]]:
+    """Return where a loader goes on, and the earlier rows of those sources that are to end a cycle on them."""
+    differences = state.differences(identity)
+    values = f"The state belongs to another loader: {'; '.join(differences.values())}."
+    is_mix = str(state.identity["selection"]).startswith("mix of ")
+    if differences.keys() & {"shuffle", "seed"} or is_mix != (mixture.weights is not None):
+        raise StateError(f"{values} {_SAME_ARGUMENTS}.")
+    if not state.totals:
+        return _restore_version_1(state, mixture, identity, values), {}
+    change = _Change(state, mixture, is_same=not differences)
+    if change.refusals:
+        raise StateError(" ".join([values] * bool(differences) + change.refusals))
+    if not continues and (differences or change.losses):
+        outcome = f"With {_CONTINUE}: {' '.join(change.losses)}" if change.losses else ""
+        advice = f"{_SAME_ARGUMENTS}. {outcome}" if outcome else f"To go on with every row once, give {_CONTINUE}."
+        raise StateError(" ".join([values] * bool(differences) + change.news + [advice]))
+    for message in change.losses + change.cautions:
+        warn(message)
+    return change.position, change.earlier
+
+
+def _restore_version_1(state: State, mixture: Mixture, identity: Mapping[str, Any], values: str) -> Position:
+    if not state.differences(identity):
+        return state.position
+    with suppress(DataError):
+        if not state.differences({**identity, **mixture.unpruned_identity()}):
+            return state.position
+    raise StateError(
+        f"{values} {_SAME_ARGUMENTS}. It has version 1, which does not describe its sources. To go on after new files "
+        f"or with a new mix, load it into {_CONTINUE} on the old data, and use the state that this loader saves."
+    )
+
+
+def _from_now(position: Position, totals: Sequence[int], is_full: bool) -> list[Cycle]:
+    """Return a settled position's cycles, with their draws counted from each source's next one."""
+    made = draws_made(totals, position, is_full)
+    made += [0] * (len(position.cycles) - len(made))
+    return [replace(cycle, start=cycle.start - count) for cycle, count in zip(position.cycles, made, strict=True)]
+
+
+@dataclass
+class _Change:
+    """Works out what a state becomes in a loader, and what there is to say about that."""
+
+    state: State
+    mixture: Mixture
+    is_same: bool
+    earlier: dict[int, SourceRows] = field(default_factory=dict)
+    news: list[str] = field(default_factory=list)  # what has changed
+    losses: list[str] = field(default_factory=list)  # where rows cannot come exactly once, and what happens there
+    cautions: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        saved, totals = self.state.position, self.state.totals
+        self._is_full = self.state.identity["shuffle"] == "full"
+        was = _from_now(saved, totals, self._is_full)
+        matches, slots = self._match(was), iter(range(max(cycle.slot for cycle in was) + 1, 1 << 62))
+        cycles = [
+            self._go_on(number, matches[number]) if number in matches else Cycle(next(slots), rows)
+            for number, rows in enumerate(self.mixture.shape.source_rows)
+        ]
+        left_out = [cycle for cycle in was if cycle not in matches.values()]
+        if self.mixture.weights is None:
+            position = self._plain_position(was[0], cycles[0])
+        else:
+            self._note_sources(matches, was[: len(totals)])
+            position = self._mix_position(was, cycles)
+        # Cycles are counted from now, and quotas from the start of the stage.
+        quotas = self.mixture.shape.quotas(replace(position, cycles=()))
+        made = draws_made([quota.total for quota in quotas], position, self._is_full)
+        placed = [
+            replace(cycle, start=cycle.start + quota.first + count)
+            for cycle, quota, count in zip(cycles, quotas, made, strict=True)
+        ]
+        restarted = {old.slot for number, old in matches.items() if cycles[number].number != old.number}
+        self.position = replace(
+            position, cycles=(*placed, *left_out), stages=stages_without(position.stages, restarted)
+        )
+
+    def _match(self, saved: Sequence[Cycle]) -> dict[int, Cycle]:
+        """Return the saved cycle of each source that has one. One that was only renamed is known by its files."""
+        if self.is_same:
+            return dict(enumerate(saved[: len(self.state.totals)]))
+        names, files = list(map(name_in_state, self.mixture.sources)), self.mixture.file_sets
+        matches, unmatched = dict[int, Cycle](), list(saved)
+        for needs_name, needs_files in (True, True), (False, True), (True, False):
+            for number in sorted(set(range(len(names))) - matches.keys()):
+                for cycle in unmatched:
+                    if (cycle.name == names[number]) >= needs_name and _are_same(cycle, files[number]) >= needs_files:
+                        unmatched.remove(matches.setdefault(number, cycle))
+                        break
+        return matches
+
+    def _go_on(self, number: int, cycle: Cycle) -> Cycle:
+        """Return the cycle in which a source goes on."""
+        name, rows = list(self.mixture.sources.items())[number]
+        saved, present, size = cycle.files, self.mixture.file_sets[number], self.mixture.shape.source_rows[number]
+        subject = "The dataset" if self.mixture.weights is None else printable(f"Source {name!r}")
+        assert saved
+        if saved.rules != present.rules:
+            advice = "" if self.mixture.weights is None else ", or give it a new name, under which it starts afresh"
+            self.refusals.append(f"{subject} has another filter, split or packing. {_SAME_ARGUMENTS}{advice}.")
+            return cycle
+        if _are_same(cycle, present):
+            return replace(cycle, files=None)
+        if cycle.start and present.sums.startswith(saved.sums):
+            problem = "has the same files, but in another order or with other rows selected"
+            self.refusals.append(f"{subject} {problem}. {_SAME_ARGUMENTS}.")
+            return cycle
+        kept, earlier = _earlier_rows(saved, rows)
+        counts = f"{subject} had {saved.count:,} file(s) and now has {present.count:,}"
+        if earlier is not None:
+            first_new = next(file for at, file in enumerate(rows.files) if at >= len(kept) or kept[at] != at)
+            self.news.append(f"{counts}: the first new one is {first_new}.")
+        else:
+            self.news.append(f"{counts}, and they are not the old ones with others added.")
+        if rows.splits_by_position and (earlier is None or kept[-1] >= len(kept)):
+            self.cautions.append(
+                f"{subject} is split by the rows' positions, which the new files have moved. From its next pass on, "
+                "some held-out rows are trained on. Split with by=, or give new files names that sort last."
+            )
+        if not cycle.start:
+            return replace(cycle, rows=size, files=None)
+        if earlier is not None:
+            self.earlier[number] = earlier
+            return cycle
+        return self._give_up(cycle, size, counts, saved.always_finds_among(present.count))
+
+    def _give_up(self, cycle: Cycle, size: int, counts: str, is_certain: bool) -> Cycle:
+        """Return the next cycle of a source whose current one cannot be ended."""
+        epoch, is_plain = self.state.position.epoch, self.mixture.weights is None
+        if not is_certain:
+            # Another rank, whose copies of the files have other times, may have found them.
+            self.news.pop()
+            other_way = f"call set_epoch({epoch + 1}) and load no state" if is_plain else "give the source a new name"
+            self.refusals.append(
+                f"{counts}. Either some are gone, or too many new ones lie among the old to tell them apart, since "
+                f"they were not written last. Give the loader only the old files until they are used up, or {other_way}"
+                f", which skips the {cycle.stop:,} rows that are left of them."
+            )
+        part = f"epoch {epoch}" if is_plain else "its current pass"
+        following = f"epoch {epoch + 1}" if is_plain else "its next pass"
+        self.losses.append(
+            f"{counts}, and some of the old ones were removed, renamed or rewritten. So the {cycle.stop:,} rows that "
+            f"were left of {part} are skipped, and {following} starts now, with all {size:,} rows that there are."
+        )
+        return Cycle(cycle.slot, size, cycle.number + 1, cycle.before - cycle.start)
+
+    def _plain_position(self, was: Cycle, cycle: Cycle) -> Position:
+        saved = self.state.position
+        if cycle.number != was.number:
+            return Position(saved.epoch + 1, just_ended=True)
+        return replace(saved, rows=cycle.rows if cycle.files else None)
+
+    def _mix_position(self, was: Sequence[Cycle], cycles: Sequence[Cycle]) -> Position:
+        saved, totals, shape = self.state.position, self.state.totals, self.mixture.shape
+        rows = shape.rows - (self.state.identity["rows"] - sum(totals))
+        same_stage = replace(saved, rows=None if rows == shape.rows else rows, cycles=())
+        if rows > 0:
+            quotas = [(cycle.slot, quota.total) for cycle, quota in zip(cycles, shape.quotas(same_stage), strict=True)]
+            if quotas == [(cycle.slot, total) for cycle, total in zip(was, totals, strict=False)]:
+                return same_stage
+        rows -= sum(draws_made(totals, saved, self._is_full))
+        stages = (*saved.stages, *self._stage_cut_short(was))
+        if rows <= 0:
+            return Position(saved.epoch + 1, just_ended=True, stages=stages)
+        return Position(
+            saved.epoch, (), saved.just_ended, None if rows == shape.rows else rows, saved.steps, (), stages
+        )
+
+    def _stage_cut_short(self, was: Sequence[Cycle]) -> tuple[Stage, ...]:
+        """Return the state's current stage, if it has left gaps that a source must know of."""
+        saved = self.state.position
+        if self._is_full:
+            return ()
+        has_one_lane, quotas = all(cut.lanes == 1 for cut in saved.cuts), []
+        for cycle, now, total in zip(saved.cycles, was, self.state.totals, strict=False):
+            has_drawn = now.start < min(cycle.start, 0)
+            # One lane takes the first of the places that are left, so it changes nothing about their order.
+            matters = has_drawn and not (has_one_lane and has_gaps(saved.stages, cycle, 0))
+            quotas.append(StageQuota(cycle.slot, total, -cycle.start if matters else None))
+        return stages_without([Stage(saved.epoch, tuple(quotas), saved.cuts)], set())
+
+    def _note_sources(self, matches: Mapping[int, Cycle], active: Sequence[Cycle]) -> None:
+        names = list(self.mixture.sources)
+        added = [repr(name) for number, name in enumerate(names) if matches.get(number) not in active]
+        gone = [repr(cycle.name) for cycle in active if cycle not in matches.values()]
+        self.news += [printable(f"The mix has gained {', '.join(added)}.")] * bool(added)
+        self.news += [f"The mix has lost {', '.join(gone)}."] * bool(gone)
+
+
+def _are_same(cycle: Cycle, files: FileSet) -> bool:
+    return bool(cycle.files and cycle.files.shortened(0) == files.shortened(0))
+
+
+def _earlier_rows(saved: FileSet, rows: SourceRows) -> tuple[list[int], SourceRows | None]:
+    """Return the numbers of the saved files among a source's own, and the rows that they gave."""
+    signatures = rows.signatures
+    for kept in saved.find_among(signatures, [file.modified for file in rows.files]):
+        earlier = rows.among(kept)
+        if check_of([signatures[number] for number in kept], earlier.group_rows) == saved.check:
+            return kept, earlier
+    return [], None
