@@ -16,7 +16,7 @@ import rowfeed as rf
 from rowfeed._order.mixing import MixEpoch
 from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._order.position import Position
-from rowfeed._order.quotas import Shape
+from rowfeed._order.quotas import Proportions
 from rowfeed._order.windows import Counts
 
 RANKS, BATCH_SIZE, WINDOW_ROWS = 1024, 4096, 1 << 20
@@ -37,8 +37,8 @@ def plan_one_rank(group_rows: Counts, case: str) -> None:
     plan = EpochPlan(rows, Share.of(RANKS - 1, RANKS, None, BATCH_SIZE, "short"), position)
     if case == "a mix of four":
         sources = np.array_split(group_rows, 4)
-        shape = Shape(plan.rows, [int(groups.sum()) for groups in sources], [60, 30, 9, 1])
-        epoch = MixEpoch(shape, sources, {}, 0, WINDOW_ROWS, plan)
+        proportions = Proportions(plan.rows, [int(groups.sum()) for groups in sources], [60, 30, 9, 1])
+        epoch = MixEpoch(proportions, sources, {}, 0, WINDOW_ROWS, plan)
         by_source = [epoch.parts(source, RANKS - 1) for source in range(4)]
     else:
         by_source = plan.parts(group_rows, 0, WINDOW_ROWS)

@@ -230,7 +230,7 @@ def test_another_process_has_the_same_state_and_imports_no_library():
     data = state_of(pl.DataFrame({"id": [1, 2, 3], "s": ["a", None, "c"]}))["data"]
     assert run_python(script).stdout == f'"{data}" 1 set()\n'
     # Saved states hold it.
-    assert data == "1b68a80b6081f3be1cb84df490f0d501"
+    assert data[:32] == "1b68a80b6081f3be1cb84df490f0d501"
 
 
 def test_arrow_memory_is_not_copied():

@@ -19,7 +19,7 @@ import rowfeed as rf
 from rowfeed._order.full import FullEpoch
 from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._order.position import Position
-from rowfeed._order.quotas import Shape
+from rowfeed._order.quotas import Proportions
 
 FULL = {"shuffle": "full"}
 
@@ -29,7 +29,7 @@ def epochs(rows, count, seed=0, start=0, places=None):
     plan = EpochPlan(rows, Share.of(0, 1, None, 1, "short"), Position())
     starts, counts = start + np.arange(count) * rows, np.full(count, places or rows)
     return (
-        FullEpoch(Shape(rows, [rows], None), seed, plan)
+        FullEpoch(Proportions(rows, [rows], None), seed, plan)
         .draws(0, starts, counts)[0]
         .rows()
         .reshape(count, -1)

@@ -14,7 +14,7 @@ from rowfeed._order.lanes import TAILS
 from rowfeed._order.mixing import MixEpoch
 from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._order.position import Position
-from rowfeed._order.quotas import Shape
+from rowfeed._order.quotas import Proportions
 from rowfeed._order.state import State
 from rowfeed._runtime.turns import own_flag
 
@@ -50,8 +50,8 @@ def plain_lanes(group_rows, seed, window_rows):
 
 
 def mix_epoch(sources, weights, seed, window_rows, plan):
-    shape = Shape(plan.rows, [int(groups.sum()) for groups in sources], weights)
-    return MixEpoch(shape, sources, {}, seed, window_rows, plan)
+    proportions = Proportions(plan.rows, [int(groups.sum()) for groups in sources], weights)
+    return MixEpoch(proportions, sources, {}, seed, window_rows, plan)
 
 
 def mixed_lanes(sources, weights, seed, window_rows):

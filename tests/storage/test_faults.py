@@ -139,13 +139,13 @@ def test_credentials_are_never_shown(s3, tmp_path, way, fault):
 
 
 def test_ready_batches_come_and_break_returns_while_a_request_stalls(s3, tmp_path):
-    url = s3.upload(write_ids(tmp_path, *[[50_000]] * 3), "data")
+    url = s3.upload(write_ids(tmp_path, *[[40_000]] * 3), "data")
     dataset = rf.ParquetDataset(url, storage_options=s3.options | PATIENT)
     s3.proxy.fault = lambda request: None if "part-0" in request.path else "stall"
-    # This budget holds one file in a window. The only thread must not wait for the second.
+    # With this budget, the second window reaches into the second file. The only thread must not wait for that.
     batches = iter(loader(dataset, 1000, threads=1, memory="3MiB"))
     first = next(batches)
-    s3.proxy.stalled.wait()
+    assert s3.proxy.stalled.wait(30)
     assert ids([first, *itertools.islice(batches, 9)]) == list(range(10_000))
     batches.close()
 

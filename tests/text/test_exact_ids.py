@@ -164,7 +164,7 @@ LONG = {
 @pytest.mark.parametrize("kind", LONG)
 def test_long_documents_are_cut_without_a_trace(hub_name, short_pieces, kind):
     tokenizer, texts = opened(hub_name), ["a", LONG[kind], "b"]
-    assert len(list(pieces.cut(np.frombuffer(LONG[kind].encode(), np.uint8), tokenizer._reference))) > 2
+    assert len(list(pieces.cut(np.frombuffer(LONG[kind].encode(), np.uint8), tokenizer.reference))) > 2
     assert encoded(tokenizer, texts) == expected(texts, reference(hub_name), end=())
 
 

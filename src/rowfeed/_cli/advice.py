@@ -1,17 +1,11 @@
 """What `rowfeed inspect` advises: on layout, on columns, and on rows that are sorted."""
 
-import re
 from collections.abc import Iterator, Sequence
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from rowfeed._cli.source_flags import Report, counted
 from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._datasets.scan import computable, map_reads
 from rowfeed._datasets.selection import Selection
-from rowfeed._datasets.table import FileTable
+from rowfeed._datasets.sortedness import likely_classes, poorly_mixed
 from rowfeed._order.windows import GROUPS_PER_WINDOW
 from rowfeed._parquet import types
 from rowfeed._runtime.arguments import size_text
@@ -20,9 +14,7 @@ _LARGE_GROUP_BYTES = 512 << 20
 _SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS, _MANY_GROUPS = 256 << 10, 2000, 32
 _ROWS_WORTH_GROUPS = 100_000
 
-_LABEL = re.compile(r"(^|[_.])(labels?|targets?|class|y)($|[_.])", re.IGNORECASE)
-_SAMPLED_COLUMNS, _SAMPLED_GROUPS, _SAMPLED_ROWS = 32, 16, 1 << 20
-_MOST_CLASSES, _WIDEST_CLASS = 1000, 64
+_SAMPLED_COLUMNS, _WINDOWS, _LEAST_WINDOW_ROWS = 32, 64, 256
 
 
 def on_layout(report: Report, groups: int) -> Iterator[Report]:
@@ -71,54 +63,17 @@ def on_columns(entries: Sequence[Report], columns: Sequence[SourceColumn]) -> It
 
 
 def on_order(selection: Selection, columns: Sequence[SourceColumn]) -> Iterator[Report]:
-    """Advise on sorted rows, from a sample of the columns that may hold classes, those named like labels first."""
-    table, groups = selection.table, np.flatnonzero(selection.group_rows)
-    if not len(groups):
-        return
-    groups = groups[np.linspace(0, len(groups) - 1, min(len(groups), _SAMPLED_GROUPS)).astype(int)]
-    candidates = [column for column in columns if _may_hold_classes(table, column)]
-    candidates = sorted(candidates, key=lambda column: not _LABEL.search(column.name))[:_SAMPLED_COLUMNS]
-
-    def check(number: int) -> bool:
-        column = candidates[number]
-        return _is_sorted(_sample(selection, column, groups.tolist()), is_label=bool(_LABEL.search(column.name)))
-
-    verdicts = map_reads(table, check, range(len(candidates)))
-    if names := [column.name for column, is_sorted in zip(candidates, verdicts, strict=True) if is_sorted]:
+    """Advise on the columns that would be poorly mixed by a window of a small part of the rows."""
+    window_rows = max(int(selection.edges[-1]) // _WINDOWS, _LEAST_WINDOW_ROWS)
+    candidates = likely_classes(selection.table, columns)[:_SAMPLED_COLUMNS]
+    if names := poorly_mixed(selection, candidates, window_rows, lanes=1, amounts=True):
         yield _advice(
             "sorted",
             f"Rows are sorted or grouped by {_listed(names)}. shuffle=True mixes only a window of rows at a time, so "
-            "if the data is larger than that, batches are skewed. Shuffle it once with `rowfeed reshard --shuffle`.",
+            "if the data is larger than that, batches are skewed. Give shuffle='full', or shuffle the data once with "
+            "`rowfeed reshard --shuffle`.",
             names,
         )
-
-
-def _may_hold_classes(table: FileTable, column: SourceColumn) -> bool:
-    kind = types.plain(column.type)
-    if types.is_string(kind):
-        return table.extent(column).bytes <= _WIDEST_CLASS * table.rows
-    is_label = pa.types.is_floating(kind) and _LABEL.search(column.name)
-    return bool(is_label or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
-
-
-def _sample(selection: Selection, column: SourceColumn, groups: Sequence[int]) -> pa.ChunkedArray:
-    """Return the first rows of these row groups, without nulls."""
-    samples = [range(*selection.edges[group : group + 2])[: _SAMPLED_ROWS // len(groups)] for group in groups]
-    tables = (table for rows in samples for table in selection.read(rows, [column]))
-    return pa.chunked_array([computable(table.column(0)).drop_null() for table in tables])
-
-
-def _is_sorted(values: pa.ChunkedArray, is_label: bool) -> bool:
-    counts = values.value_counts().field("counts").to_numpy()
-    # How often neighbours would differ in a random order. With only a few, no order is a surprise.
-    expected = len(values) - float(np.square(counts, dtype=float).sum()) / max(len(values), 1)
-    if expected < 20:
-        return False
-    before, after = values[:-1], values[1:]
-    if is_label and any(pc.all(order(before, after)).as_py() for order in (pc.less_equal, pc.greater_equal)):
-        return True
-    changes = int(pc.sum(pc.not_equal(before, after)).as_py())
-    return (is_label or len(counts) <= _MOST_CLASSES) and changes < expected / 10
 
 
 def _advice(kind: str, text: str, columns: Sequence[str] = ()) -> Report:

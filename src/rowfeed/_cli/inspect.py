@@ -1,9 +1,10 @@
 """`rowfeed inspect`: what a dataset holds, and what a loader would make of it."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from rowfeed._cli import advice
 from rowfeed._cli.source_flags import Report, add_source_flags, aligned, counted, open_source, show
@@ -48,6 +49,7 @@ def run(options: argparse.Namespace) -> int:
         "row_group_bytes": _spread(sizes[filled]),
         "columns": entries,
     }
+    _read_first_row(selection, columns)
     report["advice"] = [
         *advice.on_layout(report, int(filled.sum())),
         *advice.on_columns(entries, columns),
@@ -110,6 +112,12 @@ def _codec_name(codec: int) -> str:
 def _spread(values: Array) -> dict[str, int]:
     ends = np.percentile(values, [0, 50, 100], method="lower").tolist() if len(values) else [0, 0, 0]
     return dict(zip(("min", "median", "max"), ends, strict=True))
+
+
+def _read_first_row(selection: Selection, columns: Sequence[SourceColumn]) -> None:
+    """Raise if a file has a sound footer, but no sound pages. Integers are the cheapest columns to try."""
+    if integers := [column for column in columns if pa.types.is_integer(column.type)]:
+        next(selection.read(range(1), integers[:1]), None)
 
 
 def _lines(report: Report) -> Iterator[str]:

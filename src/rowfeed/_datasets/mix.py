@@ -18,7 +18,7 @@ from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.token_rows import PackedRows
 from rowfeed._datasets.tokens import TokenDataset, packed_rows_of, warn_of_tokenizers
 from rowfeed._order.file_sets import FileSet
-from rowfeed._order.quotas import Shape
+from rowfeed._order.quotas import Proportions
 from rowfeed._runtime.arguments import whole_number
 from rowfeed._storage.listing import Paths
 
@@ -91,8 +91,8 @@ class Mixture:
         return [position for position, name in enumerate(self.names) if name in self.sources]
 
     @cached_property
-    def shape(self) -> Shape:
-        return Shape(self.rows, [int(rows.group_rows.sum()) for rows in self.sources.values()], self.weights)
+    def proportions(self) -> Proportions:
+        return Proportions(self.rows, [int(rows.group_rows.sum()) for rows in self.sources.values()], self.weights)
 
     @cached_property
     def file_sets(self) -> list[FileSet]:

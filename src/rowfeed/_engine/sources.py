@@ -67,11 +67,12 @@ def open_source(rows: Selection | PackedRows, columns: Columns, options: BatchOp
 
 class TableSource:
     def __init__(self, selection: Selection, columns: Columns, options: BatchOptions) -> None:
-        self._table = table = selection.table
+        self.selection, self._table, table = selection, selection.table, selection.table
         self.program, self.group_rows = resolve(table, columns, options), selection.group_rows
         self.is_local, self._rows = table.index.is_local, max(table.rows, 1)
         blocks = self.program.blocks
         fields = [field for block in blocks for field in block.fields]
+        self.columns = list(dict.fromkeys(field.column for field in fields if field.column))
         # The order follows from this. It must not depend on how windows are laid out, or on `output`.
         counted = {leaf.path: leaf for field in fields if field.column for leaf in table.catalog.leaves(field.column)}
         row_bytes = 16 + sum(-(-table.extent(leaf).bytes // self._rows) + 1 for leaf in counted.values())
@@ -91,17 +92,16 @@ class TableSource:
         index, fields = self._table.index, [field for block in self.program.blocks for field in block.fields]
         # Row numbers count the files that a filter has left out, too.
         numbered = index.first_row.tobytes() if any(field.column is None for field in fields) else b""
-        columns = [field.column for field in fields if field.column]
         return {
-            **contents_of(self._table, columns),
-            **self._fields.selection.identity,
+            **contents_of(self._table, self.columns),
+            **self.selection.identity,
             "int96_unit": index.int96_unit,
             "fields": [field.description for field in fields],
             "row_numbers": hashlib.sha256(numbered).hexdigest(),
         }
 
     def file_row(self, group: int, row: int) -> int:
-        selected = self._fields.selection.selected(group, row, row + 1)
+        selected = self.selection.selected(group, row, row + 1)
         return row if selected is None else int(selected[0])
 
     def filler(self, workspace: Workspace, cache_bytes: int) -> Filler:

@@ -97,14 +97,14 @@ class StepReader:
         self._interleavings: deque[tuple[EpochPlan, Interleaving | None]] = deque(maxlen=2)
 
     def add_epoch(self, plan: EpochPlan) -> None:
-        recipe, shape, interleaving = self._recipe, self._recipe.mixture.shape, None
-        if shape.weights is None:
-            is_earlier = bool(shape.quotas(plan.position)[0].cycle.files)
+        recipe, proportions, interleaving = self._recipe, self._recipe.mixture.proportions, None
+        if proportions.weights is None:
+            is_earlier = bool(proportions.quotas(plan.position)[0].cycle.files)
             parts = plan.parts(recipe.source(0, is_earlier).group_rows, self._seed, self._window_rows, is_earlier)
         else:
             groups = [source.group_rows for source in recipe.sources]
             earlier = {number: source.group_rows for number, source in recipe.earlier.items()}
-            epoch = MixEpoch(shape, groups, earlier, self._seed, self._window_rows, plan)
+            epoch = MixEpoch(proportions, groups, earlier, self._seed, self._window_rows, plan)
             parts = [epoch.parts(source, lane) for source in range(len(groups)) for lane in self._share.lanes]
             interleaving = epoch.interleaving
         self._interleavings.append((plan, interleaving))

@@ -25,7 +25,7 @@ class StoreReader:
         self._epochs: deque[tuple[EpochPlan, FullEpoch]] = deque(maxlen=2)  # this one and the next
 
     def add_epoch(self, plan: EpochPlan) -> None:
-        self._epochs.append((plan, FullEpoch(self._stores.recipe.mixture.shape, self._seed, plan)))
+        self._epochs.append((plan, FullEpoch(self._stores.recipe.mixture.proportions, self._seed, plan)))
 
     def sources_of(self, plan: EpochPlan) -> list[Source]:
         """Return those whose stores this epoch reads."""

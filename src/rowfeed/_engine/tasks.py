@@ -32,11 +32,11 @@ class TaskPlanner:
     def __init__(self, index: Index, blocks: Sequence[Block], row_bytes: Sequence[float]) -> None:
         self._index, self._blocks, self._row_bytes = index, blocks, np.array(row_bytes)
         # All of these are [blocks].
-        self._is_list = np.array([block.is_list for block in blocks])
-        self._strides = np.array([(block.stride, block.marks_stride) for block in blocks]).T
+        self._is_list = np.array([block.is_list for block in blocks], bool)
+        self._strides = np.array([(block.stride, block.marks_stride) for block in blocks]).reshape(-1, 2).T
         self._widths = np.array([block.width for block in blocks])
         self._template: Array | None = None
-        self.scratch_row_bytes = int((self._strides.sum(axis=0) * ~self._is_list).max())
+        self.scratch_row_bytes = int((self._strides.sum(axis=0) * ~self._is_list).max(initial=0))
 
     def tasks(self, window: Window, ranges: Sequence[RowRange], cursors: Array) -> tuple[Array, Array, Array]:
         """Return the tasks in running order, and for each the number of its range and that of its chain.

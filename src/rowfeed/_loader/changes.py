@@ -36,7 +36,7 @@ def save(
 
 
 def _state(mixture: Mixture, identity: Mapping[str, Any], window_rows: int, position: Position) -> State:
-    settled, totals = mixture.shape.settled(position, identity["shuffle"] == "full")
+    settled, totals = mixture.proportions.settled(position, identity["shuffle"] == "full")
     cycles = [
         replace(cycle, name=name_in_state(name), files=cycle.files or files)
         for cycle, name, files in zip(settled.cycles, mixture.sources, mixture.file_sets, strict=False)
@@ -46,7 +46,7 @@ def _state(mixture: Mixture, identity: Mapping[str, Any], window_rows: int, posi
 
 def progress(mixture: Mixture, position: Position, is_full: bool) -> dict[SourceName, dict[str, Any]]:
     """Return each source's rows and passes so far, over all ranks."""
-    settled, totals = mixture.shape.settled(position, is_full)
+    settled, totals = mixture.proportions.settled(position, is_full)
     cycles = _from_now(settled, totals, is_full)
     by_name = {cycle.name: cycle for cycle in cycles[len(totals) :]}
     by_name |= dict(zip(map(name_in_state, mixture.sources), cycles, strict=False))
@@ -119,7 +119,7 @@ class _Change:
         matches, slots = self._match(was), iter(range(max(cycle.slot for cycle in was) + 1, 1 << 62))
         cycles = [
             self._go_on(number, matches[number]) if number in matches else Cycle(next(slots), rows)
-            for number, rows in enumerate(self.mixture.shape.source_rows)
+            for number, rows in enumerate(self.mixture.proportions.source_rows)
         ]
         left_out = [cycle for cycle in was if cycle not in matches.values()]
         if self.mixture.weights is None:
@@ -128,7 +128,7 @@ class _Change:
             self._note_sources(matches, was[: len(totals)])
             position = self._mix_position(was, cycles)
         # Cycles are counted from now, and quotas from the start of the stage.
-        quotas = self.mixture.shape.quotas(replace(position, cycles=()))
+        quotas = self.mixture.proportions.quotas(replace(position, cycles=()))
         made = draws_made([quota.total for quota in quotas], position, self._is_full)
         placed = [
             replace(cycle, start=cycle.start + quota.first + count)
@@ -156,7 +156,7 @@ class _Change:
     def _go_on(self, number: int, cycle: Cycle) -> Cycle:
         """Return the cycle in which a source goes on."""
         name, rows = list(self.mixture.sources.items())[number]
-        saved, present, size = cycle.files, self.mixture.file_sets[number], self.mixture.shape.source_rows[number]
+        saved, present, size = cycle.files, self.mixture.file_sets[number], self.mixture.proportions.source_rows[number]
         subject = "The dataset" if self.mixture.weights is None else printable(f"Source {name!r}")
         assert saved
         if saved.rules != present.rules:
@@ -215,11 +215,13 @@ class _Change:
         return replace(saved, rows=cycle.rows if cycle.files else None)
 
     def _mix_position(self, was: Sequence[Cycle], cycles: Sequence[Cycle]) -> Position:
-        saved, totals, shape = self.state.position, self.state.totals, self.mixture.shape
-        rows = shape.rows - (self.state.identity["rows"] - sum(totals))
-        same_stage = replace(saved, rows=None if rows == shape.rows else rows, cycles=())
+        saved, totals, proportions = self.state.position, self.state.totals, self.mixture.proportions
+        rows = proportions.rows - (self.state.identity["rows"] - sum(totals))
+        same_stage = replace(saved, rows=None if rows == proportions.rows else rows, cycles=())
         if rows > 0:
-            quotas = [(cycle.slot, quota.total) for cycle, quota in zip(cycles, shape.quotas(same_stage), strict=True)]
+            quotas = [
+                (cycle.slot, quota.total) for cycle, quota in zip(cycles, proportions.quotas(same_stage), strict=True)
+            ]
             if quotas == [(cycle.slot, total) for cycle, total in zip(was, totals, strict=False)]:
                 return same_stage
         rows -= sum(draws_made(totals, saved, self._is_full))
@@ -227,7 +229,7 @@ class _Change:
         if rows <= 0:
             return Position(saved.epoch + 1, just_ended=True, stages=stages)
         return Position(
-            saved.epoch, (), saved.just_ended, None if rows == shape.rows else rows, saved.steps, (), stages
+            saved.epoch, (), saved.just_ended, None if rows == proportions.rows else rows, saved.steps, (), stages
         )
 
     def _stage_cut_short(self, was: Sequence[Cycle]) -> tuple[Stage, ...]:

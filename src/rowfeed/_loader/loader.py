@@ -233,7 +233,7 @@ class Loader:
         if sharding := self._ranks.sharding:
             varying = [name for name, key in recipe.keys.items() if isinstance(key, Varying)]
             sharding.check_shapes(plan, self._batch_size, varying, self._transform.function is not None)
-        self._window.warn_once(plan)
+        self._window.warn_once(plan, recipe)
         threads = default_threads(self._memory) if self._threads is None else self._threads
         finisher = BatchFinisher(recipe.keys, self._output, self._transform, self._device, self._seed, statistics.tally)
         window_need = 0 if self._stores else self._window.rows * recipe.window_row_bytes

@@ -19,7 +19,7 @@ from rowfeed._kernels.permutation import permute
 from rowfeed._order import hashing
 from rowfeed._order.interleaving import Integers, Interleaving
 from rowfeed._order.plan import EpochPlan
-from rowfeed._order.quotas import Shape
+from rowfeed._order.quotas import Proportions
 from rowfeed._order.windows import Counts
 from rowfeed._runtime.turns import own_flag
 
@@ -53,12 +53,14 @@ class DrawRanges:
 class FullEpoch:
     """The order of a plan's epoch."""
 
-    def __init__(self, shape: Shape, seed: int, plan: EpochPlan) -> None:
-        self._source_rows, self.quotas = shape.source_rows, shape.quotas(plan.position)
+    def __init__(self, proportions: Proportions, seed: int, plan: EpochPlan) -> None:
+        self._source_rows, self.quotas = proportions.source_rows, proportions.quotas(plan.position)
         totals = [quota.total for quota in self.quotas]
         self._bases = list(accumulate(totals, initial=0))
         self._interleaving = Interleaving([plan.rows], totals, plan.position.epoch)
-        seeds = [hashing.key(hashing.SOURCE, seed, each.cycle.slot) if shape.weights else seed for each in self.quotas]
+        seeds = [
+            hashing.key(hashing.SOURCE, seed, each.cycle.slot) if proportions.weights else seed for each in self.quotas
+        ]
         self._keys = [hashing.key(hashing.FULL, each) for each in seeds]
 
     def draws(self, source: int, starts: Counts, counts: Counts) -> list[DrawRanges]:

@@ -33,7 +33,7 @@ from rowfeed._order.interleaving import Integers, Interleaving
 from rowfeed._order.lanes import Cut, Range, cut_sizes, within
 from rowfeed._order.plan import EpochPlan
 from rowfeed._order.position import Cycle
-from rowfeed._order.quotas import Quota, Shape, has_gaps
+from rowfeed._order.quotas import Proportions, Quota, has_gaps
 from rowfeed._order.windows import Counts, EpochOrder, Part
 
 # Places key the random numbers of transforms. Those in gaps lie beyond an epoch's own, so that no two rows share one.
@@ -48,14 +48,14 @@ class MixEpoch:
 
     def __init__(
         self,
-        shape: Shape,
+        proportions: Proportions,
         group_rows: Sequence[Counts],
         earlier: Mapping[int, Counts],
         seed: int | None,
         window_rows: int,
         plan: EpochPlan,
     ) -> None:
-        position, quotas = plan.position, shape.quotas(plan.position)
+        position, quotas = plan.position, proportions.quotas(plan.position)
         draws = _draws([(quota.first, quota.total) for quota in quotas], plan.cuts, position.epoch)
         self.interleaving = draws[0][-1].interleaving
         bases = accumulate((quota.total for quota in quotas), initial=0)

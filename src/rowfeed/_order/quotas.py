@@ -25,7 +25,7 @@ class Quota(NamedTuple):
         return self.stop - self.first
 
 
-class Shape(NamedTuple):
+class Proportions(NamedTuple):
     """All that the arithmetic knows of a loader's sources."""
 
     rows: int  # in a usual epoch

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._kernels import decoder, encodings, hashes, pages
+from rowfeed._kernels.footer import CHUNK
 from rowfeed._kernels.tables import DEFINITION_BITS, LEVELS, NO_MARKS, Array, address_of
 from rowfeed._parquet import codecs, types
 from rowfeed._parquet.index import Index
@@ -63,11 +64,13 @@ class DirectLeaves:
             for schema in range(len(index.schemas))
         ]
         # [groups, requests]
-        self.chunks = np.stack([index.leaf_chunks(numbers) for numbers in zip(*self.numbers, strict=True)], axis=1)
+        self.chunks = np.empty((len(index.rows), len(requests)), CHUNK)
+        for place, numbers in enumerate(zip(*self.numbers, strict=True)):
+            self.chunks[:, place] = index.leaf_chunks(numbers)
         is_number = [each.dtype is not None and each.dtype.kind != "b" and not each.id_table for each in requests]
         self._known = np.where(is_number, _KNOWN_ENCODINGS | _DELTA | _SPLIT, _KNOWN_ENCODINGS)
         self.possible: Array = (
-            np.array([[not refusal for refusal in row] for row in self._refusals])[index.schema]
+            np.array([[not refusal for refusal in row] for row in self._refusals], bool)[index.schema]
             & np.isin(self.chunks["codec"], codecs.DIRECT)
             & (self.chunks["encodings"] & ~self._known == 0)
             & (not index.in_memory)
