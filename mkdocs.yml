@@ -55,29 +55,48 @@ plugins:
 
 nav:
   - Introduction: index.md
+  - install.md
   - quickstart.md
+  - concepts.md
   - Guides:
+      - guides/tabular.md
+      - guides/images-and-audio.md
+      - guides/pretraining.md
       - guides/fine-tuning.md
+      - guides/many-gpus.md
+      - guides/changing-runs.md
       - guides/random-access.md
+      - guides/cloud-data.md
+      - guides/preprocessing.md
+      - guides/slow-loading.md
       - guides/migrating.md
   - In depth:
+      - topics/sample-data.md
       - topics/datasets.md
       - topics/columns.md
       - topics/epochs.md
       - topics/mixing.md
+      - topics/changes.md
       - topics/transforms.md
       - topics/devices.md
       - topics/storage.md
       - topics/jobs.md
       - topics/text-files.md
       - topics/tokenizing.md
+      - topics/chats.md
       - topics/packing.md
   - Reference:
+      - reference/index.md
       - reference/loader.md
+      - reference/sources.md
+      - reference/specs.md
+      - reference/jobs.md
       - reference/torch.md
+      - reference/transformers.md
       - reference/ray.md
       - reference/tensorflow.md
       - reference/command-line.md
+      - reference/formats.md
   - About:
       - limits.md
       - performance.md

@@ -34,8 +34,8 @@ def parse_options():
     parser.add_argument("--pretrained", action="store_true", help="start from the model's weights")
     parser.add_argument("--output", type=Path, default=Path("example-output", "fine-tune"))
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--seq-len", type=int, default=256, help="tokens in a row")
-    parser.add_argument("--batch-size", type=int, default=4, help="rows per rank and step")
+    parser.add_argument("--seq-len", type=int, default=128, help="tokens in a row")
+    parser.add_argument("--batch-size", type=int, default=2, help="rows per rank and step")
     return parser.parse_args()
 
 
@@ -43,7 +43,7 @@ def sample_chats(path):
     """Write sums and their answers, unless that was done before."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        pairs = [(f"What is {a} plus {b}?", f"The sum is {a + b}.") for a in range(12) for b in range(12)]
+        pairs = [(f"What is {a} plus {b}?", f"The sum is {a + b}.") for a in range(8) for b in range(8)]
         chats = [[{"role": "user", "content": ask}, {"role": "assistant", "content": say}] for ask, say in pairs]
         path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     return path

@@ -6,7 +6,7 @@ import warnings
 
 
 class Error(Exception):
-    """The base of rowfeed's own exceptions."""
+    """This is the base of rowfeed's own exceptions. It is raised itself when a worker process dies."""
 
 
 class DataError(Error):
@@ -22,7 +22,7 @@ class JobError(Error):
 
 
 class RowfeedWarning(UserWarning):
-    """The result is right, but slower, larger or less well mixed than was asked for."""
+    """The result is slower, larger or less well mixed than was asked for, or something was left out."""
 
 
 for _public in (Error, DataError, StateError, JobError, RowfeedWarning):

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 from support import loader, loader_threads, write, write_ids
 
+from rowfeed import reshard
 from rowfeed._cli import advice, bench
 from rowfeed._cli.main import main
 
@@ -88,7 +89,9 @@ def test_advice_on_layout(advised, tmp_path, monkeypatch):
     assert advised(write_ids(tmp_path / "good", [20_000] * 8)) == {}
     assert advised(write_ids(tmp_path / "none", [])) == {}
     assert list(advised(write_ids(tmp_path / "one", [200_000]))) == ["few row groups"]
-    assert list(advised(write_ids(tmp_path / "groups", [10] * 50))) == ["small row groups"]
+    assert list(advised(write_ids(tmp_path / "groups", [800] * 50))) == ["small row groups"]
+    reshard(tmp_path / "groups", tmp_path / "repaired", progress=False)
+    assert advised(tmp_path / "repaired") == {}
     assert list(advised(write_ids(tmp_path / "files", *[[10]] * 50))) == ["small files"]
     monkeypatch.setattr(advice, "_LARGE_GROUP_BYTES", 1 << 20)
     assert list(advised(tmp_path / "one")) == ["large row groups"]

@@ -1,23 +1,47 @@
-"""The manual's examples, and the data that they read."""
+"""Runs a page of the manual as a reader would, and compares what it prints with what the page shows.
+
+| A block marked         | Is                                                                  |
+| python                 | run, as one script with the page's other such blocks                |
+| python title="name.py" | saved under that name, like any other block with a title            |
+| console                | run where a line starts with `$`; its other lines must be printed   |
+| output                 | what the page's code must print                                     |
+| anything else          | left alone                                                          |
+
+In what must be printed, `...` stands for any text.
+"""
 
 import re
 
-import numpy as np
-from support import ROOT, write
+from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def examples(page):
-    """A page's blocks of `python`, as one script. Those marked `py` need things that a test does not have."""
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def write_clicks(folder):
-    rng = np.random.default_rng(0)
-    for part in range(2):
-        columns = {"label": rng.integers(2, size=3000, dtype=np.int32)}
-        columns |= {f"d{number}": rng.random(3000, np.float32) for number in range(13)}
-        columns |= {f"c{number}": rng.integers(100, size=3000, dtype=np.int32) for number in range(26)}
-        path = folder / "data" / "clicks" / f"part-{part}.parquet"
-        write(path, columns | {"id": np.arange(3000) + 3000 * part}, row_group_size=500)
+def blocks(page):
+    return re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def script(page):
+    parts = []
+    for kind, title, text in blocks(page):
+        if title:
+            parts.append(f"__import__('pathlib').Path({title!r}).write_text({text!r})")
+        elif kind == "python":
+            parts.append(text)
+        elif kind == "console":
+            for command in re.findall(r"^\$ (.*)", text, re.MULTILINE):
+                parts.append("__import__('sys').stdout.flush()")
+                parts.append(f"__import__('subprocess').run({command!r}, shell=True, check=True)")
+    return "\n".join(parts)
+
+
+def check_output(page, printed):
+    """Each output that the page shows must be whole lines of `printed`, in the page's order."""
+    start = 0
+    for kind, _, text in blocks(page):
+        for shown in re.split(r"^\$ .*\n", text, flags=re.MULTILINE) if kind in ("output", "console") else ():
+            pattern = re.compile("^" + ".*?".join(map(re.escape, shown.split("..."))), re.MULTILINE | re.DOTALL)
+            found = pattern.search(printed, start)
+            assert found, f"{page.name} shows\n{shown}\nbut from there on it prints\n{printed[start:]}"
+            start = found.end()

@@ -187,7 +187,7 @@ def test_a_list_of_folders_may_grow(tmp_path):
 def test_the_default_is_an_error_that_says_what_changed(folder):
     state = state_after(folder.path, 3)
     folder.add("c", 5)
-    message = r"rows is 20, .* had 2 file\(s\) and now has 3: the first new one is .*c.parquet.*on_change='continue'"
+    message = r"rows is 20, .* had 2 files and now has 3: the first new one is .*c.parquet.*on_change='continue'"
     with pytest.raises(rf.StateError, match=message) as caught:
         resumed(folder.path, state, on_change="error")
     assert "set_epoch" not in str(caught.value)

@@ -1,26 +1,40 @@
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from manual import PAGES, examples, write_clicks
+from manual import PAGES, check_output, script
 from support import ROOT, run_python
-from tokenizer_support import GPT2, cached_folder
+from tokenizer_support import GPT2, SMOLLM, cached_folder
+
+import rowfeed as rf
 
 
 def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
-def test_the_examples_run(page, tmp_path):
-    if GPT2 in examples(page):
-        cached_folder(GPT2)
-    if page.parent.name != "guides":
-        write_clicks(tmp_path)
-    ended = run_python(examples(page), cwd=tmp_path)
+@pytest.mark.parametrize("page", [page for page in PAGES if script(page)], ids=name_of)
+def test_the_examples_print_what_the_page_shows(page, tmp_path):
+    for name in GPT2, SMOLLM:
+        if name in script(page):
+            cached_folder(name)
+    if "sample-data.md" in page.read_text():
+        run_python(script(ROOT / "docs" / "topics" / "sample-data.md"), cwd=tmp_path, check=True)
+    commands = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    ended = run_python(script(page), cwd=tmp_path, env=os.environ | {"PATH": commands, "OMP_NUM_THREADS": "1"})
     assert ended.returncode == 0, ended.stderr
     assert "RowfeedWarning" not in ended.stderr
+    check_output(page, ended.stdout)
+
+
+def test_the_reference_has_every_public_name():
+    reference = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
+    modules = rf, rf.torch, rf.transformers, rf.ray, rf.tensorflow
+    names = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert set(re.findall(r"^::: (rowfeed\.\S+)", reference, re.MULTILINE)) == names
 
 
 @pytest.fixture(scope="module")

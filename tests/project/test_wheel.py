@@ -3,7 +3,7 @@ import subprocess
 import sys
 import zipfile
 
-from manual import examples, write_clicks
+from manual import README, check_output, script
 from support import ROOT, run_python
 
 
@@ -18,13 +18,14 @@ def test_a_read_only_wheel_runs_the_readmes_example(tmp_path):
     # Permissions do not stop root, but a file in the cache folder's place stops everyone.
     for package in site.rglob("__init__.py"):
         package.with_name("__pycache__").touch()
-    write_clicks(tmp_path)
+    (empty := tmp_path / "empty").mkdir()
     environment = os.environ | {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     environment.pop("NUMBA_CACHE_DIR", None)
-    script = examples(ROOT / "README.md") + "print(rf.__file__, state['epoch'])"
+    example = script(README) + "print(rf.__file__)"
 
-    first, second = (run_python(script, cwd=tmp_path, env=environment) for _ in range(2))
-    assert first.stdout.splitlines()[0] == "torch.Size([4096, 13])", first.stderr
-    assert first.stdout.splitlines()[-1] == f"{site / 'rowfeed' / '__init__.py'} 3"
+    first, second = (run_python(example, cwd=empty, env=environment) for _ in range(2))
+    assert first.returncode == 0, first.stderr
+    check_output(README, first.stdout)
+    assert first.stdout.splitlines()[-1] == str(site / "rowfeed" / "__init__.py")
     assert "compiling kernels" in first.stderr
     assert (second.stdout, second.stderr) == (first.stdout, "")

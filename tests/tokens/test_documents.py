@@ -84,3 +84,12 @@ def test_a_table_in_memory_gives_the_rows_of_its_file(tmp_path, pack):
     )
     assert rows_in(loader(from_table, 2)) == rows_in(loader(from_file, 2))
     assert from_table.documents(0)[0]["document"] == 0
+
+
+@pytest.mark.parametrize("shuffle", [True, "full"])
+def test_the_source_index_names_each_rows_dataset(store, shuffle):
+    mix = rf.Mix([(rf.TokenDataset(store([[n] * 16], str(n)), 4), n % 2 + 1) for n in range(3)], rows=7)
+    options = {"shuffle": shuffle, "tail": "pad"}
+    (batch,) = loader(mix, 8, columns={"source": rf.SourceIndex(), "ids": "input_ids"}, **options)
+    assert batch["source"].tolist() == [*batch["ids"][:7, 0], -1]
+    assert next(iter(loader(mix, 8, columns={"s": rf.SourceIndex()}, **options)))["s"].tolist() == [*batch["source"]]

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from rowfeed._cli.source_flags import Report, counted
+from rowfeed._cli.source_flags import Report
 from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.sortedness import likely_classes, poorly_mixed
 from rowfeed._order.windows import GROUPS_PER_WINDOW
 from rowfeed._parquet import types
-from rowfeed._runtime.arguments import size_text
+from rowfeed._runtime.arguments import counted, size_text
 
 _LARGE_GROUP_BYTES = 512 << 20
-_SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS, _MANY_GROUPS = 256 << 10, 2000, 32
+# `reshard`, which is the repair, writes row groups of at least 1,024 small rows.
+_SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS, _MANY_GROUPS = 256 << 10, 1000, 32
 _ROWS_WORTH_GROUPS = 100_000
 
 _SAMPLED_COLUMNS, _WINDOWS, _LEAST_WINDOW_ROWS = 32, 64, 256

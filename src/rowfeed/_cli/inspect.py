@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._cli import advice
-from rowfeed._cli.source_flags import Report, add_source_flags, aligned, counted, open_source, show
+from rowfeed._cli.source_flags import Report, add_source_flags, aligned, open_source, show
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._datasets.catalog import SourceColumn, usable
 from rowfeed._datasets.dataset import selection_of
@@ -18,7 +18,7 @@ from rowfeed._kernels.tables import Array
 from rowfeed._parquet import codecs
 from rowfeed._parquet.index import Index
 from rowfeed._parquet.leaves import DirectLeaves
-from rowfeed._runtime.arguments import size_text
+from rowfeed._runtime.arguments import counted, size_text
 
 _LONGEST_TYPE = 32
 

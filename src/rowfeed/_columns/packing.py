@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from rowfeed._columns.choose import Columns, keyed
-from rowfeed._columns.keys import Dense, Gathered, Present, Varying
+from rowfeed._columns.keys import Dense, Gathered, Present, RowSources, Varying
 from rowfeed._columns.program import Buffer, Draft, Fault, changed_value
 from rowfeed._columns.resolve import BatchOptions
-from rowfeed._columns.specs import Column, RowIndex, Spec
+from rowfeed._columns.specs import Column, RowIndex, SourceIndex, Spec
 from rowfeed._datasets.token_rows import PackedRows
 from rowfeed._kernels import packing
 from rowfeed._kernels.casts import COUNT, SOURCE, list_cast
@@ -60,6 +60,9 @@ class PackingProgram:
         self.length_blocks: dict[int, int] = {}
         outputs = []
         for key, choice in keyed(list(_DEFAULT_COLUMNS) if columns is None else columns):
+            if isinstance(choice, SourceIndex):
+                self.draft.add_key(key, RowSources(_INT32 if options.only_32_bits else _INT64))
+                continue
             kind, dtype = _resolve(choice)
             if options.only_32_bits and dtype.itemsize == 8:
                 dtype = np.dtype(f"{dtype.kind}4")
@@ -103,7 +106,9 @@ def _resolve(choice: str | Spec) -> tuple[int, Dtype]:
         return packing.ROW_INDEX, _INT64
     spec = Column(choice) if isinstance(choice, str) else choice
     if not isinstance(spec, Column) or spec.mask or spec.fill is not None or spec.shape is not None:
-        raise ValueError(f"A TokenDataset takes names, Column(name, dtype=...) and RowIndex(), not {choice!r}.")
+        raise ValueError(
+            f"A TokenDataset takes names, Column(name, dtype=...), RowIndex() and SourceIndex(), not {choice!r}."
+        )
     if spec.name not in _COLUMNS:
         listed = ", ".join(map(repr, _COLUMNS))
         raise ValueError(

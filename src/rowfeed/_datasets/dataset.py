@@ -16,23 +16,26 @@ from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import FileTable
 from rowfeed._errors import printable, warn
 from rowfeed._parquet import int96
-from rowfeed._runtime.arguments import one_of, whole_number
+from rowfeed._runtime.arguments import counted, one_of, whole_number
 from rowfeed._storage.listing import Listing, Paths, list_paths
 
 
 class ParquetDataset:
-    """Parquet files and their footers. Open it once to share it among loaders.
+    """A dataset is some Parquet files with their footers. Open one to filter, split or summarize its rows.
+
+    `len()` is its number of rows. It can be shared among loaders, and pickled.
 
     Args:
-        paths: A file, folder, glob pattern or URL, or a list of them. A repeated path is read again.
-            A folder may be a Delta table.
-        where: Keep the rows for which this `pyarrow.compute` expression is true. They are counted now.
-        filesystem: An fsspec or PyArrow filesystem that the paths lie in.
-        storage_options: Credentials, endpoint and timeouts for URLs.
-        cache: A folder in which to keep what is fetched, or a folder and its size cap.
-        int96_unit: The unit in which to read the INT96 times of Spark, Hive and Impala. Nanoseconds reach only
-            from 1677 to 2262, so give `"us"` for dates such as 9999-12-31. A Delta table has its own unit.
-        version: The version of a Delta table to read. The default is its latest.
+        paths: Give a file, folder, glob pattern or URL, or a list of them, in which a repeated path is read again. A
+            folder may be a Delta table. A pandas or Polars frame, an Arrow table or a Hugging Face `Dataset` will also
+            do.
+        where: Only the rows for which this `pyarrow.compute` expression is true are kept. They are counted now.
+        filesystem: The paths lie in this fsspec or PyArrow filesystem.
+        storage_options: These are the credentials, the endpoint and the timeouts for URLs.
+        cache: What is fetched is kept in this local folder. Give a pair of a folder and a size to change its cap.
+        int96_unit: The INT96 times of Spark, Hive and Impala are read in this unit. Nanoseconds reach only from 1677 to
+            2262, so give `"us"` for dates such as 9999-12-31. A Delta table has its own unit.
+        version: This version of a Delta table is read. The default is its latest.
     """
 
     def __init__(
@@ -150,7 +153,8 @@ class ParquetDataset:
 
     def __repr__(self) -> str:
         index = self._selection.table.index
-        layout = "in memory" if index.in_memory else f"{len(index.rows):,} row groups, {len(index.files):,} files"
+        stored = f"{counted(len(index.rows), 'row group')}, {counted(len(index.files), 'file')}"
+        layout = "in memory" if index.in_memory else stored
         sizes = f"{len(self):,} rows, {layout}"
         return f"ParquetDataset({sizes}{printable(f', {self._selection.text}') if self._selection.steps else ''})"
 

@@ -32,16 +32,15 @@ _MOST_ROWS = (1 << 63) - 1
 
 
 class Mix:
-    """Sources in fixed proportions, on every rank and in every stretch of steps.
+    """A mix draws from its sources in fixed proportions, on every rank and in every stretch of steps.
 
     Each source runs through its rows at its own pace, across epochs, and starts again when it is used up.
 
     Args:
-        sources: A dict from a name to a pair of a source and its weight, or a list of such pairs, in which a
-            source's name is its position. A saved state knows each source by its name. A source is a path, a list of
-            paths, a `ParquetDataset` or a `TokenDataset`. Weights count rows, and only their ratios matter.
-            A weight of 0 leaves a source out.
-        rows: The rows in an epoch, over all sources and ranks.
+        sources: Give a dict from a name to a pair of a source and its weight, or a list of such pairs, in which a
+            source's name is its position. A source is anything that a `Loader` takes, except a mix, and must not be
+            empty. Weights count rows, and only their ratios matter. A source with weight 0 is never opened.
+        rows: An epoch has this many rows, over all sources and ranks.
     """
 
     def __init__(

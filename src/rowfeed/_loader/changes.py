@@ -17,6 +17,7 @@ from rowfeed._order.file_sets import FileSet, check_of
 from rowfeed._order.position import Cycle, Position, Stage, StageQuota
 from rowfeed._order.quotas import draws_made, has_gaps, stages_without
 from rowfeed._order.state import State, name_in_state
+from rowfeed._runtime.arguments import counted
 
 _MOST_BYTES = 1000
 _CONTINUE = "Loader(..., on_change='continue')"
@@ -170,7 +171,7 @@ class _Change:
             self.refusals.append(f"{subject} {problem}. {_SAME_ARGUMENTS}.")
             return cycle
         kept, earlier = _earlier_rows(saved, rows)
-        counts = f"{subject} had {saved.count:,} file(s) and now has {present.count:,}"
+        counts = f"{subject} had {counted(saved.count, 'file')} and now has {present.count:,}"
         if earlier is not None:
             first_new = next(file for at, file in enumerate(rows.files) if at >= len(kept) or kept[at] != at)
             self.news.append(f"{counts}: the first new one is {first_new}.")

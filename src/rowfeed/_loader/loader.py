@@ -31,34 +31,42 @@ from rowfeed._runtime.arguments import byte_size, flag, local_folder, one_of, wh
 
 
 class Loader:
-    """Batches of rows from Parquet files: every row once an epoch, over all ranks.
+    """A loader gives batches of rows. Over all ranks, each row comes once an epoch.
+
+    Iterating over it gives one epoch, or the rest of one after `load_state_dict`. `len()` is the number of steps in the
+    current epoch. As a context manager, it closes itself.
 
     Args:
-        source: A file, folder, glob or URL, a list of them, or a `ParquetDataset`, `TokenDataset` or `Mix`.
-        batch_size: Rows per rank and step.
-        columns: A list of names, or a dict from batch key to a name or a spec. The default is all.
-        nulls: For integer and bool columns with no rule of their own: `"error"`, or `"mask"` for 0
-            and a `<key>_mask`.
+        source: The rows come from this file, folder, glob pattern or URL, from a list of them, from a table in memory,
+            or from a `ParquetDataset`, `TokenDataset` or `Mix`.
+        batch_size: Each rank gets this many rows in a step.
+        columns: A batch has these keys. Give a list of names, or a dict from a key to a name or a column spec. The
+            default is all columns.
+        nulls: A null in an integer or bool column with no rule of its own is an `"error"`. With `"mask"`, it becomes 0,
+            and the batch has a `<key>_mask`.
         shuffle: `True` shuffles anew in each epoch, a window of rows at a time. `"full"` makes each epoch one
             permutation of all rows, which are decoded once, before the first batch.
-        store: With `shuffle="full"`, a local folder for the decoded rows, if they do not fit `memory`.
-        seed: The same on every rank.
-        tail: `"short"` keeps every row, `"drop"` only full batches, and `"pad"` fills the last
-            batch and adds a bool key `valid`.
-        output: `"torch"`, `"numpy"`, `"jax"`, `"arrow"` or `"pandas"`.
-        transform: Called on each batch, off the training thread. Its result is one step. If it has
-            a parameter `rng`, it gets a NumPy generator that a resume reproduces.
-        device: A torch device, or a JAX device or sharding, to which arrays are copied ahead.
-        threads: The default is this rank's share of the cores. 0 works on the calling thread.
-        processes: Run `transform` in this many processes, for Python code that holds the GIL.
-        memory: The budget for this loader's buffers: bytes, or text such as `"512MiB"`.
-        window_rows: How many rows are shuffled together. The default follows from `memory`.
-        rank: With `world_size`, this process's share. The default comes from `torch.distributed`,
-            JAX's distributed runtime, or `RANK` and `WORLD_SIZE`.
-        world_size: The number of data-parallel ranks. 1 reads everything.
-        group: The data-parallel process group, under tensor or pipeline parallelism.
-        lanes: Pin it to get the same global batches on every world size that divides it.
-        on_change: With `"continue"`, `load_state_dict` goes on although files were added or the mix has changed.
+        seed: The order follows from it. It must be the same on every rank.
+        tail: At the end of an epoch, `"short"` gives smaller batches, `"drop"` leaves them out, and `"pad"` fills them
+            up. With `"pad"`, every batch has a bool key `valid`.
+        output: Batches are made for `"torch"`, `"numpy"`, `"jax"`, `"arrow"` or `"pandas"`.
+        transform: This is called on each batch, off the training thread, after `output` and before `device`. Its result
+            is one step. If it has a parameter `rng`, it gets a NumPy generator that a resume reproduces.
+        device: Arrays are copied ahead to this torch device, or JAX device or sharding.
+        threads: The default is this rank's share of the cores, up to one for each 32 MiB of `memory`. With 0, all work
+            is done on the calling thread.
+        processes: `transform` runs in this many processes, which suits Python code that holds the GIL.
+        memory: The loader's buffers stay within this budget. Give bytes, or text such as `"512MiB"`.
+        window_rows: This many rows are shuffled together. The default follows from `memory`.
+        rank: This is the process's place among `world_size` ranks. By default, both are found at first use, from
+            `torch.distributed`, from JAX, or from `RANK` and `WORLD_SIZE`.
+        world_size: This is the number of data-parallel ranks. With 1, the loader reads everything.
+        group: Under tensor or pipeline parallelism, give the data-parallel process group.
+        lanes: An epoch is cut into this many equal shares, by default one for each rank. Fix it to get the same global
+            batches on every world size that divides it.
+        store: With `shuffle="full"`, the decoded rows are kept in this local folder if they do not fit `memory`.
+        on_change: By default, a state that was saved for other files or another mix is an `"error"`. With `"continue"`,
+            the loader goes on from it.
     """
 
     # Lightning looks for this beside `sampler`.
@@ -122,43 +130,44 @@ class Loader:
 
     @property
     def batch_size(self) -> int:
+        """Each rank gets this many rows in a step."""
         return self._batch_size
 
     @property
     def rank(self) -> int:
-        """This process's rank among the data-parallel ones, as it was given or as it is found now."""
+        """This is the process's rank among the data-parallel ones, as it was given or as it is found now."""
         return self._ranks.find()[0]
 
     @property
     def world_size(self) -> int:
-        """The number of data-parallel ranks, as it was given or as it is found now."""
+        """This is the number of data-parallel ranks, as it was given or as it is found now."""
         return self._ranks.find()[1]
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
+        """The next batch belongs to this epoch. Handing over an epoch's last batch advances it."""
         return self._where().epoch
 
     @property
     def sampler(self) -> "_Sampler":
-        """For trainers that call `loader.sampler.set_epoch`."""
+        """This is here for trainers that call `loader.sampler.set_epoch`."""
         return _Sampler(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Start this epoch from its top, unless it is the current one."""
+        """Start another epoch from its top. Setting the current epoch again does nothing."""
         self._passes.set_epoch(whole_number("epoch", epoch, minimum=0))
 
     def __len__(self) -> int:
-        """The current epoch's steps, done and to come."""
+        """Return the current epoch's steps, those that are done and those to come."""
         position = self._where()
         return position.steps + self._plan_from(position).steps
 
     def __iter__(self) -> Iterator[Any]:
-        """One pass, from the top of the epoch or from a loaded state, to the epoch's end."""
+        """Return one pass, from the top of the epoch or from a loaded state, to the epoch's end."""
         return self._passes.one_pass(self._pipeline_from)
 
     def steps(self, n: int | None = None) -> Iterator[Any]:
-        """The next `n` batches, or batches without end, from the last one handed over, across epochs."""
+        """Return the next `n` batches after the last one handed over, across epochs. Without `n`, they never end."""
         return self._passes.steps(self._pipeline_from, None if n is None else whole_number("n", n, minimum=0))
 
     def skip(self, n: int) -> None:
@@ -169,12 +178,19 @@ class Loader:
         self._passes.skip(self._plan_from(self._where()), whole_number("n", n, minimum=0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed over: small, plain JSON, the same on every rank."""
+        """Return the position after the last batch handed over, as a small dict of JSON values.
+
+        It is the same on every rank, so save it on one and load it on all.
+        """
         window_rows = self._window.rows if self._shuffle is True else 0
         return changes.save(self._recipe.mixture, self._identity(), window_rows, self._where(), self._continues)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, with any world size, batch size and tail."""
+        """Go on from a saved position, with any world size, batch size and tail.
+
+        Raises:
+            StateError: The state is damaged or belongs to another loader. The loader's position then stays as it was.
+        """
         saved = State.from_dict(state)
         position, earlier = changes.restore(saved, self._recipe.mixture, self._identity(), self._continues)
         if self._shuffle is True and saved.window_rows != self._window.rows:
@@ -184,7 +200,21 @@ class Loader:
             self._recipe, self._stores = recipe, self._stores and Stores(recipe, self._memory, self._store_folder)
 
     def stats(self) -> dict[str, Any]:
-        """Speed, waiting, time by stage, peak buffer bytes, and each column's decoder, over all passes."""
+        """Return what this loader has done so far, as a dict.
+
+        | Key | Meaning |
+        |---|---|
+        | `rows`, `batches`, `seconds`, `rows_per_second` | What this rank handed over, and in how long |
+        | `wait_seconds`, `waited_for` | How long the training loop waited, and whether for `windows` or `batches` |
+        | `stage_seconds` | The threads' time in `shuffle`, `decode`, `gather`, `convert`, `transform` and `device` |
+        | `bytes_read` | What the direct decoder has read, and what came from Megatron files |
+        | `peak_buffer_bytes` | The most that has counted against `memory` |
+        | `decoders` | By column: how many chunks were `direct` and how many `pyarrow`, and the `reasons` for those |
+        | `sources` | By name: each source's `rows` and `passes`, over all ranks and since the run first began |
+
+        `passes` has a fraction, so 1.5 is the middle of a source's second pass. Rows that were skipped, or dropped at
+        the end of an epoch, count as given.
+        """
         sources = changes.progress(self._recipe.mixture, self._where(), self._shuffle == "full")
         return self._statistics.report() | {"sources": sources}
 

@@ -74,3 +74,7 @@ def size_text(size: float) -> str:
             break
         size /= 1024
     return f"{size:.4g} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

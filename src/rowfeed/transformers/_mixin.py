@@ -31,10 +31,10 @@ _OVERRIDDEN = ("get_resumed_dataloader", "_init_training_state", "_run_epoch", "
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
-    """Makes a `Trainer` take a `Loader` as `train_dataset`, `eval_dataset` or the argument of `predict`.
+    """This makes a `Trainer` take a `Loader` as `train_dataset`, as `eval_dataset`, or as the argument of `predict`.
 
-    Put it first: `class Trainer(TrainerMixin, transformers.Trainer)`, or `(TrainerMixin, trl.SFTTrainer)`.
-    Other datasets work as before.
+    Put it first, as in `class Trainer(TrainerMixin, transformers.Trainer)` or `(TrainerMixin, trl.SFTTrainer)`. Other
+    datasets work as before.
     """
 
     # While resuming: the updates that were made, and the loader's state.

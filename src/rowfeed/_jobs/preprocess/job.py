@@ -47,29 +47,41 @@ def preprocess(
     filesystem: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Summary:
-    """Make one parallel pass over a map-style dataset or Parquet. Run it again to resume.
+    """Make one parallel pass over a map-style dataset or over Parquet. Run it again to resume.
 
     Args:
-        dataset: An object with `__len__` and `__getitem__`; or Parquet, as paths or a `ParquetDataset`.
-        output: A folder for the items, or for what `fn` returns, as Parquet. Without one, nothing is written.
-        fn: For Parquet: takes a batch, and returns columns of any length.
-        setup: Runs once in each worker. Its result is the second argument of `fn`.
-        batch_size: Rows for each call of `fn`, or indices for each call of `__getitems__`.
-        columns: The columns that `fn` gets. The default is all.
-        keep: Input columns to write beside those of `fn`, or True for all.
-        batch_format: What `fn` gets: "numpy" (a dict), "arrow" or "pandas".
-        checkpoint: A folder for the receipts, which make a pass with no `output` resumable.
-        task_size: Items or rows in a task: the most that a killed worker loses.
-        on_error: "raise" stops at an item that fails. "skip" records it in the summary's `failed`.
-        seed: Seeds the global generators of `random`, NumPy and torch, anew for each task.
+        dataset: Give an object with `__len__` and `__getitem__`. With `fn`, give Parquet as paths or a
+            `ParquetDataset`, or a table in memory.
+        output: The items, or what `fn` returns, are written to this folder as Parquet. Without one, nothing is written.
+        fn: This takes a batch of rows. It returns a dict of columns, a table, a list of rows, or None for no rows.
+        setup: This runs once in each worker. Its result is the second argument of `fn`.
+        batch_size: Each call of `fn` gets this many rows, and each call of `__getitems__` this many indices. For `fn`,
+            the default is 64 to 1,024, or fewer if 64 rows take over 64 MiB.
+        columns: `fn` gets these columns. The default is all.
+        keep: These input columns, or all with True, are written too. `fn` must then return a row for each row.
+        batch_format: `fn` gets `"arrow"`, `"pandas"` or `"numpy"`. The last is a dict of arrays and lists, in which
+            integers with nulls are masked arrays.
+        checkpoint: The receipts go to this folder, so that a pass with no `output` can resume.
+        task_size: A task has this many items or rows, which is the most that a killed worker loses. The default is
+            about 1/128 of the input, up to 1,024 items or 64 MiB.
+        on_error: An item that fails is a `JobError` with `"raise"`. `"skip"` records it in the summary's `failed`.
+        seed: The global generators of `random`, NumPy and torch are seeded from it, anew for each task.
         allow_changes: Keep finished work although the code, or a value that it uses, has changed.
         append: Keep the finished output, and do only the input files that are new.
-        devices: Start one worker for each entry. A `setup` with a parameter `device` gets its worker's, and so
+        devices: One worker is started for each entry. A `setup` with a parameter `device` gets its worker's, and so
             does a map-style dataset's method `setup(device)`.
-        processes: How many. The default is one for each core, and 0 runs the job in this process.
-        worker_id: Which of `num_workers` calls this is, where you start several, on any machines.
-        engine: "local", or "ray" to run the tasks on a cluster, each with `ray_options`.
+        processes: This many tasks run at once. The default is one for each core, and 0 runs them on the calling thread.
+        worker_id: To share a job among calls that you start yourself, give each its number, from 0 on.
+        num_workers: This many such calls share the job. They may be on any machines that see the output.
+        engine: Tasks run on this machine with `"local"`, and on a cluster with `"ray"`.
+        ray_options: These go to each Ray task, as `{"num_gpus": 1}` does.
         overwrite: Delete the job's earlier work, and start over.
+        progress: Show a bar on a terminal, and plain lines in a log.
+        filesystem: This is as for `ParquetDataset`, for both input and output.
+        storage_options: This is as for `ParquetDataset`, for both input and output.
+
+    Returns:
+        A summary, with `complete`, `tasks_run`, `tasks_skipped`, `totals`, `failed`, `seconds`, `output` and `details`.
     """
     options = JobOptions(
         processes=processes,

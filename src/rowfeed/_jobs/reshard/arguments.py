@@ -49,23 +49,27 @@ def reshard(
 ) -> Summary:
     """Rewrite Parquet, CSV or JSON Lines as Parquet that loads fast. Run it again to resume.
 
-    Args:
-        source: A file, folder or glob pattern, a list of them, or a `ParquetDataset`.
-        shuffle: Put the rows in a uniformly random order, which follows from `seed` and their number.
-        memory: The budget for rows in memory, on each machine.
-        columns: Those to write. The default is all.
-        file_rows: Rows in a file; with `shuffle`, at most that on average. The default follows from the data's size.
-        row_group_rows: Likewise.
-        compression: "snappy", "zstd", "lz4", "gzip" or "none".
-        format: "parquet", "csv" or "jsonl", where the files' names do not say.
-        types: For CSV and JSON Lines: Arrow types by column, such as {"price": "float32"}. Others are inferred.
-        encoding: For CSV and JSON Lines. The default is UTF-8, or what a byte order mark says.
-        delimiter: For CSV. The default is found from the first rows.
-        decimal: For CSV: "." or ",". The other may then stand between thousands.
-        skip_rows: For CSV: lines to pass over at the top of each file.
-        names: For CSV with no header: the columns' names.
+    The arguments that are not described here are those of `preprocess`, but local tasks run on threads.
 
-    The other arguments are those of `preprocess`, but local tasks run on threads.
+    Args:
+        source: Give a file, folder or glob pattern, a list of them, a table in memory, or a `ParquetDataset`.
+        output: The new files are written to this folder.
+        shuffle: Put the rows in a uniformly random order, which follows from `seed` and their number. Rows that do not
+            fit `memory` pass through temporary files in the output folder.
+        memory: The rows in memory stay within this budget, on each machine.
+        columns: These columns are written. The default is all.
+        file_rows: A file has this many rows, or with `shuffle` at most so many on average. The default follows from the
+            data's size.
+        row_group_rows: A row group has this many rows. The default follows from the data's size.
+        compression: This is `"snappy"`, `"zstd"`, `"lz4"`, `"gzip"` or `"none"`.
+        format: Where the files' names do not say, give `"parquet"`, `"csv"` or `"jsonl"`.
+        types: These columns of CSV or JSON Lines get these Arrow types, as in `{"price": "float32"}`. The other
+            columns' types are inferred.
+        encoding: CSV and JSON Lines have this encoding. The default is UTF-8, and a byte order mark overrules it.
+        delimiter: It separates the cells of CSV. By default, it is found from the first rows.
+        decimal: Numbers in CSV have this decimal mark, `"."` or `","`. The other may then stand between thousands.
+        skip_rows: This many lines are passed over at the top of each CSV file.
+        names: The columns of CSV with no header get these names.
     """
     options = JobOptions(
         processes=processes,

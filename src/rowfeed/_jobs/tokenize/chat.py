@@ -55,23 +55,19 @@ def tokenize_chat(
     filesystem: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Summary:
-    """Turn conversations into Parquet with `input_ids` and `labels`, in input order. Run it again to resume.
+    """Turn conversations into Parquet with `input_ids` and `labels`, in the input's order. Run it again to resume.
 
-    The ids are those of transformers' `apply_chat_template`. The labels are the same ids for the assistant's
-    text and the token that ends its turn, and -100 elsewhere.
+    The ids are those of transformers' `apply_chat_template`. The labels are the same ids for the assistant's text and
+    the token that ends its turn, and -100 elsewhere. The arguments that are not described here are those of `tokenize`,
+    but local tasks run in processes.
 
     Args:
-        source: Parquet or JSON Lines, as a file, folder, pattern or URL or a list of them; a
-            ParquetDataset; or any iterable of dicts, or of lists of messages.
-        output: The folder to write.
-        tokenizer: A Hub name, a folder, a tokenizer.json, or a `tokenizers` or `transformers` object.
-        column: The column that holds the messages, each with `role` and `content`, or `from` and `value`.
-            Where there is no "messages", "conversations" is read, or else "prompt" and "completion".
-        loss: "assistant" labels only the assistant's turns, and "all" every token.
-        template: Jinja text, or a file that holds it, in place of the tokenizer's own chat template.
-        keep: Input columns to write too: their names, or a schema to set their types as well.
-
-    The other arguments are those of `tokenize`, but local tasks run in processes.
+        source: Give Parquet or JSON Lines, as a file, folder, pattern or URL or a list of them. A `ParquetDataset`, a
+            table in memory, or any iterable of dicts or of lists of messages will also do.
+        column: This column holds the messages, each with `role` and `content`, or `from` and `value`. Where there is no
+            `messages`, `conversations` is read, or else `prompt` and `completion`.
+        loss: `"assistant"` labels only the assistant's turns, and `"all"` every token.
+        template: This Jinja text, or the file that holds it, is used in place of the tokenizer's own chat template.
 
     Returns:
         A summary, with `complete` and `totals` of documents, tokens, labels, and `unlabelled` conversations.

@@ -50,32 +50,29 @@ def tokenize(
     filesystem: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Summary:
-    """Turn text into token files, in input order. Run it again to go on after a crash.
+    """Turn text into token files, in the input's order. Run it again to resume.
 
-    The ids are those of Hugging Face's `tokenizers`, from the fastest library that agrees with it.
+    The ids are those of Hugging Face's `tokenizers`, from the fastest library that agrees with it. The arguments that
+    are not described here are those of `preprocess`, but local tasks run on threads.
 
     Args:
-        source: Parquet, JSON Lines or text files, as a file, folder, pattern or URL or a list of
-            them; a ParquetDataset; or any iterable of strings or dicts.
-        output: The folder to write.
-        tokenizer: A Hub name, a folder, a tokenizer.json, or a `tokenizers` or `transformers` object.
-        column: The column or key that holds the text.
+        source: Give Parquet, JSON Lines or text files, as a file, folder, pattern or URL or a list of them. A
+            `ParquetDataset`, a table in memory, or any iterable of strings or dicts will also do.
+        output: The token files are written to this folder.
+        tokenizer: Give a name on the Hub, a folder, a `tokenizer.json`, or an object of `tokenizers` or `transformers`.
+            A cached copy of a name is used without asking the Hub.
+        column: This column or key holds the text.
         eos: End each document with the end token, unless the tokenizer does so itself.
-        special_tokens: Add those that the tokenizer puts around a text. Turn this off for text that has its own.
-        format: "megatron" for `.bin`/`.idx` pairs, or "parquet" for a list column `input_ids`.
-        keep: Input columns to write beside `input_ids`: their names, or a schema to set their types too.
-        eos_token: The end token or its id, in place of the tokenizer's own.
-        lines: In text files, each line is a document, and not each file.
-        encoding: For JSON Lines and text files. The default is UTF-8, and a byte order mark overrules it.
-        invalid_utf8: "error" stops at a document that is not UTF-8. "replace" puts U+FFFD for its bad bytes.
-        backend: "tokenizers", "gigatoken", "tokie" or "fastokens", to force that library.
-        processes: Tasks at once; by default one for each core. On one machine they are threads.
-        worker_id, num_workers: Share the job among processes that you start, on any machines.
-        engine: "local", or "ray" for a cluster. `ray_options` go to each Ray task.
-        overwrite: Delete the job's earlier work, and start over.
-        append: Keep the finished output, and do only the input files that are new.
-        progress: Show progress on standard error.
-        filesystem, storage_options: As for ParquetDataset; for both input and output.
+        special_tokens: Add the tokens that the tokenizer puts around a text. Give False for text that has its own.
+        format: `"megatron"` writes pairs of `.bin` and `.idx`, and `"parquet"` a list column `input_ids`.
+        keep: These input columns are written beside `input_ids` in Parquet. Give their names, or a schema to set their
+            types too. Text files have the column `path`.
+        eos_token: This token or id is used in place of the tokenizer's own end token.
+        lines: In text files, each line that is not blank is a document, and not each file.
+        encoding: JSON Lines and text files have this encoding. The default is UTF-8, and a byte order mark overrules
+            it.
+        invalid_utf8: A document that is not UTF-8 is an `"error"`. `"replace"` puts U+FFFD for its bad bytes.
+        backend: Give `"tokenizers"`, `"gigatoken"`, `"tokie"` or `"fastokens"` to force that library.
 
     Returns:
         A summary, with `complete`, `totals` of documents and tokens, and `details["backend"]`.
