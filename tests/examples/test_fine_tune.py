@@ -12,7 +12,7 @@ def test_the_held_out_loss_falls_and_a_second_run_resumes(tmp_path, capsys, monk
     pytest.importorskip("trl")
     cached_folder(SMOLLM)
     monkeypatch.setattr(sys, "argv", ["fine_tune.py", "--output", str(tmp_path)])
-    main = runpy.run_path(ROOT / "examples" / "fine_tune.py")["main"]
+    main = runpy.run_path(str(ROOT / "examples" / "fine_tune.py"))["main"]
     runs = []
     for _ in range(2):
         main()

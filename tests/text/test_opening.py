@@ -28,13 +28,13 @@ def test_every_form_gives_the_same_ids(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "eos_id", "pad_id", "ids"),
-    [(GPT2, 50256, None, [64, 50256]), (SMOLLM, 2, 2, [81, 2]), (T5, 1, 0, [3, 9, 1]), (BERT, None, 0, None)],
+    ("name", "eos_id", "ids"),
+    [(GPT2, 50256, [64, 50256]), (SMOLLM, 2, [81, 2]), (T5, 1, [3, 9, 1]), (BERT, None, None)],
 )
-def test_end_tokens_of_real_tokenizers(name, eos_id, pad_id, ids):
+def test_end_tokens_of_real_tokenizers(name, eos_id, ids):
     cached_folder(name)
     tokenizer = open_tokenizer(name, "tokenizers")
-    assert (tokenizer.eos_id, tokenizer.pad_id) == (eos_id, pad_id)
+    assert tokenizer.eos_id == eos_id
     if ids:
         assert encoded(tokenizer, ["a"], eos=True) == [ids]
         assert encoded(tokenizer, ["a", "a"], eos=True) == [ids, ids]
@@ -82,7 +82,7 @@ def test_truncation_and_padding_are_ignored_and_left_as_they_are():
     tokenizer.enable_padding(length=4, pad_id=1)
     opened = open_tokenizer(tokenizer)
     assert encoded(opened, TEXTS, eos=True) == expected(TEXTS)
-    assert (opened.pad_id, opened.backend, tokenizer.truncation["max_length"]) == (1, "gigatoken", 4)
+    assert (opened.backend, tokenizer.truncation["max_length"]) == ("gigatoken", 4)
 
 
 def test_an_object_that_splits_special_tokens():

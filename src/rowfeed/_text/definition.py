@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,8 +23,8 @@ class Definition:
 
     name: str  # for messages
     json: str = field(repr=False)
-    # By role, "eos" or "pad": the token, its id, or None where the tokenizer says that it has none.
-    roles: Mapping[str, str | int | None] = field(default_factory=dict)
+    # What its settings name, of which the first counts: a token, an id, or None for no end token.
+    end_tokens: tuple[str | int | None, ...] = ()
     splits_special_tokens: bool = False
 
 
@@ -50,9 +50,9 @@ def find_definition(spec: Any) -> Definition:
         text = inner.to_str()
     except Exception as error:
         raise ValueError(f"The tokenizer has a part that cannot be saved as JSON: {error}") from error
-    roles = {role: getattr(spec, f"{role}_token_id") for role in ("eos", "pad") if hasattr(spec, f"{role}_token_id")}
+    end_tokens = (spec.eos_token_id,) if hasattr(spec, "eos_token_id") else ()
     name = printable(getattr(spec, "name_or_path", "") or type(spec).__name__)
-    return Definition(name, text, roles, getattr(inner, "encode_special_tokens", False))
+    return Definition(name, text, end_tokens, getattr(inner, "encode_special_tokens", False))
 
 
 def find_file(spec: str | os.PathLike[str]) -> Path:
@@ -113,16 +113,14 @@ def _download(name: str) -> Path:
 
 
 def _from_file(path: Path, name: str) -> Definition:
-    roles: dict[str, str | int | None] = {}
+    named: list[str | int | None] = []
     # The settings beside a file of another name may belong to another tokenizer.
     for file in SETTINGS_FILES if path.name == TOKENIZER_FILE else ():
         settings = _read_settings(path.with_name(file))
-        for role in ("eos", "pad"):
-            for key in (f"{role}_token", f"{role}_token_id"):
-                if key in settings and roles.get(role) is None:
-                    roles[role] = _token_of(settings[key])
+        named += [_token_of(settings[key]) for key in ("eos_token", "eos_token_id") if key in settings]
+    end_tokens = tuple(sorted(named, key=lambda token: token is None))
     try:
-        return Definition(name, path.read_bytes().decode("utf-8-sig"), roles)
+        return Definition(name, path.read_bytes().decode("utf-8-sig"), end_tokens)
     except UnicodeDecodeError:
         raise ValueError(f"{name} is not a {TOKENIZER_FILE}: it is not UTF-8 text.") from None
 

@@ -1,6 +1,6 @@
 """Megatron's token files: `.bin` holds the tokens back to back, and `.idx` says where documents start.
 
-docs/token-datasets.md describes the format. An index is untrusted and may list billions of
+docs/reference/formats.md describes the format. An index is untrusted and may list billions of
 documents, so it is checked in chunks, and only a few of its entries are kept.
 """
 

@@ -7,11 +7,8 @@ from rowfeed._errors import DataError, printable
 from rowfeed._text.definition import Definition, text_extra
 from rowfeed._text.texts import Encoded, Texts
 
-# A bare tokenizer.json does not say which token plays which role.
-_USUAL_NAMES = {
-    "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "<EOS>"),
-    "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>", "<PAD>"),
-}
+# A bare tokenizer.json does not say which token ends a text.
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "<EOS>")
 _NO_REAL_ID = (1 << 32) - 1
 
 
@@ -27,7 +24,6 @@ class ReferenceTokenizer:
             raise ValueError(f"{definition.name} is not a valid tokenizer.json: {printable(str(error))}") from None
         self._definition = definition
         self.json = definition.json
-        self._own_pad_id: int | None = (tokenizer.padding or {}).get("pad_id")
         if tokenizer.truncation or tokenizer.padding:
             tokenizer.no_truncation()
             tokenizer.no_padding()
@@ -70,14 +66,12 @@ class ReferenceTokenizer:
             return found
         return token if token is not None and 0 <= token <= self.largest_id else None
 
-    def id_for(self, role: str) -> int | None:
-        """Return the id of the "eos" or "pad" token, if there is one."""
-        if role in self._definition.roles:
-            return self.find_id(self._definition.roles[role])
-        if role == "pad" and self._own_pad_id is not None:
-            return self._own_pad_id
-        found = [self.find_id(name) for name in _USUAL_NAMES[role] if name in self.added_tokens]
-        if role == "eos" and self.suffix and self.suffix[-1] in found:
+    def end_id(self) -> int | None:
+        """Return the id of the end token, if there is one."""
+        if self._definition.end_tokens:
+            return self.find_id(self._definition.end_tokens[0])
+        found = [self.find_id(name) for name in _USUAL_END_TOKENS if name in self.added_tokens]
+        if self.suffix and self.suffix[-1] in found:
             return self.suffix[-1]
         return found[0] if len(found) == 1 else None
 

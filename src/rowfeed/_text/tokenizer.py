@@ -49,10 +49,9 @@ class Tokenizer:
         self.definition = definition
         self._forced, self._eos_token = backend, eos_token
         self.reference = reference = ReferenceTokenizer(definition)
-        self.eos_id = reference.id_for("eos") if eos_token is None else reference.find_id(eos_token)
+        self.eos_id = reference.end_id() if eos_token is None else reference.find_id(eos_token)
         if eos_token is not None and self.eos_id is None:
             raise ValueError(f"eos_token={eos_token!r} is not in the vocabulary of {definition.name}.")
-        self.pad_id = reference.id_for("pad")
         self.vocab_size = reference.largest_id + 1
         if self.vocab_size > 1 << 31:
             raise ValueError(f"{definition.name} has the id {reference.largest_id:,}, which does not fit int32.")

@@ -1,4 +1,4 @@
-"""Writes the two output formats, which docs/tokenizing.md describes."""
+"""Writes the two output formats, which docs/reference/formats.md describes."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
