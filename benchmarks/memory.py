@@ -89,7 +89,7 @@ def one_epoch(paths: Any, batch_size: int, memory_mib: int, options: dict[str, A
     total, start = 0, time.perf_counter()
     with warnings.catch_warnings(record=True, action="always", category=rf.RowfeedWarning) as warned:
         for batch in (loader := open_loader(source, batch_size, **options)):
-            total += int(batch["row"].sum())
+            total += int(batch["row"].sum(where=batch.get("valid", True)))
             time.sleep(pause)
     assert sources or total == len(dataset) * (len(dataset) - 1) // 2, "rows are lost or repeated"
     growth, buffers = resident("VmHWM") - before, loader.stats()["peak_buffer_bytes"]
@@ -122,7 +122,7 @@ def main() -> None:
     case("A slow consumer, on ten times the budget", vectors, 256, 96, pause=0.004)
     chats = workloads.folder("chat")
     case("A Mix of 40 sources of chats", chats, 64, 256, sources=40)
-    case("Chats in 256 lanes", chats, 256, 256, lanes=256)
+    case("Chats in 256 lanes", chats, 256, 256, lanes=256, tail="pad")
     case("A run of 600 texts of 2 MB among short ones", made("long-texts", a_run_of_long_rows), 64, 256)
     case("The same in lists of structs", made("long-chats", partial(a_run_of_long_rows, nested=True)), 64, 256)
     case("60 million rows shuffled together", made("narrow", narrow_rows), 4096, 256, window_rows=60_000_000)

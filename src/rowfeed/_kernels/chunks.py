@@ -9,13 +9,13 @@ import numpy as np
 from rowfeed._kernels.bands import STAGE_BYTES
 from rowfeed._kernels.compiler import helper, kernel
 from rowfeed._kernels.decoder import (
+    BOOL,
     COLUMNS,
     CURSOR_BYTES,
     EDGES,
     KEPT_DICTIONARY,
     KEPT_PAGE,
     LEAF,
-    NUMBER,
     PAGE_AT,
     PAGE_ROW,
     PAGE_VALUE,
@@ -43,7 +43,7 @@ from rowfeed._kernels.values import decode_slots, read_dictionary, uses_dictiona
 
 # A chunk up to this size is fetched in one read, if all of it is wanted.
 _SMALL_CHUNK = 256 << 10
-_SNAPPY = 1
+_SNAPPY = 1  # 0 is no codec
 _LEAF_BYTES, _TASK_BYTES = LEAF.itemsize, TASK.itemsize
 
 
@@ -89,7 +89,7 @@ def run_tasks(
             decoder["start"], decoder["stop"] = chunk["start"], chunk["start"] + chunk["size"]
             decoder["values"], decoder["cursor"] = chunk["values"], decoder["cursors"] + field * CURSOR_BYTES
             decoder["decompress"], decoder["decompress_prefix"] = codecs[codec, 0], codecs[codec, 1]
-            decoder["has_blocks"] = (codec == _SNAPPY) & (decoder["kind"] == NUMBER) & (decoder["find_ids"] == 0)
+            decoder["has_blocks"] = (0 <= codec <= _SNAPPY) & (decoder["kind"] != BOOL) & (decoder["find_ids"] == 0)
             _decode_chunk(decoder, found, columns + place * stride, marks + place * marks_stride, heap)
             decoder["field"] += 1
         task = state + _LEAF_BYTES
@@ -109,6 +109,8 @@ def _decode_chunk(decoder: Record, found: Array, out: int, marks: int, heap: boo
     all_rows = decoder["values"] if decoder["rows"] < 0 else decoder["rows"]
     repeats = (decoder["depth"] > 0) & (decoder["rows"] >= 0)
     decoder["is_whole"] = (rows == all_rows) & (decoder["picks"] == 0)
+    # Text of which all is wanted is decompressed straight into the window.
+    decoder["has_blocks"] &= (decoder["kind"] != TEXT) | (decoder["is_whole"] == 0)
     decoder["entries"] = decoder["whole_at"] = -1
     decoder["shift"] = decoder["text_copied"] = decoder["picked"] = decoder["span"] = decoder["room"] = 0
     if (rows == all_rows) & (decoder["stop"] - decoder["start"] <= _SMALL_CHUNK):

@@ -68,9 +68,13 @@ TASK = record(
 CURSOR = record(
     # A page, with the rows begun and the values before it. In a giant page, where a block starts in the file and in it.
     *("page_at", "page_row", "page_value", "block_at", "block_out"),
+    # A giant page of text, where its next string starts, and how many lie before that.
+    *("string_page", "string_at", "string_number"),
     *(f"{kept}_{name}" for kept in ("dictionary", "last") for name in ("at", "address", "size", "room")),
 )
-PAGE_AT, PAGE_ROW, PAGE_VALUE, BLOCK_AT, BLOCK_OUT, KEPT_DICTIONARY = range(0, 48, 8)
+PAGE_AT, PAGE_ROW, PAGE_VALUE, BLOCK_AT, BLOCK_OUT, STRING_PAGE, STRING_AT, STRING_NUMBER, KEPT_DICTIONARY = range(
+    0, 72, 8
+)
 KEPT_AT, KEPT_ADDRESS, KEPT_SIZE, KEPT_ROOM, KEPT_BYTES = range(0, 40, 8)
 KEPT_PAGE, CURSOR_BYTES = KEPT_DICTIONARY + KEPT_BYTES, CURSOR.itemsize
 
@@ -103,7 +107,7 @@ DECODER = record(
     "values",
     "decompress",  # 0 for none
     "decompress_prefix",
-    "has_blocks",  # its plain pages are snappy, and hold the values as the window does
+    "has_blocks",  # its plain pages are snappy or not compressed, and may be read in parts
     "is_whole",  # all its rows are wanted
     "cursor",
     # Its dictionary. For text, `shift` takes an address in it to the offset of its copy in the window.
@@ -129,6 +133,7 @@ DECODER = record(
     "page",
     "page_size",
     "whole_at",
+    "block_stop",  # where the cursor's block of a giant page ends in the file, while PAGE holds it; or else 0
     "repetitions",
     "repetitions_end",
     "definitions",

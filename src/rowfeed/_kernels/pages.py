@@ -165,7 +165,7 @@ def read_levels(decoder: Record, whole: bool) -> None:
         limit = min(decoder["size"], limit * min(max(shortfall + 1, 2), 32))
     if decoder["whole_at"] != decoder["at"]:
         decoder["whole_at"] = -1
-    decoder["page"], decoder["page_size"] = page, size
+    decoder["page"], decoder["page_size"], decoder["block_stop"] = page, size, 0
     decoder["repetitions"], decoder["repetitions_end"] = repetitions, repetitions_end
     decoder["definitions"], decoder["definitions_end"] = definitions, at
 

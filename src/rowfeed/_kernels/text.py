@@ -5,6 +5,7 @@ import numpy as np
 from rowfeed._kernels.arena import claim
 from rowfeed._kernels.compiler import helper, kernel
 from rowfeed._kernels.decoder import Record
+from rowfeed._kernels.giant_pages import copy_strings, is_giant
 from rowfeed._kernels.memory import load, move, prefetch, store
 from rowfeed._kernels.pages import PLAIN
 from rowfeed._kernels.tables import Array
@@ -17,7 +18,11 @@ def keep_text(decoder: Record, slots: int, count: int) -> None:
     """Turn the addresses of strings in the last page or its dictionary into offsets in the window.
 
     Strings that are not there yet are copied. A dictionary is copied whole once that takes less room.
+    For a giant page, the slots hold the strings' numbers.
     """
+    if is_giant(decoder):
+        copy_strings(decoder, slots, count)
+        return
     window, is_plain = decoder["window"], decoder["encoding"] == PLAIN
     shift = -window if decoder["is_whole"] else 0 if is_plain else decoder["shift"]
     size = out = 0

@@ -4,7 +4,7 @@ import numpy as np
 
 from rowfeed._kernels.compiler import helper
 from rowfeed._kernels.decoder import BOOL, DEFINITIONS, ENTRIES, TEXT, Record, bits_for, buffer
-from rowfeed._kernels.giant_pages import copy_part, is_giant
+from rowfeed._kernels.giant_pages import copy_part, is_giant, number_strings
 from rowfeed._kernels.hybrid import is_constant, look_up
 from rowfeed._kernels.memory import SLACK, address, call, choose, load, move, set_bytes, store, view
 from rowfeed._kernels.pages import (
@@ -93,7 +93,9 @@ def decode_slots(decoder: Record, first: int, count: int, out: int) -> bool:
         if (elements > present) & (decoder["nulls_allowed"] == 0):
             raise UnexpectedNull
     low, high = at + skip * width, at + (skip + present) * width
-    if present > 0 and not (giant and copy_part(decoder, low, high, target)):
+    if giant & (decoder["kind"] == TEXT):
+        number_strings(target, skip, present)
+    elif present > 0 and not (giant and copy_part(decoder, low, high, target)):
         if giant:
             read_levels(decoder, True)
         _decode_values(decoder, skip, present, target)
