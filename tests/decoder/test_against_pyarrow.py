@@ -11,6 +11,9 @@ from support import comparable, loader, rows_of, write
 import rowfeed as rf
 from rowfeed._parquet import codecs
 
+# Random files have long runs of one value.
+pytestmark = pytest.mark.filterwarnings("ignore:Batches are poorly mixed")
+
 
 def as_numbers(array):
     kind = array.type

@@ -10,6 +10,9 @@ from support import comparable, loader, rows_of
 
 import rowfeed as rf
 
+# Some of these files are sorted.
+pytestmark = pytest.mark.filterwarnings("ignore:Batches are poorly mixed")
+
 
 def single_files(corpus):
     return sorted(
