@@ -15,6 +15,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 override DATA := $(value DATA)
 override TARGET := $(value TARGET)
 export DATA TARGET
+# Containers often set this. Each of the tests' many processes would then compile rowfeed's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs serve-docs setup test test-oldest setup-oldest test-servers test-gpu check lint pytest bounds fuzz bench bench-all bench-setup
 

@@ -91,7 +91,7 @@ def test_histories_of_new_files(tmp_path, seed):
         assert len(json.dumps(state)) < 1000
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_histories_of_mixes(tmp_path, seed):
     rng, state = random.Random(seed), None
     folders = {

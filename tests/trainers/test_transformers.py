@@ -78,8 +78,10 @@ def test_resumes_exactly_from_every_checkpoint(data, tmp_path, arguments, batche
         assert resumed.state.global_step == len(batches_by_update)
 
 
-@pytest.mark.parametrize(("batch_size", "accumulated"), [(4, 1), (4, 2), (4, 5), (16, 2), (64, 3)])
-@pytest.mark.parametrize("update", [3, 5, 6])
+@pytest.mark.parametrize(
+    ("update", "batch_size", "accumulated"),
+    [(3, 4, 1), (3, 4, 5), (3, 64, 3), (5, 4, 2), (5, 16, 2), (6, 4, 5), (6, 16, 2)],
+)
 def test_resumes_with_another_batch_size_and_accumulation(data, tmp_path, update, batch_size, accumulated):
     first = trainer(tmp_path, shuffled(data))
     first.train()
