@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ os.environ.update(
 )
 for _name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
     os.environ.pop(_name, None)
+# A shell's background jobs ignore Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("support", "resuming")
 pytest_plugins = ["s3_support", "tokenizer_support", "text_support"]
