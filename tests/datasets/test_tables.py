@@ -237,7 +237,8 @@ def test_arrow_memory_is_not_copied():
     rows = 4_000_000
     text = pa.repeat("twelve bytes", rows)
     table = pa.Table.from_batches(pa.table({"id": np.arange(rows), "s": text}).to_batches(100_000))
-    shuffled = datasets.Dataset(table).select(np.arange(rows)[::-97])
+    # To make a fingerprint, older versions pickle the whole table once for each chunk.
+    shuffled = datasets.Dataset(table, fingerprint="whole").select(np.arange(rows)[::-97], new_fingerprint="some")
     default = pa.default_memory_pool()
     for source in table, shuffled:
         pa.set_memory_pool(pool := pa.proxy_memory_pool(default))

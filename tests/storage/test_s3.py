@@ -88,7 +88,7 @@ def test_only_the_chosen_columns_are_fetched_and_neighbours_together(s3, tmp_pat
 @pytest.mark.parametrize("encoding", ["PLAIN", "BYTE_STREAM_SPLIT"])
 def test_slices_of_a_giant_row_group_are_foreseen_and_fit_the_budget(s3, tmp_path, monkeypatch, encoding):
     values = np.random.default_rng(0).random(3_000_000)
-    options = {"use_dictionary": False, "column_encoding": encoding, "compression": "none"}
+    options = {"use_dictionary": False, "column_encoding": encoding, "compression": "none", "data_page_size": 160_000}
     path = write(tmp_path / "giant.parquet", {"x": values}, row_group_size=len(values), **options)
     dataset = rf.ParquetDataset(s3.upload(path, "giant.parquet"), storage_options=s3.options)
     unforeseen = []

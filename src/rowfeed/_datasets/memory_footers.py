@@ -164,10 +164,12 @@ def _content(array: pa.Array) -> Iterator[Array]:
         yield array.value_lengths().to_numpy().astype("<i8")
         yield from _content(array.flatten())
     elif types.is_text(array.type):
-        array = array.cast(pa.large_binary())
+        # In older PyArrow, a cast of a slice makes offsets for all rows before it too.
+        width = 4 if array.type in (pa.string(), pa.binary()) else 8
+        array = array if width == 4 else array.cast(pa.large_binary())
         _, offsets, data = array.buffers()
-        edges = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
-        yield np.diff(edges)
+        edges = np.frombuffer(offsets, f"i{width}", len(array) + 1, width * array.offset)
+        yield np.diff(edges).astype("<i8")
         yield np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
     elif pa.types.is_boolean(array.type):
         yield array.to_numpy(zero_copy_only=False)

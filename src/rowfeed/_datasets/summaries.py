@@ -181,9 +181,11 @@ class _ColumnSummary:
     def _add_numbers(self, rows: pa.Array, values: pa.Array) -> None:
         if pa.types.is_decimal(values.type):
             values = types.decimals_as_floats(values)
-        self._add_extremes(extreme.as_py() for extreme in pc.min_max(values).values())
         numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         nans = int(np.isnan(numbers).sum()) - values.null_count
+        # Of nothing but NaN, PyArrow before 23 gives infinite extremes.
+        if nans + values.null_count < len(values):
+            self._add_extremes(extreme.as_py() for extreme in pc.min_max(values).values())
         self._counts["nans"] += nans
         self._counts["count"] -= 0 if types.is_list(rows.type) else nans
         length = len(values) // len(rows) if types.is_list(rows.type) and _is_dense(rows) else None

@@ -18,6 +18,7 @@ from rowfeed._errors import DataError
 from rowfeed._formats.blocks import TextBlock
 
 _LARGEST_ARROW_BLOCK = (1 << 31) - 2
+_BARE_NAN = re.compile(rb"[:,\[]\s*NaN")
 _SPACES = re.compile(r"[ \t]*")
 _DECODER = json.JSONDecoder()
 _CONSTANTS = {"NaN": None, "Infinity": float("inf"), "-Infinity": float("-inf")}
@@ -40,6 +41,9 @@ def parse_with_arrow(block: TextBlock, schema: pa.Schema, *, infer_others: bool)
     """Return the block's columns, or None if it takes `parse_records` to read the block or to name its fault."""
     view = np.frombuffer(block.data, np.uint8)
     if not 0 < len(view) <= _LARGEST_ARROW_BLOCK:
+        return None
+    # PyArrow before 27 takes a bare NaN for a number, and later ones refuse it.
+    if b"NaN" in block.data and _BARE_NAN.search(block.data):
         return None
     starts = view[np.append(0, np.flatnonzero(view[:-1] == ord("\n")) + 1)]
     objects = np.count_nonzero(starts == ord("{"))
