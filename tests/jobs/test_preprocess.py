@@ -19,6 +19,9 @@ from support import one_batch, rows_of, write, write_ids
 import rowfeed as rf
 from rowfeed._jobs.preprocess import parts as preprocess_parts
 
+IS_OLD_PYARROW = int(pa.__version__.split(".")[0]) < 26
+needs_pyarrow_26 = pytest.mark.skipif(IS_OLD_PYARROW, reason="this PyArrow cannot read a fixed-size list that is null")
+
 
 class Batched(Squares):
     def __init__(self, *arguments):
@@ -131,6 +134,17 @@ def test_each_kind_of_item_becomes_columns(tmp_path, item, expected):
     assert {key: rows_of(batch, key) for key in batch} == {key: [value] * 3 for key, value in expected.items()}
 
 
+def test_none_among_arrays_of_one_shape_is_kept_or_names_the_pyarrow_that_keeps_it(tmp_path):
+    items = [{"x": np.ones(2)}, {"x": None}, {"x": np.ones(3)}]
+    if IS_OLD_PYARROW:
+        with pytest.raises(rf.DataError, match="pyarrow>=26"):
+            preprocess(items, tmp_path, task_size=2)
+    else:
+        preprocess(items, tmp_path, task_size=2)
+        assert column(tmp_path, "x") == [[1, 1], None, [1, 1, 1]]
+
+
+@needs_pyarrow_26
 @pytest.mark.parametrize(
     "sizes", [{"task_size": 1}, {"task_size": 2}, {"task_size": 9, "batch_size": 1}, {"task_size": 9}]
 )
@@ -271,7 +285,9 @@ MIXED = pa.table(
 )
 
 
-@pytest.mark.parametrize("batch_format", ["numpy", "arrow", "pandas"])
+@pytest.mark.parametrize(
+    "batch_format", ["arrow", *(pytest.param(name, marks=needs_pyarrow_26) for name in ("numpy", "pandas"))]
+)
 def test_a_batch_that_is_returned_as_it_came_keeps_its_values(tmp_path, batch_format):
     source = write(tmp_path / "in.parquet", MIXED)
     preprocess(source, tmp_path / "out", fn=lambda batch: batch, batch_format=batch_format, batch_size=2)

@@ -13,6 +13,8 @@ SUFFIX = ".parquet"
 COMPRESSIONS = ("snappy", "zstd", "lz4", "gzip", "none")
 # A shuffle window takes eight row groups or more, and two windows must fit the loader's memory.
 ROW_GROUP_BYTES = 8 << 20
+# What PyArrow before 26 says when it writes one, and when it reads one.
+_NULL_FIXED_SIZE_LIST = ("non-zero length null components", "Expected all lists to be of size")
 
 
 def write_parquet(file: BinaryIO, schema: pa.Schema, row_groups: Iterable[pa.Table], compression: str) -> int:
@@ -27,7 +29,12 @@ def write_parquet(file: BinaryIO, schema: pa.Schema, row_groups: Iterable[pa.Tab
                 # Pages end where chunks do, so the bytes would depend on how the rows were read.
                 writer.write_table(group.combine_chunks(), row_group_size=len(group))
                 rows += len(group)
-    except pa.ArrowNotImplementedError as error:
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+        if int(pa.__version__.split(".")[0]) < 26 and any(words in str(error) for words in _NULL_FIXED_SIZE_LIST):
+            raise DataError(
+                f"A column has arrays of one shape in some rows and None in others, which PyArrow {pa.__version__} "
+                'cannot keep in Parquet. Run `pip install "pyarrow>=26"`, and then the job again.'
+            ) from None
         raise DataError(f"Parquet cannot store these columns: {error}") from None
     return rows
 
