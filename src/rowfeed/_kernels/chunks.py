@@ -9,7 +9,6 @@ import numpy as np
 from rowfeed._kernels.bands import STAGE_BYTES
 from rowfeed._kernels.compiler import helper, kernel
 from rowfeed._kernels.decoder import (
-    BOOL,
     COLUMNS,
     CURSOR_BYTES,
     EDGES,
@@ -89,7 +88,7 @@ def run_tasks(
             decoder["start"], decoder["stop"] = chunk["start"], chunk["start"] + chunk["size"]
             decoder["values"], decoder["cursor"] = chunk["values"], decoder["cursors"] + field * CURSOR_BYTES
             decoder["decompress"], decoder["decompress_prefix"] = codecs[codec, 0], codecs[codec, 1]
-            decoder["has_blocks"] = (0 <= codec <= _SNAPPY) & (decoder["kind"] != BOOL) & (decoder["find_ids"] == 0)
+            decoder["codec_has_parts"] = 0 <= codec <= _SNAPPY
             _decode_chunk(decoder, found, columns + place * stride, marks + place * marks_stride, heap)
             decoder["field"] += 1
         task = state + _LEAF_BYTES
@@ -109,8 +108,6 @@ def _decode_chunk(decoder: Record, found: Array, out: int, marks: int, heap: boo
     all_rows = decoder["values"] if decoder["rows"] < 0 else decoder["rows"]
     repeats = (decoder["depth"] > 0) & (decoder["rows"] >= 0)
     decoder["is_whole"] = (rows == all_rows) & (decoder["picks"] == 0)
-    # Text of which all is wanted is decompressed straight into the window.
-    decoder["has_blocks"] &= (decoder["kind"] != TEXT) | (decoder["is_whole"] == 0)
     decoder["entries"] = decoder["whole_at"] = -1
     decoder["shift"] = decoder["text_copied"] = decoder["picked"] = decoder["span"] = decoder["room"] = 0
     if (rows == all_rows) & (decoder["stop"] - decoder["start"] <= _SMALL_CHUNK):

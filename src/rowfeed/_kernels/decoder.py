@@ -107,7 +107,7 @@ DECODER = record(
     "values",
     "decompress",  # 0 for none
     "decompress_prefix",
-    "has_blocks",  # its plain pages are snappy or not compressed, and may be read in parts
+    "codec_has_parts",  # it is snappy or none, so a part of a page can be read alone
     "is_whole",  # all its rows are wanted
     "cursor",
     # Its dictionary. For text, `shift` takes an address in it to the offset of its copy in the window.

@@ -8,7 +8,18 @@ import numpy as np
 
 from rowfeed._kernels.arena import claim
 from rowfeed._kernels.compiler import helper
-from rowfeed._kernels.decoder import BLOCK_AT, BLOCK_OUT, PAGE, STRING_AT, STRING_NUMBER, STRING_PAGE, Record, buffer
+from rowfeed._kernels.decoder import (
+    BLOCK_AT,
+    BLOCK_OUT,
+    BOOL,
+    PAGE,
+    STRING_AT,
+    STRING_NUMBER,
+    STRING_PAGE,
+    TEXT,
+    Record,
+    buffer,
+)
 from rowfeed._kernels.memory import address, call, load, store, view
 from rowfeed._kernels.pages import PLAIN, fetch
 from rowfeed._kernels.snappy import BLOCK
@@ -27,7 +38,10 @@ _SHORT_STRING, _SHARED_CLAIM = 1 << 10, 16 << 10
 def is_giant(decoder: Record) -> bool:
     """Whether the page whose header was read last can be read in parts. A checksum would need all of it."""
     is_large_and_plain = (decoder["raw_size"] > _GIANT_BYTES) & (decoder["encoding"] == PLAIN)
-    result: bool = is_large_and_plain & (decoder["crc"] == -1) & (decoder["has_blocks"] > 0)
+    # Text of which all is wanted is decompressed straight into the window.
+    is_whole_text = (decoder["kind"] == TEXT) & (decoder["is_whole"] > 0)
+    needs_all = is_whole_text | (decoder["kind"] == BOOL) | (decoder["find_ids"] != 0) | (decoder["crc"] != -1)
+    result: bool = is_large_and_plain & (decoder["codec_has_parts"] > 0) & (not needs_all)
     return result
 
 
