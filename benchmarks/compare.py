@@ -1,7 +1,7 @@
 """rowfeed beside other loaders: rows/s, time to the first batch and peak memory. Linux only.
 
 Each measurement has its own process, which warms up first. One loader then runs all timed epochs, as in training,
-and every row must arrive once.
+and every row must arrive once. An epoch that would take minutes is cut short, and its start then does not count.
 """
 
 import argparse
@@ -35,6 +35,7 @@ OFFLINE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+LONGEST_EPOCH_SECONDS = 30  # after the first batch
 
 
 class MemoryWatch:
@@ -54,7 +55,7 @@ class MemoryWatch:
         return sum(int(line[1]) << 10 for line in lines if line[0] in ("AnonPages:", "Shmem:"))
 
 
-def run_epoch(batches: Iterable[Batch], seconds: float = np.inf) -> tuple[np.ndarray, float, float]:
+def run_epoch(batches: Iterable[Batch], seconds: float) -> tuple[np.ndarray, float, float]:
     """The ids, the time to the first batch, and the whole time. Stops `seconds` after the first batch."""
     ids, start, first = [], time.perf_counter(), 0.0
     for batch in batches:
@@ -80,13 +81,15 @@ def measure(loader: str, name: str, shuffle: bool) -> dict[str, Any]:
     batches = opened(workload.batch_size, shuffle)
     opening = time.perf_counter() - start
     while len(times) < 5 and sum(times) < 4:
-        ids, first, seconds = run_epoch(batches)
+        ids, first, seconds = run_epoch(batches, LONGEST_EPOCH_SECONDS)
         firsts.append(first)
         times.append(seconds)
     peak = memory.peak - memory.start
-    assert np.array_equal(np.sort(ids), np.arange(workload.rows)), f"{loader} lost or repeated rows"
-    rate = workload.rows / statistics.median(times)
-    return {"rows_per_second": rate, "first_batch": opening + firsts[0], "peak_bytes": peak}
+    is_cut = seconds > first + LONGEST_EPOCH_SECONDS
+    assert len(np.unique(ids)) == len(ids), f"{loader} repeated rows"
+    assert is_cut or np.array_equal(np.sort(ids), np.arange(workload.rows)), f"{loader} lost rows"
+    rate = len(ids) / (seconds - first if is_cut else statistics.median(times))
+    return {"rows_per_second": rate, "is_cut": is_cut, "first_batch": opening + firsts[0], "peak_bytes": peak}
 
 
 def measure_apart(loader: str, name: str, shuffle: bool) -> dict[str, Any]:
@@ -102,7 +105,7 @@ def measure_apart(loader: str, name: str, shuffle: bool) -> dict[str, Any]:
 
 
 def rate(result: dict[str, Any]) -> str:
-    return f"{result['rows_per_second'] / 1000:,.0f}"
+    return f"{result['rows_per_second'] / 1000:,.0f}{'*' * result['is_cut']}"
 
 
 def compare(name: str, loaders: list[str]) -> dict[str, float]:

@@ -28,13 +28,15 @@ import rowfeed as rf
 KINDS = workloads.WORKLOADS | workloads.OTHER_KINDS
 
 
-def with_nulls(rng: np.random.Generator, rows: int) -> dict[str, Any]:
-    table = workloads.click_log(rng, rows)
-    return {name: pa.array(values, mask=rng.random(rows) < 0.1 * (name != "label")) for name, values in table.items()}
+def with_nulls(table: pa.Table) -> pa.Table:
+    rng, columns = np.random.default_rng(0), dict(zip(table.column_names, table.columns, strict=True))
+    for name in table.drop_columns(["label", "id"]).column_names:
+        columns[name] = pa.array(columns[name].to_numpy(), mask=rng.random(len(table)) < 0.1)
+    return pa.table(columns)
 
 
-def with_64_bits(rng: np.random.Generator, rows: int) -> dict[str, Any]:
-    return {name: values.astype(f"{values.dtype.kind}8") for name, values in workloads.click_log(rng, rows).items()}
+def with_64_bits(table: pa.Table) -> pa.Table:
+    return table.cast(pa.schema({f.name: pa.float64() if f.type == pa.float32() else pa.int64() for f in table.schema}))
 
 
 def write_with_duckdb(table: pa.Table, path: Path) -> None:
@@ -51,6 +53,7 @@ class Case:
     base: str
     label: str = "plain"
     changes: dict[str, Any] = field(default_factory=dict)  # to the workload
+    convert: Callable[[pa.Table], pa.Table] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # of PyArrow's writer
     writer: Callable[[pa.Table, Path], None] | None = None
     source: Callable[[list[Path]], Any] = list
@@ -61,11 +64,19 @@ class Case:
     def workload(self) -> workloads.Workload:
         return replace(KINDS[self.base], **self.changes)
 
+    def table(self, file: int) -> pa.Table:
+        if "make" in self.changes:
+            return self.workload.table(file)
+        # Reading the rows is much quicker than drawing them again.
+        table = pq.read_table(Case(self.base).files()[file]).combine_chunks()
+        return self.convert(table) if self.convert else table
+
     def files(self) -> list[Path]:
-        same_files = set(self.changes) <= {"batch_size"} and not self.options and not self.writer
+        if set(self.changes) <= {"batch_size"} and not (self.convert or self.options or self.writer):
+            return sorted(workloads.folder(self.base).glob("*.parquet"))
         write = self.writer or partial(pq.write_table, row_group_size=self.workload.group_rows, **self.options)
-        name = self.base if same_files else f"{self.base}-{self.label.replace(' ', '_')}"
-        return sorted(workloads.written(name, self.workload, write).glob("*.parquet"))
+        name = f"{self.base}-{self.label.replace(' ', '_')}"
+        return sorted(workloads.written(name, self.table, write).glob("*.parquet"))
 
 
 ENCODINGS = {f"d{n}": "BYTE_STREAM_SPLIT" for n in range(13)} | {f"c{n}": "DELTA_BINARY_PACKED" for n in range(26)}
@@ -83,8 +94,8 @@ CASES = [
     *(Case(base, "from DuckDB", writer=write_with_duckdb) for base in KINDS),
     *(Case(base, "zstd", options={"compression": "zstd"}) for base in KINDS),
     *(Case(base, "batches of 32", {"batch_size": 32}) for base in workloads.WORKLOADS),
-    Case("clicks", "a tenth null", {"make": with_nulls}),
-    Case("clicks", "int64 and float64", {"make": with_64_bits}),
+    Case("clicks", "a tenth null", convert=with_nulls),
+    Case("clicks", "int64 and float64", convert=with_64_bits),
     Case("clicks", "delta and byte split", options={"use_dictionary": False, "column_encoding": ENCODINGS}),
     Case("clicks", "row groups of 2000", {"group_rows": 2000}),
     Case("clicks", "row groups of a million", {"group_rows": 1_000_000}),

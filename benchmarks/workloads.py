@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -110,6 +111,10 @@ class Workload:
     def rows(self) -> int:
         return FILES * self.file_rows
 
+    def table(self, file: int) -> pa.Table:
+        ids = np.arange(file * self.file_rows, (file + 1) * self.file_rows)
+        return pa.table(self.make(np.random.default_rng(file), self.file_rows) | {"id": ids})
+
 
 WORKLOADS = {
     "clicks": Workload(click_log, 1_000_000, 125_000, 4096),
@@ -128,17 +133,16 @@ OTHER_KINDS = {
 
 def folder(name: str) -> Path:
     workload = (WORKLOADS | OTHER_KINDS)[name]
-    return written(name, workload, lambda table, path: pq.write_table(table, path, row_group_size=workload.group_rows))
+    return written(name, workload.table, partial(pq.write_table, row_group_size=workload.group_rows))
 
 
-def written(name: str, workload: Workload, write: Callable[[pa.Table, Path], None]) -> Path:
+def written(name: str, table: Callable[[int], pa.Table], write: Callable[[pa.Table, Path], None]) -> Path:
     """The folder `name`, after writing the files that it lacks."""
     (ROOT / name).mkdir(parents=True, exist_ok=True)
     for number in range(FILES):
-        path, rows = ROOT / name / f"part-{number}.parquet", workload.file_rows
+        path = ROOT / name / f"part-{number}.parquet"
         if not path.exists():
-            table = workload.make(np.random.default_rng(number), rows)
-            write(pa.table(table | {"id": np.arange(number * rows, (number + 1) * rows)}), path.with_suffix(".tmp"))
+            write(table(number), path.with_suffix(".tmp"))
             path.with_suffix(".tmp").replace(path)
     return ROOT / name
 
