@@ -18,6 +18,7 @@ _OPTIONAL, _REPEATED = 1, 2
 _WIDTHS = {BOOLEAN: 1, INT32: 4, INT64: 8, INT96: 12, FLOAT: 4, DOUBLE: 8}
 _UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 MAX_NESTING = 64
+_NOT_ARROW = "its schema is not one that Arrow can describe"
 
 ColumnPath = tuple[str, ...]
 
@@ -56,14 +57,17 @@ class FileSchema:
 
     def __init__(self, arrow: pa.Schema, parquet: pq.ParquetSchema, elements: Array) -> None:
         self.pandas_indexes = pandas_indexes(arrow)
+        levels = list(_leaf_levels(elements))
+        if len(levels) > len(parquet):
+            raise Damaged(_NOT_ARROW)
         self.leaves = [
             _leaf(physical, parquet.column(number), max_level, list_levels)
-            for number, (physical, max_level, list_levels) in enumerate(_leaf_levels(elements))
+            for number, (physical, max_level, list_levels) in enumerate(levels)
         ]
         self.nodes: dict[ColumnPath, Node] = {}
         self.repeated_names: set[ColumnPath] = set()
         if self._add_nodes((), list(arrow), 0, nullable=False) != len(self.leaves):
-            raise Damaged("its schema is not one that Arrow can describe")
+            raise Damaged(_NOT_ARROW)
 
     def renamed(self, names: Mapping[str, str]) -> "FileSchema":
         """Return a schema of only the top-level columns that are keys of `names`, under its values."""
