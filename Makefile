@@ -93,9 +93,10 @@ $(VENV)/.docs: pyproject.toml docs/requirements.txt $(CONSTRAINTS) | $(BIN)/pyth
 	@touch $@
 
 # megatron-core and TRL ask for more, or for newer libraries, than the parts of them that the tests use.
+# Most files of these libraries are never imported, and compiling them all takes minutes.
 $(VENV)/.test: $(VENV)/.demo tests/requirements.txt docs/requirements.txt
-	$(INSTALL) --requirement tests/requirements.txt
-	$(INSTALL) --no-deps megatron-core trl
+	$(INSTALL) --no-compile --requirement tests/requirements.txt
+	$(INSTALL) --no-compile --no-deps megatron-core trl
 	$(BIN)/python tests/helpers/fetch_tokenizers.py
 	@touch $@
 

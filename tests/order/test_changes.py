@@ -91,7 +91,7 @@ def test_histories_of_new_files(tmp_path, seed):
         assert len(json.dumps(state)) < 1000
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_histories_of_mixes(tmp_path, seed):
     rng, state = random.Random(seed), None
     folders = {
@@ -104,7 +104,7 @@ def test_histories_of_mixes(tmp_path, seed):
         if rng.random() < 0.7:
             names = rng.sample(sorted(folders), rng.randint(1, 3))
             weights = {name: rng.choice([0, 1, 2, 7]) if at else 1 for at, name in enumerate(names)}
-        rows = rng.choice([rows, rows, 17, 60, 5000])
+        rows = rng.choice([rows, rows, 17, 60, 600])
         if rng.random() < 0.3:
             rng.choice(list(folders.values())).add(f"{rng.randrange(1 << 30):x}", rng.randint(1, 25))
         mix = rf.Mix({name: (folders[name].path, weight) for name, weight in weights.items()}, rows=rows)

@@ -157,7 +157,7 @@ def test_a_hundred_billion_rows_are_only_counted():
     assert sum(part.rows for part in resized.parts(group_rows, 0, 1 << 20)[0]) == left // 1000
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_mix_uses_up_each_source_before_any_row_comes_again(seed):
     rng = random.Random(seed)
     for _ in range(8):

@@ -87,17 +87,17 @@ def test_only_the_chosen_columns_are_fetched_and_neighbours_together(s3, tmp_pat
 
 @pytest.mark.parametrize("encoding", ["PLAIN", "BYTE_STREAM_SPLIT"])
 def test_slices_of_a_giant_row_group_are_foreseen_and_fit_the_budget(s3, tmp_path, monkeypatch, encoding):
-    values = np.random.default_rng(0).random(3_000_000)
+    values = np.random.default_rng(0).random(1_500_000)
     options = {"use_dictionary": False, "column_encoding": encoding, "compression": "none", "data_page_size": 160_000}
     path = write(tmp_path / "giant.parquet", {"x": values}, row_group_size=len(values), **options)
     dataset = rf.ParquetDataset(s3.upload(path, "giant.parquet"), storage_options=s3.options)
     unforeseen = []
     monkeypatch.setattr(prefetch.Ticket, "_read_ahead", lambda *arguments: unforeseen.append(arguments))
-    batches = loader(dataset, 10_000, memory="16MiB", threads=2)
+    batches = loader(dataset, 10_000, memory="10MiB", threads=2)
     assert np.array_equal(np.concatenate([batch["x"] for batch in batches]), values)
     assert not unforeseen
     assert fetched(s3.proxy) < 1.6 * values.nbytes
-    assert batches.stats()["peak_buffer_bytes"] <= 16 << 20
+    assert batches.stats()["peak_buffer_bytes"] <= 10 << 20
 
 
 def test_a_wrong_forecast_changes_no_value(s3, tmp_path):
