@@ -1,20 +1,27 @@
+import inspect
+
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import loader, rows_of, write
 
 import rowfeed as rf
 
 ROWS = 6000
-GIANT = {"use_dictionary": False, "data_page_size": 1 << 30, "max_rows_per_page": 1 << 30}
+GIANT = {"use_dictionary": False, "data_page_size": 1 << 30}
+# Older versions of PyArrow do not limit a page's rows.
+if "max_rows_per_page" in inspect.signature(pq.write_table).parameters:
+    GIANT["max_rows_per_page"] = 1 << 30
 
 
 def lists(nulls):
     rng = np.random.default_rng(0)
     edges = np.cumsum([0, *rng.integers(0, 400, ROWS)], dtype=np.int32)
     values = pa.array(rng.zipf(1.3, edges[-1]) % 5000, mask=rng.random(edges[-1]) < 0.1 * nulls)
-    return pa.table({"x": pa.ListArray.from_arrays(edges, values, mask=pa.array(rng.random(ROWS) < 0.1 * nulls))})
+    rows = pa.array(np.arange(ROWS), mask=rng.random(ROWS) < 0.1 * nulls)
+    return pa.table({"x": pa.ListArray.from_arrays(edges, values).take(rows)})
 
 
 def write_giant(path, table, writer):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
-from support import write
+from support import IS_OLD_PYARROW, write
 
 NUMBERS = [
     *(pa.bool_(), pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.uint8(), pa.uint16(), pa.uint32(), pa.uint64()),
@@ -122,6 +122,9 @@ def random_nested_file(path, seed, **options):
     inner = nested(rng, 0, 0, False)
     while not pa.types.is_nested(inner.type) or pa.types.is_primitive(getattr(inner.type, "value_type", inner.type)):
         inner = nested(rng, rows, pick(rng, [1, 2, 3]), nullable)
+    if IS_OLD_PYARROW:
+        # It cannot write elements that lie under a null struct.
+        inner = pa.array(inner.to_pylist(), inner.type)
     table = pa.table([inner], schema=pa.schema([pa.field("c0", inner.type, nullable)]))
     # With smaller pages, PyArrow writes empty ones, at which its own reader stops.
     return write(path, table, **writer_options(rng, rows) | {"data_page_size": pick(rng, [120, 1 << 20])} | options)

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import rowfeed as rf
 
 ROOT = Path(__file__).parents[2]
+IS_OLD_PYARROW = int(pa.__version__.split(".")[0]) < 26
 
 
 def write(path, columns, **options):

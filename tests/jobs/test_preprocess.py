@@ -14,12 +14,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from job_support import Squares, column, contents, obey_markers, preprocess, take_log
-from support import one_batch, rows_of, write, write_ids
+from support import IS_OLD_PYARROW, one_batch, rows_of, write, write_ids
 
 import rowfeed as rf
 from rowfeed._jobs.preprocess import parts as preprocess_parts
 
-IS_OLD_PYARROW = int(pa.__version__.split(".")[0]) < 26
 needs_pyarrow_26 = pytest.mark.skipif(IS_OLD_PYARROW, reason="this PyArrow cannot read a fixed-size list that is null")
 
 

@@ -13,8 +13,8 @@ SUFFIX = ".parquet"
 COMPRESSIONS = ("snappy", "zstd", "lz4", "gzip", "none")
 # A shuffle window takes eight row groups or more, and two windows must fit the loader's memory.
 ROW_GROUP_BYTES = 8 << 20
-# What PyArrow before 26 says when it writes one, and when it reads one.
-_NULL_FIXED_SIZE_LIST = ("non-zero length null components", "Expected all lists to be of size")
+# What PyArrow before 26 says when it writes a null list that has elements, and when it reads one of fixed size.
+_NULL_LIST_ERRORS = ("non-zero length null components", "Expected all lists to be of size")
 
 
 def write_parquet(file: BinaryIO, schema: pa.Schema, row_groups: Iterable[pa.Table], compression: str) -> int:
@@ -30,9 +30,9 @@ def write_parquet(file: BinaryIO, schema: pa.Schema, row_groups: Iterable[pa.Tab
                 writer.write_table(group.combine_chunks(), row_group_size=len(group))
                 rows += len(group)
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
-        if int(pa.__version__.split(".")[0]) < 26 and any(words in str(error) for words in _NULL_FIXED_SIZE_LIST):
+        if int(pa.__version__.split(".")[0]) < 26 and any(words in str(error) for words in _NULL_LIST_ERRORS):
             raise DataError(
-                f"A column has arrays of one shape in some rows and None in others, which PyArrow {pa.__version__} "
+                f"A column has None among its arrays or lists, in a form that PyArrow {pa.__version__} "
                 'cannot keep in Parquet. Run `pip install "pyarrow>=26"`, and then the job again.'
             ) from None
         raise DataError(f"Parquet cannot store these columns: {error}") from None
