@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 import workloads
 from measuring import report, resident
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 from rowfeed.torch import BatchDataLoader, FileDataLoader, TensorBatchDataset, parquet_to_tensor
 
@@ -29,11 +30,16 @@ def race(ours: Callable[[], Any], theirs: Callable[[], Any], same: Callable[[Any
     return statistics.median(ratios)
 
 
-def send_slices(paths: list[Path], batch_size: int, queue: Any) -> None:
+def slices(paths: list[Path], batch_size: int) -> Iterator[pd.DataFrame]:
     for path in paths:
         frame = pd.read_parquet(path)
         for start in range(0, len(frame), batch_size):
-            queue.put(frame.iloc[start : start + batch_size])
+            yield frame.iloc[start : start + batch_size]
+
+
+def send_slices(paths: list[Path], batch_size: int, queue: Any) -> None:
+    for frame in slices(paths, batch_size):
+        queue.put(frame)
     queue.put(None)
 
 
@@ -51,7 +57,9 @@ def queued_slices(paths: list[Path], batch_size: int) -> Iterator[pd.DataFrame]:
         worker.join()
 
 
-def file_loader_ratio(paths: list[Path], batch_size: int, rounds: int) -> float:
+def file_loader_ratio(
+    paths: list[Path], batch_size: int, theirs: Callable[..., Iterable[pd.DataFrame]], rounds: int
+) -> float:
     def id_sum(frames: Iterable[pd.DataFrame]) -> int:
         return sum(int(frame["id"].to_numpy().sum()) for frame in frames)
 
@@ -60,9 +68,7 @@ def file_loader_ratio(paths: list[Path], batch_size: int, rounds: int) -> float:
 
     # Picking a column costs more than making a small frame, so the values are checked outside the race.
     assert id_sum(ours()) == sum(int(pd.read_parquet(path, columns=["id"])["id"].sum()) for path in paths)
-    return race(
-        lambda: sum(map(len, ours())), lambda: sum(map(len, queued_slices(paths, batch_size))), int.__eq__, rounds
-    )
+    return race(lambda: sum(map(len, ours())), lambda: sum(map(len, theirs(paths, batch_size))), int.__eq__, rounds)
 
 
 def tensors_by_hand(paths: list[Path]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -82,12 +88,22 @@ def peak_over_result(paths: list[Path]) -> float:
     return (resident("VmHWM") - before) / sum(tensor.nbytes for tensor in tensors)
 
 
-def batch_loader_ratio(tensors: tuple[torch.Tensor, ...], batch_size: int, rounds: int) -> float:
+def row_by_row(dataset: TensorDataset, batch_size: int) -> DataLoader:
+    return DataLoader(dataset, batch_size, shuffle=True)
+
+
+def in_whole_batches(dataset: TensorDataset, batch_size: int) -> DataLoader:
+    return DataLoader(dataset, None, sampler=BatchSampler(RandomSampler(dataset), batch_size, drop_last=False))
+
+
+def batch_loader_ratio(
+    tensors: tuple[torch.Tensor, ...], batch_size: int, make_theirs: Callable[..., DataLoader], rounds: int
+) -> float:
     def id_sum(batches: Iterable[list[torch.Tensor]]) -> int:
         return int(torch.cat([features[:, -1] for features, _ in batches]).long().sum())
 
     ours = BatchDataLoader(TensorBatchDataset(tensors, batch_size), shuffle=True)
-    theirs = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*tensors), batch_size, shuffle=True)
+    theirs = make_theirs(TensorDataset(*tensors), batch_size)
     assert id_sum(ours) == int(tensors[0][:, -1].long().sum())
     return race(lambda: sum(len(y) for _, y in ours), lambda: sum(len(y) for _, y in theirs), int.__eq__, rounds)
 
@@ -97,8 +113,9 @@ def main() -> None:
     tensors = tuple(tensor[:200_000].clone() for tensor in parquet_to_tensor(paths, "label", num_files=1))
     report("parquet_to_tensor, peak memory over its result", peak_over_result(paths), "times", most=1.2)
     for batch_size, files, rounds in ((64, 2, 1), (4096, 8, 3)):
-        ratio = file_loader_ratio(paths[:files], batch_size, rounds)
+        ratio = file_loader_ratio(paths[:files], batch_size, queued_slices, rounds)
         report(f"FileDataLoader over a queue of slices, batches of {batch_size}", ratio, "times", least=5)
+        report("  Over slices in one process", file_loader_ratio(paths[:files], batch_size, slices, 3), "times")
     ratio = race(
         lambda: parquet_to_tensor(paths, "label"),
         lambda: tensors_by_hand(paths),
@@ -107,8 +124,10 @@ def main() -> None:
     )
     report("parquet_to_tensor over pandas with torch.cat", ratio, "times", least=4)
     for batch_size in (64, 4096):
-        ratio = batch_loader_ratio(tensors, batch_size, rounds=3)
+        ratio = batch_loader_ratio(tensors, batch_size, row_by_row, rounds=3)
         report(f"BatchDataLoader over a shuffled DataLoader, batches of {batch_size}", ratio, "times", least=20)
+        ratio = batch_loader_ratio(tensors, batch_size, in_whole_batches, rounds=3)
+        report("  Over one that fetches whole batches", ratio, "times")
 
 
 if __name__ == "__main__":
