@@ -105,7 +105,7 @@ def from_store(name: str, store: str, memory_mib: int) -> dict[str, float]:
 def main() -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-    print("| k rows/s | Full shuffle | NumPy | MapDataset | Hugging Face | Both, in whole batches | |")
+    print("| k rows/s | Full shuffle | NumPy | MapDataset by row | HF by row | MapDataset by batch | HF by batch |")
     for name in workloads.WORKLOADS:
         race(name)
     for name, memory_mib in ("clicks", 128), ("vectors", 92):

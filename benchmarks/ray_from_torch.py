@@ -1,6 +1,7 @@
 """rowfeed.ray.from_torch beside Ray's own, on a local Ray with two CPUs and items that cost CPU time."""
 
 import io
+import logging
 import statistics
 import sys
 import time
@@ -52,6 +53,7 @@ def main():
 
         import rowfeed.ray
 
+        logging.getLogger("ray.data").setLevel(logging.WARNING)
         readers, ratios = (rowfeed.ray.from_torch, ray.data.from_torch), []
         # Both workers import torch and rowfeed before the clock starts.
         for from_torch in readers:
