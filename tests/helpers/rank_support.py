@@ -13,6 +13,7 @@ import runpy
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -79,9 +80,24 @@ def _rank_main(job, variables, results):
 
     os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)
+    _pause_before_destroying_groups()
     faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
     function, arguments = cloudpickle.loads(job)
     results.put((variables["RANK"], cloudpickle.dumps(function(*arguments))))
+
+
+def _pause_before_destroying_groups():
+    """torch 2.6 holds the GIL while it joins gloo's threads, which need it to free the last collective's tensors."""
+    import torch
+
+    destroy = torch.distributed.destroy_process_group
+
+    def after_a_pause(*arguments):
+        time.sleep(0.2)
+        destroy(*arguments)
+
+    if torch.__version__ < "2.8":
+        torch.distributed.destroy_process_group = after_a_pause
 
 
 def watch(log, kill_at, example, *arguments):
@@ -124,4 +140,5 @@ def steps_in(log):
 
 
 if __name__ == "__main__":
+    _pause_before_destroying_groups()
     watch(*sys.argv[1:])

@@ -302,7 +302,8 @@ def test_a_large_mix_names_its_sources_only_if_it_may_change(folder):
 
 
 def test_a_window_that_no_longer_fits_is_a_warning(tmp_path):
-    big = write(tmp_path / "a.parquet", {"id": np.arange(400_000)})
+    # With large pages, threads that happen to overlap would pass the budget, which is another warning.
+    big = write(tmp_path / "a.parquet", {"id": np.arange(400_000)}, use_dictionary=False, data_page_size=1 << 16)
     state = state_after(rf.Mix([(big, 1)], rows=400_000), 1, memory="16MiB")
     reader = resumed(rf.Mix([(big, 1)] * 4, rows=400_000), state, memory="16MiB")
     with pytest.warns(rf.RowfeedWarning, match="decoded in several passes"):
