@@ -87,7 +87,10 @@ def _rank_main(job, variables, results):
 
 
 def _pause_before_destroying_groups():
-    """torch 2.6 holds the GIL while it joins gloo's threads, which need it to free the last collective's tensors."""
+    """Make `destroy_process_group` sleep first on old torch, where it can otherwise hang.
+
+    torch 2.6 holds the GIL while it joins gloo's threads, which need it to free the last collective's tensors.
+    """
     import torch
 
     destroy = torch.distributed.destroy_process_group
