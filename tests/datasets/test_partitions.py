@@ -59,8 +59,9 @@ def test_excluded_files_are_not_opened(tmp_path, monkeypatch, name):
     assert opened == set(dataset.files) == {str(paths[1])}
     nothing = rf.ParquetDataset(tmp_path, where=DAY == 9)
     assert (len(nothing), nothing.schema.names) == (0, ["id", "day"])
-    with pytest.raises(rf.DataError, match=r"day=1.*cut short.*split with no by="):
-        dataset.split(0.5)
+    with pytest.raises(rf.DataError, match=r"day=1.*cut short.*RowIndex and a split by it"):
+        dataset.split(0.5, by=rf.RowIndex())
+    assert sum(map(len, dataset.split(0.5))) == 7
 
 
 def test_positions_still_count_the_excluded_files(tmp_path):
@@ -68,8 +69,9 @@ def test_positions_still_count_the_excluded_files(tmp_path):
     dataset = pickle.loads(pickle.dumps(rf.ParquetDataset(tmp_path, where=DAY.isin([2, 4]))))
     kept = [*range(10, 20), *range(30, 40)]
     assert one_batch(dataset, {"row": rf.RowIndex()})["row"].tolist() == kept
-    held_out = ids(loader(rf.ParquetDataset(tmp_path).split(0.5)[1], 99))
-    assert ids(loader(dataset.split(0.5)[1], 99)) == [row for row in held_out if row in kept]
+    for by in None, rf.RowIndex():
+        held_out = ids(loader(rf.ParquetDataset(tmp_path).split(0.5, by=by)[1], 99))
+        assert ids(loader(dataset.split(0.5, by=by)[1], 99)) == [row for row in held_out if row in kept]
 
 
 def test_the_unpruned_selection_has_the_identity_of_all_files(tmp_path):

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 import uuid
 
 import numpy as np
@@ -53,8 +54,55 @@ def test_a_values_side_depends_only_on_it_and_the_seed(tmp_path):
         == [2, 6, 8, 11, 14, 18]
     )
     assert held_out("c", letters) == held_out("d", pa.array(letters[::-1]).dictionary_encode()) == list("abefkl")
-    assert values(rf.ParquetDataset(tmp_path / "a").split(0.3)[1], "key") == held_out("a", numbers)
+    assert values(rf.ParquetDataset(tmp_path / "a").split(0.3, by=rf.RowIndex())[1], "key") == held_out("a", numbers)
     assert held_out("e", numbers, seed=1) != held_out("a", numbers)
+
+
+def held_out_ids(source, **options):
+    return set(values(rf.ParquetDataset(source).split(0.3, **options)[1], "id"))
+
+
+def test_whole_floats_and_nan_go_where_integers_and_null_do():
+    keys = [*range(-300, 300), None, -(2**63), 2**62]
+    expected = held_out_ids(pa.table({"id": range(603), "key": keys}), by="key")
+    for kind in np.float32, np.float64:
+        assert held_out_ids(pa.table({"id": range(603), "key": np.array(keys, kind)}), by="key") == expected
+    large = [2**63 + 2048 * number for number in range(50)]
+    tables = [pa.table({"id": range(50), "key": np.array(large, kind)}) for kind in (np.uint64, np.float64)]
+    assert held_out_ids(tables[0], by="key") == held_out_ids(tables[1], by="key")
+
+
+def test_the_default_split_is_frozen(tmp_path):
+    path = write(tmp_path / "day=1/part-0.parquet", {"id": range(20)})
+    assert sorted(held_out_ids(path)) == [0, 4, 5, 7, 9, 11, 12, 14, 15, 16]
+
+
+def test_no_other_file_or_way_to_list_it_moves_a_row(tmp_path):
+    names = ["day=1/part-0.parquet", "day=2/part-0.parquet", "a/b/x.parquet", "y.parquet"]
+    files = [write(tmp_path / "d" / name, {"id": np.arange(200) + 200 * at}) for at, name in enumerate(names)]
+    before = held_out_ids(tmp_path / "d")
+    in_each = [frozenset(row % 200 for row in before if row // 200 == at) for at in range(4)]
+    assert len(set(in_each)) == 4
+    assert before == held_out_ids(files[::-1]) == held_out_ids(files + files)
+    assert before == set().union(*map(held_out_ids, files))
+    assert held_out_ids(tmp_path / "d/day=2") == before & set(range(200, 400))
+    write(files[0], {"id": np.arange(200), "new": np.ones(200)}, row_group_size=7)
+    write(tmp_path / "d/0.parquet", {"id": np.arange(77) + 800})
+    elsewhere = write(tmp_path / "e/f/0.parquet", {"id": np.arange(33) + 900})
+    assert held_out_ids([elsewhere, shutil.move(tmp_path / "d", tmp_path / "moved")]) & set(range(800)) == before
+
+
+def test_small_files_of_one_name_cannot_be_split_by_file_and_row(tmp_path):
+    for number in range(200):
+        write(tmp_path / f"{number}/data.parquet", {"id": [number]})
+    with pytest.raises(ValueError, match="200 files are named 'data'"):
+        held_out_ids(tmp_path)
+    assert 40 < len(held_out_ids(tmp_path, by=rf.RowIndex())) < 80
+
+
+def test_a_table_in_memory_is_split_by_position():
+    table = pa.table({"id": range(50)})
+    assert held_out_ids(table) == held_out_ids(table, by=rf.RowIndex())
 
 
 def test_a_split_of_a_split_with_the_same_seed(visits):

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shutil
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -236,15 +235,41 @@ def test_only_the_files_and_the_mix_may_change(folder):
             resumed(source, state, **options)
 
 
-@pytest.mark.parametrize(("name", "by", "moves"), [("a", None, True), ("z", None, False), ("a", "id", False)])
-def test_a_split_keeps_its_rows_for_the_epoch_and_warns_if_they_then_change_sides(folder, name, by, moves):
-    state = state_after(rf.ParquetDataset(folder.path).split(0.3, by=by)[0], 2)
-    expected = ids(resumed(rf.ParquetDataset(folder.path).split(0.3, by=by)[0], state))
-    grown = rf.ParquetDataset(folder.add(name, 7).path).split(0.3, by=by)[0]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert ids(resumed(grown, state)) == expected
-    assert ["held-out rows are trained on" in str(each.message) for each in caught] == [True] * moves
+def training_rows(folder, by=None):
+    return rf.ParquetDataset(folder.path).split(0.3, by=by)[0]
+
+
+@pytest.mark.parametrize(("name", "by"), [("a", None), ("z", rf.RowIndex()), ("a", "id")])
+def test_a_split_keeps_its_rows_when_a_file_is_added(folder, name, by):
+    state = state_after(training_rows(folder, by), 2)
+    expected = ids(resumed(training_rows(folder, by), state))
+    assert ids(resumed(training_rows(folder.add(name, 7), by), state)) == expected
+
+
+def test_a_new_file_that_moves_a_split_by_position_is_refused(folder):
+    state = state_after(training_rows(folder, rf.RowIndex()), 2)
+    with pytest.raises(rf.StateError, match=r"held-out rows would be trained on.*sort last"):
+        resumed(training_rows(folder.add("a", 7), rf.RowIndex()), state)
+
+
+def test_a_split_by_file_may_lose_files_but_not_have_them_renamed(folder):
+    before, state = set(ids(loader(training_rows(folder), 9))), state_after(training_rows(folder), 2)
+    first = min(folder.path.iterdir())
+    first = first.rename(first.with_stem("renamed"))
+    with pytest.raises(rf.StateError, match="held-out rows would be trained on"):
+        resumed(training_rows(folder), state)
+    first.unlink()
+    with pytest.warns(rf.RowfeedWarning, match="are skipped"):
+        assert set() < set(ids(resumed(training_rows(folder), state))) < before
+
+
+@pytest.mark.parametrize("in_mix", [False, True])
+def test_a_state_of_a_split_by_position_names_the_way_to_go_on(folder, in_mix):
+    def source(by):
+        return rf.Mix([(training_rows(folder, by), 1)], rows=40) if in_mix else training_rows(folder, by)
+
+    with pytest.raises(rf.StateError, match=r"by=RowIndex\(\)"):
+        resumed(source(None), state_after(source(rf.RowIndex()), 2))
 
 
 def test_sources_of_a_list_are_known_by_their_files_when_they_move_or_get_names(folder, tmp_path):

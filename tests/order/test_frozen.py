@@ -20,7 +20,7 @@ FROZEN = Path(__file__).parent / "frozen"
 SOURCES = {
     "files": lambda: FROZEN / "files",
     "filtered": lambda: rf.ParquetDataset(FROZEN / "files", where=pc.field("id") >= 30),
-    "split": lambda: rf.ParquetDataset(FROZEN / "files").split(0.5, seed=1)[1],
+    "split": lambda: rf.ParquetDataset(FROZEN / "files").split(0.5, by=rf.RowIndex(), seed=1)[1],
     "mix": lambda: rf.Mix([(FROZEN / "files", 5), (FROZEN / "rare.parquet", 1), (FROZEN / "one.parquet", 2)], rows=70),
 }
 CASES = json.loads((FROZEN / "version-1.json").read_text())

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rowfeed._datasets.split_keys import ByPosition
 from rowfeed._runtime.arguments import flag, one_of, whole_number
 
 Mask = bool | str
@@ -241,7 +242,7 @@ class Tokens(Spec):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class RowIndex(Spec):
+class RowIndex(Spec, ByPosition):
     """Each row's int64 position in the files, before any filter. It is -1 for rows of padding."""
 
 

@@ -1,6 +1,8 @@
 """ParquetDataset."""
 
 import copy
+import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
@@ -13,10 +15,12 @@ from rowfeed._datasets.files import ListedFiles
 from rowfeed._datasets.frames import Tables, tables_in
 from rowfeed._datasets.memory_tables import ListedTables
 from rowfeed._datasets.selection import Selection
+from rowfeed._datasets.split_keys import SplitKey, key_columns, split_name
 from rowfeed._datasets.table import FileTable
 from rowfeed._errors import printable, warn
 from rowfeed._parquet import int96
 from rowfeed._runtime.arguments import counted, one_of, whole_number
+from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, Paths, list_paths
 
 
@@ -111,19 +115,22 @@ class ParquetDataset:
         chunks = ([chunk for table in tables for chunk in table.column(at).chunks] for at in range(len(columns)))
         return pa.table(list(map(pa.chunked_array, chunks, self.schema.types)), schema=self.schema)
 
-    def split(self, fraction: float, *, by: str | Sequence[str] | None = None, seed: int = 0) -> tuple[Self, Self]:
+    def split(self, fraction: float, *, by: SplitKey = None, seed: int = 0) -> tuple[Self, Self]:
         """Return two datasets: the rest, and about `fraction` of the rows.
 
         Args:
             fraction: The chance that a row, or a value of `by`, goes to the second dataset.
             by: A column, or several. Rows with one value stay together, on a side that depends only
-                on the value and the seed. Without it, each row goes by its position in the files.
+                on the value and the seed. Without it, a row goes by its file's name and its number in that
+                file, so other files do not move it. With `RowIndex()`, it goes by its position in all files.
             seed: The same on every rank.
         """
         rest, part = copy.copy(self), copy.copy(self)
         rest._selection, part._selection = self._selection.split(fraction, by, seed)
+        if by is None:
+            check_split_size(self._selection.files, len(self), len(part), fraction)
         if len(self) and 0 < fraction < 1 and not (len(rest) and len(part)):
-            few = "rows" if by is None else f"values of {by!r}"
+            few = f"values of {by!r}" if key_columns(by) else "rows"
             warn(
                 f"The split has {len(rest):,} and {len(part):,} rows: there are too few {few} for a fraction of "
                 f"{fraction}. Try another seed or fraction."
@@ -157,6 +164,19 @@ class ParquetDataset:
         layout = "in memory" if index.in_memory else stored
         sizes = f"{len(self):,} rows, {layout}"
         return f"ParquetDataset({sizes}{printable(f', {self._selection.text}') if self._selection.steps else ''})"
+
+
+def check_split_size(files: Sequence[StoredFile], rows: int, held_out: int, fraction: float) -> None:
+    """Refuse a split by file and row whose size is far off, because files of one name all hold out the same rows."""
+    ((name, count),) = Counter(split_name(path) for path in {file.path for file in files}).most_common(1) or [("", 0)]
+    smaller_side = min(fraction, 1 - fraction) * rows
+    # Independent rows would not miss by five standard deviations.
+    if count > 1 and abs(held_out - fraction * rows) > max(5 * math.sqrt(smaller_side), smaller_side / 4, 5):
+        raise ValueError(
+            f"The split would hold out {held_out:,} of {rows:,} rows, for a fraction of {fraction}. A row goes by its "
+            f"file's name and its number there, and {count:,} files are named {name!r}. Give by= a column, or "
+            "by=RowIndex() if no file will be added or removed, or give the files different names."
+        )
 
 
 def selection_of(source: ParquetDataset | Selection | Paths | Tables) -> Selection:

@@ -98,7 +98,7 @@ class ListedFiles:
                 if isinstance(error, NotParquet) and file not in self._sure:
                     return 0
                 raise DataError(
-                    f"{error} where= excludes it, but RowIndex and a split with no by= count the rows of all files."
+                    f"{error} where= excludes it, but RowIndex and a split by it count the rows of all files."
                 ) from None
 
         return np.cumsum([0, *_read_all(count, self.candidates[: places[-1]])])[places]

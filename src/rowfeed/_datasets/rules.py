@@ -2,8 +2,8 @@
 
 import copy
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from rowfeed._datasets.catalog import SourceColumn, usable
 from rowfeed._datasets.pruning import Pruner
 from rowfeed._datasets.scan import scan_run
 from rowfeed._datasets.split_hash import SplitSide
+from rowfeed._datasets.split_keys import ByPosition, SplitKey
 from rowfeed._datasets.table import STEP_ROWS, ColumnReader, FileTable
 from rowfeed._datasets.value_hashes import can_hash
 from rowfeed._errors import printable
@@ -82,19 +83,18 @@ class Where:
 
 
 class Split:
-    """Keeps the rows on one side of a split, by their positions or by their values in some columns."""
+    """Keeps the rows on one side of a split, by their numbers or by their values in some columns."""
 
-    def __init__(
-        self, table: FileTable, fraction: float, by: str | Sequence[str] | None, seed: int, depth: int
-    ) -> None:
-        names = _names(by)
-        self._table, self.side = table, SplitSide(fraction, names or None, seed, depth)
+    def __init__(self, table: FileTable, fraction: float, by: SplitKey, seed: int, depth: int) -> None:
+        # Tables in memory have no names.
+        by = ByPosition() if by is None and table.index.in_memory else by
+        self._table, self.side = table, SplitSide(fraction, by, seed, depth)
         # [groups]: the rows before each that lie in files which count as absent.
         self._absent_rows = np.zeros_like(table.index.rows)
-        self.columns: Sequence[SourceColumn] = [self._key_column(table, name) for name in names]
+        self.columns: Sequence[SourceColumn] = [self._key_column(table, name) for name in self.side.columns]
         self.text = self.side.call
-        self.given = fraction, names or None, seed
-        if not names and table.listed:
+        self.given = fraction, self.side.columns or by, seed
+        if self.side.by_position and table.listed:
             # Positions depend on the excluded files too, which the table's fingerprint leaves out.
             self.text += f"[{zlib.crc32(table.index.first_row.astype('<i8').tobytes()):08x}]"
         self.keeps_none = self.keeps_all = np.zeros(len(table.index.rows), bool)
@@ -114,15 +114,21 @@ class Split:
         return other
 
     def bits(self, reader: ColumnReader, run: Sequence[int]) -> list[Array]:
-        steps = scan_run(reader, run, self.columns) if self.columns else self._positions(run)
-        return bitmaps.pack_each(map(self.side.keeps, steps), self._table.index.rows[run].tolist())
+        masks = map(self.side.keeps, scan_run(reader, run, self.columns)) if self.columns else self._by_number(run)
+        return bitmaps.pack_each(masks, self._table.index.rows[run].tolist())
 
-    def _positions(self, run: Sequence[int]) -> Iterator[list[pa.Array]]:
-        firsts, rows = self._table.index.first_row[run] - self._absent_rows[run], self._table.index.rows[run]
+    def _by_number(self, run: Sequence[int]) -> Iterator[Array]:
+        index = self._table.index
+        if self.side.by_position:
+            firsts = index.first_row[run] - self._absent_rows[run]
+        else:
+            firsts = np.array([index.first_row_in_file(group) for group in run])
+        rows = index.rows[run]
         shifts = firsts - (np.cumsum(rows) - rows)
         for start in range(0, rows.sum(), STEP_ROWS):
             places = np.arange(start, min(start + STEP_ROWS, rows.sum()))
-            yield [pa.array(places + (shifts if len(run) == 1 else shifts.repeat(rows)[places]))]
+            numbers = places + (shifts if len(run) == 1 else shifts.repeat(rows)[places])
+            yield self.side.keeps_rows(index.file_of(run[0]), numbers)
 
     @staticmethod
     def _key_column(table: FileTable, name: str) -> SourceColumn:
@@ -130,12 +136,3 @@ class Split:
         if not can_hash(column.type) and not pa.types.is_null(column.type):
             raise ValueError(f"by takes columns of strings, bytes or numbers, but {name!r} holds {column.type}.")
         return column
-
-
-def _names(by: Any) -> list[str]:
-    if by is None:
-        return []
-    names: list[Any] = [by] if isinstance(by, str | set | frozenset) or not isinstance(by, Iterable) else list(by)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"by must be the name of a column, or a list of names, not {by!r}.")
-    return names

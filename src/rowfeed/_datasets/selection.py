@@ -24,6 +24,8 @@ from rowfeed._datasets.files import ListedFiles
 from rowfeed._datasets.pruning import pruned_table
 from rowfeed._datasets.rules import NotDeleted, Rule, Split, Where
 from rowfeed._datasets.scan import map_reads, runs_of, scan
+from rowfeed._datasets.split_hash import SplitSide
+from rowfeed._datasets.split_keys import SplitKey
 from rowfeed._datasets.table import ColumnReader, FileTable
 from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
@@ -81,8 +83,8 @@ class Selection:
         narrowed.steps += (f"where {rule.text} [{digest}]",)
         return narrowed
 
-    def split(self, fraction: float, by: str | Sequence[str] | None, seed: int) -> tuple["Selection", "Selection"]:
-        rule = Split(self.table, fraction, by, seed, depth=sum(isinstance(each, Split) for each in self._rules))
+    def split(self, fraction: float, by: SplitKey, seed: int) -> tuple["Selection", "Selection"]:
+        rule = Split(self.table, fraction, by, seed, depth=len(self.sides))
         part, _ = self._narrowed(rule)
         rest = Selection(self.table, self.group_rows - part.group_rows, (*self._rules, rule.opposite()), self.steps)
         rest.steps += (f"{rule.text}[0]",)
@@ -103,7 +105,7 @@ class Selection:
         index = self.table.index
         is_kept = np.isin(index.file, files)
         steps = (*self.steps, f"in some files [{zlib.crc32(is_kept.data):08x}]")
-        if not self.splits_by_position or files[-1] < len(files):
+        if not any(side.by_position for side in self.sides) or files[-1] < len(files):
             return Selection(self.table, self.group_rows * is_kept, self._rules, steps)
         selection, absent_rows = (
             Selection(self.table, index.rows * is_kept, (), steps),
@@ -114,9 +116,9 @@ class Selection:
         return selection
 
     @property
-    def splits_by_position(self) -> bool:
-        """Whether a row's side of a split depends on the files before its own."""
-        return any(isinstance(rule, Split) and not rule.columns for rule in self._rules)
+    def sides(self) -> Sequence[SplitSide]:
+        """The side that it takes of each split."""
+        return [rule.side for rule in self._rules if isinstance(rule, Split)]
 
     @property
     def rules_text(self) -> str:

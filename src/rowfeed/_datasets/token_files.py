@@ -8,9 +8,9 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from rowfeed._datasets.split_hash import SplitSide
+from rowfeed._datasets.split_keys import SplitKey
 from rowfeed._datasets.token_stream import DocumentLengths, Excerpt, Reading, holding
 from rowfeed._errors import DataError, printable
 from rowfeed._kernels.tables import Array
@@ -38,8 +38,8 @@ class MegatronStream:
 
     has_labels, is_seekable, fields = False, True, 1
 
-    def __init__(self, pairs: Sequence["_Pair"], names: Sequence[str], sides: tuple[SplitSide, ...] = ()) -> None:
-        self._pairs, self._names, self._sides = pairs, names, sides
+    def __init__(self, pairs: Sequence["_Pair"], names: Sequence[str], sides: Sequence[SplitSide] = ()) -> None:
+        self._pairs, self._names, self.sides = pairs, names, sides
         self.dtype = holding(*{pair.index.dtype for pair in pairs})
         self._units: Sequence[_Pair | _SplitPair] = pairs
         if sides:
@@ -59,7 +59,6 @@ class MegatronStream:
             digest.update(f"{name}\0".encode(errors="surrogateescape") + signature)
         self.fingerprint = digest.hexdigest()[:32]
         self.selection = self.rules_text = ", ".join(side.text for side in sides) or "all rows"
-        self.splits_by_position = bool(sides)
 
     @classmethod
     def open(cls, listings: Sequence[Listing]) -> "MegatronStream":
@@ -92,13 +91,15 @@ class MegatronStream:
     def origin(self, unit: int, document: int) -> tuple[StoredFile, int]:
         return self.files[unit], document
 
-    def split(self, fraction: float, seed: int) -> tuple["MegatronStream", "MegatronStream"]:
-        side = SplitSide(fraction, None, seed, depth=len(self._sides))
-        rest, part = (MegatronStream(self._pairs, self._names, (*self._sides, each)) for each in (side.other(), side))
+    def split(self, fraction: float, by: SplitKey, seed: int) -> tuple["MegatronStream", "MegatronStream"]:
+        side = SplitSide(fraction, by, seed, depth=len(self.sides))
+        if side.columns:
+            raise ValueError(f"Megatron files have no columns, so by must be None or RowIndex(), not {by!r}.")
+        rest, part = (MegatronStream(self._pairs, self._names, (*self.sides, each)) for each in (side.other(), side))
         return rest, part
 
     def among(self, files: Sequence[int]) -> "MegatronStream":
-        some = MegatronStream([self._pairs[n] for n in files], [self._names[n] for n in files], self._sides)
+        some = MegatronStream([self._pairs[n] for n in files], [self._names[n] for n in files], self.sides)
         some.dtype = self.dtype
         return some
 
@@ -158,7 +159,7 @@ class _Pair:
 class _SplitPair:
     """The documents of a pair that some splits leave. The others count as empty.
 
-    A document goes by its position among those of all pairs, as a row of Parquet does. This pair's start at `first`.
+    A document goes by its number, as a row of Parquet does. Among those of all pairs, this pair's start at `first`.
     """
 
     def __init__(self, pair: _Pair, first: int, sides: Sequence[SplitSide]) -> None:
@@ -212,8 +213,9 @@ class _SplitPair:
             tokens, done = tokens[len(wanted) :], near.stop
 
     def _kept(self, first: int, count: int) -> Array:
-        positions = pa.array(np.arange(count) + (self._first + first))
-        kept: Array = np.logical_and.reduce([side.keeps([positions]) for side in self._sides])
+        numbers, file = np.arange(first, first + count), self._pair.data
+        masks = [side.keeps_rows(file, numbers + self._first if side.by_position else numbers) for side in self._sides]
+        kept: Array = np.logical_and.reduce(masks)
         return kept
 
 

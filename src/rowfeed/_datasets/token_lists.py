@@ -13,6 +13,7 @@ from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._datasets.memory_tables import contents_of
 from rowfeed._datasets.scan import map_reads
 from rowfeed._datasets.selection import Selection
+from rowfeed._datasets.split_keys import SplitKey
 from rowfeed._datasets.table import ColumnReader
 from rowfeed._datasets.token_columns import TokenColumns
 from rowfeed._datasets.token_pages import SlotReader, token_leaves
@@ -50,10 +51,7 @@ class ListStream:
         self.has_labels, self.dtype, self.fields = columns.has_labels, columns.dtype, len(columns.all)
         self.documents, self.files = int(rows.group_rows.sum()), self._index.files
         self.fingerprint, self.selection = rows.table.fingerprint, f"{columns.text} of {rows.text}"
-        self.rules_text, self.splits_by_position = (
-            f"{columns.tokens.name!a} of {rows.rules_text}",
-            rows.splits_by_position,
-        )
+        self.rules_text, self.sides = f"{columns.tokens.name!a} of {rows.rules_text}", rows.sides
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "leaves"}
@@ -99,8 +97,8 @@ class ListStream:
         earlier = self._index.rows[unit - self._index.number_in_file[unit] : unit]
         return self._index.file_of(unit), int(earlier.sum()) + self._row_of(unit, document)
 
-    def split(self, fraction: float, seed: int) -> tuple["ListStream", "ListStream"]:
-        rest, part = self.rows.split(fraction, None, seed)
+    def split(self, fraction: float, by: SplitKey, seed: int) -> tuple["ListStream", "ListStream"]:
+        rest, part = self.rows.split(fraction, by, seed)
         return ListStream(rest, *self._names), ListStream(part, *self._names)
 
     def among(self, files: Sequence[int]) -> "ListStream":

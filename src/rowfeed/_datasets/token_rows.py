@@ -38,7 +38,7 @@ class PackedRows:
         self.tokens, self.count = int(self.unit_starts[-1]), self.packing.count
         self.group_starts = self.packing.group_starts(None if stream.is_seekable else self.unit_starts)
         self.group_rows: Array = np.diff(self.group_starts)
-        self.files, self.splits_by_position = stream.files, stream.splits_by_position
+        self.files, self.sides = stream.files, stream.sides
         self.rules_text = f"{stream.rules_text}, {self.packing.text}"
 
     @property

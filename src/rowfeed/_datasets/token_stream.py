@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from rowfeed._datasets.split_hash import SplitSide
+from rowfeed._datasets.split_keys import SplitKey
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet.direct import Decoder
 from rowfeed._parquet.fallback import Allowance
@@ -62,7 +64,7 @@ class TokenStream(Protocol):
     fingerprint: str
     selection: str
     rules_text: str  # see `Selection`
-    splits_by_position: bool
+    sides: Sequence[SplitSide]
 
     @property
     def unit_tokens(self) -> Array:
@@ -90,7 +92,7 @@ class TokenStream(Protocol):
     def origin(self, unit: int, document: int) -> tuple[StoredFile, int]:
         """Return a document's file, and its number among all documents there."""
 
-    def split(self, fraction: float, seed: int) -> tuple["TokenStream", "TokenStream"]:
+    def split(self, fraction: float, by: SplitKey, seed: int) -> tuple["TokenStream", "TokenStream"]:
         """Return the rest, and about `fraction` of the documents."""
 
     def among(self, files: Sequence[int]) -> "TokenStream":

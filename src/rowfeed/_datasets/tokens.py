@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from rowfeed._datasets.dataset import ParquetDataset, selection_of
+from rowfeed._datasets.dataset import ParquetDataset, check_split_size, selection_of
 from rowfeed._datasets.frames import Tables, tables_in
 from rowfeed._datasets.job_output import MANIFEST, finished_files
+from rowfeed._datasets.split_keys import SplitKey
 from rowfeed._datasets.token_columns import LABELS
 from rowfeed._datasets.token_files import MegatronStream, holds_megatron_files
 from rowfeed._datasets.token_lists import ListStream
@@ -90,18 +91,21 @@ class TokenDataset:
     def __len__(self) -> int:
         return self._rows.count
 
-    def split(self, fraction: float, *, seed: int = 0) -> tuple[Self, Self]:
+    def split(self, fraction: float, *, by: SplitKey = None, seed: int = 0) -> tuple[Self, Self]:
         """Return two datasets: the rest, and about `fraction` of the documents. Each is packed on its own.
 
-        A document goes by its position in the files, as a row does in `ParquetDataset.split`, so the format,
-        `seq_len` and `pack` do not change its side.
+        A document goes to a side as a row does in `ParquetDataset.split`, so the format, `seq_len` and `pack` do not
+        change it.
 
         Args:
             fraction: This is the chance that a document goes to the second dataset.
+            by: This is as for `ParquetDataset.split`. Megatron files have no columns.
             seed: It must be the same on every rank.
         """
         rest, part = copy.copy(self), copy.copy(self)
-        rest._rows, part._rows = map(self._rows.of_stream, self._rows.stream.split(fraction, seed))
+        rest._rows, part._rows = map(self._rows.of_stream, self._rows.stream.split(fraction, by, seed))
+        if by is None:
+            check_split_size(self._rows.files, self._rows.stream.documents, part._rows.stream.documents, fraction)
         if len(self) and 0 < fraction < 1 and not (len(rest) and len(part)):
             warn(
                 f"The split has {len(rest):,} and {len(part):,} rows: there are too few documents for a fraction of "

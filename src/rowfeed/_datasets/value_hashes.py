@@ -19,7 +19,10 @@ def can_hash(kind: pa.DataType) -> bool:
 
 
 def hash_values(array: pa.Array) -> NDArray[np.uint64]:
-    """SplitMix64's mixer of an integer's 64 bits, a float's as float64, or text's FNV-1a hash."""
+    """SplitMix64's mixer of a whole number's 64 bits, another float's as float64, or text's FNV-1a hash.
+
+    pandas makes floats of integers, and NaN of null, in a column that has both. Neither changes a hash.
+    """
     kind, words = array.type, np.zeros(len(array), np.uint64)
     if array.null_count == len(array):
         pass
@@ -32,9 +35,17 @@ def hash_values(array: pa.Array) -> NDArray[np.uint64]:
         edges = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
         hash_bytes(data.address if data else 0, edges.copy(), words)
     elif pa.types.is_floating(kind):
-        values = array.cast(pa.float64()).fill_null(0).to_numpy() + 0.0
-        words = np.where(np.isnan(values), np.nan, values).view(np.uint64)
+        return _hash_floats(array.cast(pa.float64()).fill_null(np.nan).to_numpy())
     else:
         plain = array if pa.types.is_boolean(kind) else array.view(pa.from_numpy_dtype(types.number_dtype(kind)))
         words = plain.cast(pa.int64(), safe=False).fill_null(0).to_numpy().view(np.uint64)
     return np.where(array.is_valid().to_numpy(zero_copy_only=False), mix(words), np.uint64(_NULL))
+
+
+def _hash_floats(values: NDArray[np.float64]) -> NDArray[np.uint64]:
+    words = values.view(np.uint64).copy()
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        is_whole = (values == np.floor(values)) & (values >= -(2.0**63)) & (values < 2.0**64)
+        words[is_whole] = np.abs(values[is_whole]).astype(np.uint64)
+        np.negative(words, out=words, where=is_whole & (values < 0))
+    return np.where(np.isnan(values), np.uint64(_NULL), mix(words))

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rowfeed._datasets.mix import Mixture, SourceName, SourceRows
+from rowfeed._datasets.split_hash import BY_FILE
 from rowfeed._errors import DataError, StateError, printable, warn
 from rowfeed._order.file_sets import FileSet, check_of
 from rowfeed._order.position import Cycle, Position, Stage, StageQuota
@@ -22,6 +23,10 @@ from rowfeed._runtime.arguments import counted
 _MOST_BYTES = 1000
 _CONTINUE = "Loader(..., on_change='continue')"
 _SAME_ARGUMENTS = "Use the data and arguments that it was saved with"
+_BY_POSITION = (
+    "If it was saved with a split by position, as earlier releases made by default, give split(..., by=RowIndex()) to "
+    "go on. Under another split, the run would be evaluated on rows that it has trained on."
+)
 
 
 def save(
@@ -64,6 +69,9 @@ def restore(
     """Return where a loader goes on, and the earlier rows of those sources that are to end a cycle on them."""
     differences = state.differences(identity)
     values = f"The state belongs to another loader: {'; '.join(differences.values())}."
+    splits_by_file = any(side.by_file for rows in mixture.sources.values() for side in rows.sides)
+    if "selection" in differences and splits_by_file and BY_FILE not in str(state.identity["selection"]):
+        values += f" {_BY_POSITION}"
     is_mix = str(state.identity["selection"]).startswith("mix of ")
     if differences.keys() & {"shuffle", "seed"} or is_mix != (mixture.weights is not None):
         raise StateError(f"{values} {_SAME_ARGUMENTS}.")
@@ -76,7 +84,7 @@ def restore(
         outcome = f"With {_CONTINUE}: {' '.join(change.losses)}" if change.losses else ""
         advice = f"{_SAME_ARGUMENTS}. {outcome}" if outcome else f"To go on with every row once, give {_CONTINUE}."
         raise StateError(" ".join([values] * bool(differences) + change.news + [advice]))
-    for message in change.losses + change.cautions:
+    for message in change.losses:
         warn(message)
     return change.position, change.earlier
 
@@ -110,7 +118,6 @@ class _Change:
     earlier: dict[int, SourceRows] = field(default_factory=dict)
     news: list[str] = field(default_factory=list)  # what has changed
     losses: list[str] = field(default_factory=list)  # where rows cannot come exactly once, and what happens there
-    cautions: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -161,12 +168,13 @@ class _Change:
         subject = "The dataset" if self.mixture.weights is None else printable(f"Source {name!r}")
         assert saved
         if saved.rules != present.rules:
-            advice = "" if self.mixture.weights is None else ", or give it a new name, under which it starts afresh"
+            can_restart = self.mixture.weights is not None and not rows.sides
+            advice = ", or give it a new name, under which it starts afresh" if can_restart else ""
             self.refusals.append(f"{subject} has another filter, split or packing. {_SAME_ARGUMENTS}{advice}.")
             return cycle
         if _are_same(cycle, present):
             return replace(cycle, files=None)
-        if cycle.start and present.sums.startswith(saved.sums):
+        if present.sums.startswith(saved.sums) and (cycle.start or (rows.sides and cycle.rows != size)):
             problem = "has the same files, but in another order or with other rows selected"
             self.refusals.append(f"{subject} {problem}. {_SAME_ARGUMENTS}.")
             return cycle
@@ -177,11 +185,20 @@ class _Change:
             self.news.append(f"{counts}: the first new one is {first_new}.")
         else:
             self.news.append(f"{counts}, and they are not the old ones with others added.")
-        if rows.splits_by_position and (earlier is None or kept[-1] >= len(kept)):
-            self.cautions.append(
-                f"{subject} is split by the rows' positions, which the new files have moved. From its next pass on, "
-                "some held-out rows are trained on. Split with by=, or give new files names that sort last."
+        if any(side.by_position for side in rows.sides) and (earlier is None or kept[-1] >= len(kept)):
+            self.refusals.append(
+                f"{subject} is split by the rows' positions, and its files have changed so that held-out rows would "
+                "be trained on. Keep the old files in their order, and put new ones after them: list them last, or "
+                "give them names that sort last."
             )
+            return cycle
+        if any(side.by_file for side in rows.sides) and earlier is None and not saved.contains(present):
+            self.refusals.append(
+                f"{counts}, and some of the old ones are gone. It is split by file and row, so if their rows now lie "
+                "in other files or places, held-out rows would be trained on. Give it the old files. If no row has "
+                f"moved, you can also {self._other_way}. A split by a column would stay through any change."
+            )
+            return cycle
         if not cycle.start:
             return replace(cycle, rows=size, files=None)
         if earlier is not None:
@@ -189,17 +206,23 @@ class _Change:
             return cycle
         return self._give_up(cycle, size, counts, saved.always_finds_among(present.count))
 
+    @property
+    def _other_way(self) -> str:
+        """How to start a source's next pass without a state's help."""
+        if self.mixture.weights is None:
+            return f"call set_epoch({self.state.position.epoch + 1}) and load no state"
+        return "give the source a new name"
+
     def _give_up(self, cycle: Cycle, size: int, counts: str, is_certain: bool) -> Cycle:
         """Return the next cycle of a source whose current one cannot be ended."""
         epoch, is_plain = self.state.position.epoch, self.mixture.weights is None
         if not is_certain:
             # Another rank, whose copies of the files have other times, may have found them.
             self.news.pop()
-            other_way = f"call set_epoch({epoch + 1}) and load no state" if is_plain else "give the source a new name"
             self.refusals.append(
                 f"{counts}. Either some are gone, or too many new ones lie among the old to tell them apart, since "
-                f"they were not written last. Give the loader only the old files until they are used up, or {other_way}"
-                f", which skips the {cycle.stop:,} rows that are left of them."
+                f"they were not written last. Give the loader only the old files until they are used up, or "
+                f"{self._other_way}, which skips the {cycle.stop:,} rows that are left of them."
             )
         part = f"epoch {epoch}" if is_plain else "its current pass"
         following = f"epoch {epoch + 1}" if is_plain else "its next pass"

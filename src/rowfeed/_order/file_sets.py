@@ -53,6 +53,15 @@ class FileSet:
         """Whether a search among so many files that finds nothing proves that some of these are gone."""
         return files - self.count <= len(self.sums) // 4 or files + _SPARE_BITS <= 8 * len(self.sums)
 
+    def contains(self, later: "FileSet") -> bool:
+        """Whether it is certain that a later set has only files of this one. For that, few may be gone."""
+        gone, count = self.count - later.count, len(self.sums) // 4
+        if not 0 <= gone < count:
+            return False
+        # These are the sums of the files that are in just one set, and the locator has a root for each of them.
+        sums = np.frombuffer(self.sums, "<u4") ^ np.frombuffer(later.sums, "<u4")[:count]
+        return len(_locator(sums.tolist())) - 1 == gone
+
     def find_among(self, files: Sequence[Signature], times: Sequence[float]) -> Iterator[list[int]]:
         """Yield ways to choose these files from later ones, as ascending numbers. `check` tells which is right."""
         if len(files) <= self.count:
