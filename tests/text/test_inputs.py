@@ -171,10 +171,13 @@ def test_text_files(tmp_path):
 def test_which_files_of_a_folder_are_read(tmp_path):
     write_jsonl(tmp_path / "in/no-suffix", ["a"])
     write_jsonl(tmp_path / "in/z.jsonl", ["b"])
+    (tmp_path / "in/stats.json").write_text("{}")
+    with pytest.warns(rf.RowfeedWarning, match=r"Only the JSON Lines files.*1 other.*stats\.json"):
+        assert ids_of(tmp_path / "in", tmp_path) == expected(["a", "b"])
     (tmp_path / "in/notes.txt").write_text("c")
     (tmp_path / "in/table.csv").write_text("text\nd")
-    with pytest.warns(rf.RowfeedWarning, match=r"Only the JSON Lines files.*2 other.*notes\.txt"):
-        assert ids_of(tmp_path / "in", tmp_path) == expected(["a", "b"])
+    with pytest.raises(rf.DataError, match=r"also 2 other.*notes\.txt.*pattern"):
+        ids_of(tmp_path / "in", tmp_path)
     assert ids_of(tmp_path / "in/*.txt", tmp_path) == expected(["c"])
     with pytest.raises(rf.DataError, match="not Parquet, JSON Lines or text"):
         ids_of(tmp_path / "in/table.csv", tmp_path)

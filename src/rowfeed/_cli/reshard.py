@@ -4,13 +4,14 @@ import argparse
 
 from rowfeed._cli.job_flags import add_job_flags, job_arguments
 from rowfeed._errors import printable
+from rowfeed._formats.csv_dialect import QUOTINGS
 from rowfeed._jobs.parquet_parts import COMPRESSIONS
 from rowfeed._jobs.reshard.arguments import reshard
 from rowfeed._jobs.reshard.inputs import FORMATS
 
 _PASSED_ON = (
     *("shuffle", "seed", "memory", "columns", "file_rows", "row_group_rows", "compression"),
-    *("format", "encoding", "delimiter", "decimal", "skip_rows", "names"),
+    *("format", "encoding", "delimiter", "quoting", "decimal", "header", "skip_rows", "names"),
 )
 
 
@@ -29,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text.add_argument("--type", type=_typed, action="append", default=[], metavar="NAME=TYPE", help="as price=float32")
     text.add_argument("--encoding", help="default: UTF-8, or what a byte order mark says")
     text.add_argument("--delimiter", type=lambda text: text.replace(r"\t", "\t"), help="default: found from the rows")
+    text.add_argument("--quoting", choices=QUOTINGS, help="of a quote within a cell (default: found from the rows)")
+    text.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the first row has the names")
     text.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, '.' or ','")
     text.add_argument("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
     text.add_argument("--names", type=_names, metavar="A,B", help="the columns of a file with no header")

@@ -14,6 +14,8 @@ from rowfeed._formats.csv_values import CsvColumn
 from rowfeed._formats.options import TextOptions
 from rowfeed._storage.files import StoredFile
 
+_NO_NAME = re.compile(r"column_\d+")
+
 
 class CsvTables:
     """Call `survey` to its end, which finds the columns' types, and then `schema` and `read`."""
@@ -28,6 +30,8 @@ class CsvTables:
                 )
         self._columns = {name: CsvColumn(name, options.types.get(name), options.decimal) for name in self.names}
         self._blank_rows = 0
+        # The first release read other rows from such files, so a job that it began must not go on.
+        self.is_read_anew = any(file.dialect.quoting != "double" for file in self._files)
 
     def survey(self) -> Iterator[pa.Table]:
         for file, block, cells in self._cells():
@@ -39,7 +43,7 @@ class CsvTables:
 
     def schema(self, names: Sequence[str] | None) -> pa.Schema:
         # A delimiter at the end of each line makes a column with no name and no values.
-        filled = [n for n, column in self._columns.items() if not (column.is_blank and re.fullmatch(r"column_\d+", n))]
+        filled = [n for n, column in self._columns.items() if not (column.is_blank and _NO_NAME.fullmatch(n))]
         return pa.schema((name, self._columns[name].decide()) for name in names or filled)
 
     def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -55,7 +59,14 @@ class CsvTables:
                 filled = functools.reduce(pc.or_, (pc.not_equal(column, "") for column in cells.columns))
                 blank = len(cells) - (pc.sum(filled).as_py() or 0) if cells.num_columns > 1 else 0
                 self._blank_rows += blank
-                yield file, block, cells.filter(filled) if blank else cells
+                cells = cells.filter(filled) if blank else cells
+                # Files that were joined with `cat` have their header wherever one of them began.
+                named = [name for name in self.names if not _NO_NAME.fullmatch(name)]
+                if len(named) > 1 and pc.any(pc.equal(cells[named[-1]], named[-1])).as_py():
+                    differs = (pc.not_equal(pc.utf8_ltrim(cells[name], "\ufeff"), name) for name in named)
+                    rows = cells.filter(functools.reduce(pc.or_, differs))
+                    cells, self.is_read_anew = rows, self.is_read_anew or len(rows) < len(cells)
+                yield file, block, cells
 
 
 def _place(block: TextBlock, cell: str) -> str:

@@ -1,66 +1,37 @@
 """Parses a block of JSON Lines. Every job reads the format through this module.
 
-Python's parser decides what is valid. PyArrow's is several times as fast and releases the GIL, but refuses
-long lines, NaN and Infinity, so it is only a short cut for ordinary blocks.
+PyArrow's parser is not used: it rounds large integers, and refuses long lines, NaN and Infinity.
 """
 
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import islice
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.json
 
 from rowfeed._errors import DataError
 from rowfeed._formats.blocks import TextBlock
 
-_LARGEST_ARROW_BLOCK = (1 << 31) - 2
-_BARE_NAN = re.compile(rb"[:,\[]\s*NaN")
 _SPACES = re.compile(r"[ \t]*")
 _DECODER = json.JSONDecoder()
 _CONSTANTS = {"NaN": None, "Infinity": float("inf"), "-Infinity": float("-inf")}
-_NAN_AS_NULL = json.JSONDecoder(parse_constant=_CONSTANTS.get)
+# pandas writes NaN for a missing value of any type. A null float is NaN again in a batch.
+NAN_AS_NULL = json.JSONDecoder(parse_constant=_CONSTANTS.get)
+EXACT_FRACTIONS = json.JSONDecoder(parse_constant=_CONSTANTS.get, parse_float=Decimal)
 
 
-def parse_records(block: TextBlock, text_column: str = "text", *, nan_is_null: bool = False) -> list[dict[str, Any]]:
+def parse_records(
+    block: TextBlock, text_column: str = "text", decoder: json.JSONDecoder = _DECODER
+) -> list[dict[str, Any]]:
     """Return the block's objects. A line that holds only a string is an object with it under `text_column`."""
-    values = _values(block, _NAN_AS_NULL if nan_is_null else _DECODER)
-    return [{text_column: value} if isinstance(value, str) else value for _, value in values]
+    return [{text_column: value} if isinstance(value, str) else value for _, value in _values(block, decoder)]
 
 
 def place_of_record(block: TextBlock, row: int) -> str:
     """Return the file and line of one of the block's records. This is slow, and only for messages."""
     index, _ = next(islice(_values(block, _DECODER), row, None))
     return block.place_of_line(index)
-
-
-def parse_with_arrow(block: TextBlock, schema: pa.Schema, *, infer_others: bool) -> pa.Table | None:
-    """Return the block's columns, or None if it takes `parse_records` to read the block or to name its fault."""
-    view = np.frombuffer(block.data, np.uint8)
-    if not 0 < len(view) <= _LARGEST_ARROW_BLOCK:
-        return None
-    # PyArrow before 27 takes a bare NaN for a number, and later ones refuse it.
-    if b"NaN" in block.data and _BARE_NAN.search(block.data):
-        return None
-    starts = view[np.append(0, np.flatnonzero(view[:-1] == ord("\n")) + 1)]
-    objects = np.count_nonzero(starts == ord("{"))
-    blank = np.count_nonzero((starts == ord("\n")) | (starts == ord("\r")))
-    if objects + blank < len(starts) or not objects:
-        return None
-    others = "infer" if infer_others else "ignore"
-    try:
-        table = pyarrow.json.read_json(
-            pa.BufferReader(block.data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(view) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
-        )
-    except pa.ArrowException:
-        return None
-    # PyArrow does not mind where lines end.
-    return table if len(table) == objects else None
 
 
 def _values(block: TextBlock, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._formats.csv_dialect import QUOTINGS
 from rowfeed._formats.text import check_encoding
-from rowfeed._runtime.arguments import one_of, whole_number
+from rowfeed._runtime.arguments import flag, one_of, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,9 @@ class TextOptions:
     encoding: str | None = None
     # These are for CSV only.
     delimiter: str | None = None
+    quoting: str | None = None
     decimal: str | None = None
+    header: bool | None = None
     skip_rows: int = 0
     names: Sequence[str] | None = None
 
@@ -25,6 +28,10 @@ class TextOptions:
         whole_number("skip_rows", self.skip_rows, minimum=0)
         if self.decimal is not None:
             one_of("decimal", self.decimal, (".", ","))
+        if self.quoting is not None:
+            one_of("quoting", self.quoting, QUOTINGS)
+        if self.header is not None:
+            flag("header", self.header)
         delimiter = self.delimiter
         if delimiter is not None and (
             not isinstance(delimiter, str) or len(delimiter.encode()) != 1 or delimiter in '"\r\n'
@@ -36,7 +43,7 @@ class TextOptions:
         """Return the settings that differ from the default, as JSON."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values["types"] = {name: str(kind) for name, kind in self.types.items()}
-        return {name: value for name, value in values.items() if value}
+        return {name: value for name, value in values.items() if value or value is False}
 
 
 def arrow_types(types: Any) -> dict[str, pa.DataType]:

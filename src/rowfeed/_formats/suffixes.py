@@ -36,6 +36,7 @@ _SUFFIXES = {
 }
 _FORMAT_OF_SUFFIX = {suffix: format for format, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
+_NOTE_BYTES = 1 << 20
 _NOTES = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)(\.\w+)?")
 
 
@@ -63,6 +64,11 @@ def is_compressed(path: str) -> bool:
 def is_note(path: str) -> bool:
     """Return whether a file only describes the data beside it, as README.md and dataset_info.json do."""
     return bool(_NOTES.fullmatch(bare_name(path)))
+
+
+def may_describe_data(path: str, size: int) -> bool:
+    """Return whether a file is small and of a kind that often lies beside data, as "stats.json" is."""
+    return size < _NOTE_BYTES and not is_compressed(path) and format_of(path) in (None, Format.JSON, Format.MARKDOWN)
 
 
 def must_be_parquet(path: str) -> bool:

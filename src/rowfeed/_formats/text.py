@@ -4,7 +4,6 @@ import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
 import re
 import sys
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import webencodings
 
 from rowfeed._errors import DataError, printable
 from rowfeed._formats.suffixes import Format
@@ -28,6 +28,8 @@ else:
 
 _HEAD_BYTES = 16
 _BUFFER_BYTES = 1 << 16
+# The codecs that also remove the byte order mark.
+_MARKED = {"utf-8": "utf-8-sig", "utf-16le": "utf-16", "utf-16be": "utf-16"}
 
 
 def _open_zstd(file: Any) -> Any:
@@ -61,8 +63,11 @@ def check_encoding(encoding: str | None) -> str | None:
 
 def encoding_of(head: bytes, given: str | None = None) -> str:
     """Return the codec for text that starts with these bytes. A byte order mark overrules the given encoding."""
-    found = json.detect_encoding(head)
-    return found if not given or found in ("utf-8-sig", "utf-16", "utf-32") else codecs.lookup(given).name
+    codec = codecs.lookup(given or "utf-8")
+    unmarked = webencodings.Encoding(codec.name, codec)
+    _, found = webencodings.decode(head, unmarked, "ignore")
+    # The mark of UTF-32 starts like that of UTF-16.
+    return codec.name if found is unmarked or codec.name.startswith("utf-32") else _MARKED[found.name]
 
 
 @dataclass(frozen=True)
@@ -88,9 +93,15 @@ def open_text(file: StoredFile, encoding: str | None = None) -> Iterator[TextStr
             data: Any = stored
             if decompress := _decompressor(data.peek(_HEAD_BYTES)):
                 data = stack.enter_context(decompress(data))
-            encoding = encoding_of(data.peek(_HEAD_BYTES), encoding)
+            given, encoding = encoding, encoding_of(data.peek(_HEAD_BYTES), encoding)
             if _is_wide(encoding):
-                data = stack.enter_context(io.BufferedReader(_Recoded(data, encoding), _BUFFER_BYTES))
+                recoded = pa.transcoding_input_stream(pa.PythonFile(data, "r"), encoding, "utf-8")
+                data = stack.enter_context(io.BufferedReader(recoded, _BUFFER_BYTES))
+            if not given and b"\0" in data.peek(_HEAD_BYTES)[:_HEAD_BYTES]:
+                raise DataError(
+                    f"{file} has NUL characters. If it is text, give its encoding, such as encoding='utf-16-le' or "
+                    "'utf-32' (--encoding)."
+                )
             yield TextStream(data, "utf-8" if _is_wide(encoding) else encoding, stored.tell)
     except UnicodeError as error:
         raise DataError(
@@ -112,6 +123,12 @@ def is_splittable(file: StoredFile, encoding: str | None) -> bool:
     return not _decompressor(head) and not _is_wide(encoding_of(head, encoding))
 
 
+def is_blank(file: StoredFile, encoding: str | None) -> bool:
+    with open_text(file, encoding) as stream:
+        pieces = iter(lambda: stream.data.read(_BUFFER_BYTES), b"")
+        return not any(piece.removeprefix(codecs.BOM_UTF8).strip() for piece in pieces)
+
+
 def format_by_content(file: StoredFile, encoding: str | None) -> Format:
     """Return whether a file whose name says nothing starts like Parquet, JSON Lines or other text."""
     with open_text(file, encoding or "utf-8") as stream:
@@ -127,20 +144,3 @@ def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
 
 def _is_wide(encoding: str) -> bool:
     return b"\n".decode(encoding, "ignore") != "\n"
-
-
-class _Recoded(io.RawIOBase):
-    """Reads a stream of text as UTF-8."""
-
-    def __init__(self, source: io.BufferedIOBase, encoding: str) -> None:
-        self._texts = codecs.iterdecode(iter(lambda: source.read(_BUFFER_BYTES), b""), encoding)
-        self._rest = b""
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or next(self._texts, "").encode()
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count

@@ -82,7 +82,7 @@ def read_options_file(path: str) -> OptionsFile:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ValueError(
-            f"{path}, line {line}: bad YAML: it holds the control character {error.character:#x}."
+            f"{path}, line {line}: bad YAML: it holds the control character {error.character:#x}. Save it as UTF-8."
         ) from None
     except RecursionError:
         raise ValueError(f"{path}: bad YAML: it is nested too deeply.") from None

@@ -34,7 +34,9 @@ def reshard(
     types: Mapping[str, Any] | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
+    quoting: str | None = None,
     decimal: str | None = None,
+    header: bool | None = None,
     skip_rows: int = 0,
     names: Sequence[str] | None = None,
     processes: int | None = None,
@@ -67,9 +69,13 @@ def reshard(
             columns' types are inferred.
         encoding: CSV and JSON Lines have this encoding. The default is UTF-8, and a byte order mark overrules it.
         delimiter: It separates the cells of CSV. By default, it is found from the first rows.
+        quoting: A quote within a quoted cell of CSV is `"double"`, or follows a `"backslash"`. With `"none"`, quotes
+            are ordinary text. By default, it is found from the first rows.
         decimal: Numbers in CSV have this decimal mark, `"."` or `","`. The other may then stand between thousands.
+        header: Say whether CSV starts with the columns' names. By default it does, unless `names` is given, and a first
+            row that looks like data is an error.
         skip_rows: This many lines are passed over at the top of each CSV file.
-        names: The columns of CSV with no header get these names.
+        names: The columns of CSV get these names.
     """
     options = JobOptions(
         processes=processes,
@@ -94,7 +100,9 @@ def reshard(
         types=arrow_types(types),
         encoding=encoding,
         delimiter=delimiter,
+        quoting=quoting,
         decimal=decimal,
+        header=header,
         skip_rows=skip_rows,
         names=None if names is None else column_names("names", names),
     )

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -15,7 +16,7 @@ from rowfeed._errors import DataError, printable
 from rowfeed._formats.csv_tables import CsvTables
 from rowfeed._formats.json_tables import JsonTables
 from rowfeed._formats.options import TextOptions
-from rowfeed._formats.suffixes import Format, format_of, is_note
+from rowfeed._formats.suffixes import Format, format_of, is_note, may_describe_data
 from rowfeed._formats.text import format_by_content
 from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._jobs.inputs import list_inputs
@@ -43,7 +44,8 @@ class Input(Protocol):
     identity: Record
     ranges: RowRanges | None  # where tasks read their own rows
 
-    def measure(self) -> Shape: ...
+    @property
+    def shape(self) -> Shape: ...
 
     def by_rows(self, rows: int) -> Iterable[Task]:
         """Return tasks of this many rows. There is at least one."""
@@ -79,7 +81,8 @@ class _ParquetInput:
         self.ranges: RowRanges | None = ranges
         self._ranges, self.identity = ranges, ranges.identity()
 
-    def measure(self) -> Shape:
+    @cached_property
+    def shape(self) -> Shape:
         self._row_bytes = self._ranges.row_bytes()
         selection = self._ranges.selection
         schema = self._ranges.schema.with_metadata(selection.table.schema_metadata())
@@ -115,7 +118,8 @@ class _TextInput:
         names = hashlib.sha256(ascii(sizes).encode()).hexdigest()[:32]
         self.identity: Record = {"format": form, "files": names, "content": content_digest(self._files)}
 
-    def measure(self) -> Shape:
+    @cached_property
+    def shape(self) -> Shape:
         self._tables = (CsvTables if self._form == "csv" else JsonTables)(self._files, self._text, self._block)
         rows = size = 0
         with closing(Progress("reshard, finding types", "rows", None, 0, (), self._progress)) as progress:
@@ -150,9 +154,9 @@ class _TextInput:
         return self._tasks(joined())
 
     def _tasks(self, tables: Iterable[pa.Table]) -> Iterator[Task]:
-        start = 0
+        start, version = 0, {"version": 2} if self._tables.is_read_anew else {}
         for table in filter(len, tables):
-            yield Task({"start": start, "stop": start + len(table)}, len(table), table)
+            yield Task({"start": start, "stop": start + len(table), **version}, len(table), table)
             start += len(table)
         if not start:
             yield Task({"start": 0, "stop": 0}, 0, self._schema.empty_table())
@@ -162,12 +166,10 @@ def _format_of(listings: Sequence[Listing], encoding: str | None) -> str:
     """Return the format that the files' names give or, failing that, the first file's content."""
     found: dict[str, StoredFile] = {}
     for listing in listings:
-        by_format = {format: file for file in listing.files if (format := format_of(file.path)) in _READ_AS}
-        # Beside other data, a .json file is taken to describe it.
-        if len(by_format) > 1:
-            by_format.pop(Format.JSON, None)
-        forms = {_READ_AS[format]: file for format, file in by_format.items() if format}
-        found |= {"parquet": forms["parquet"]} if "parquet" in forms else forms
+        files = [file for file in listing.files if format_of(file.path) in _READ_AS and not is_note(file.path)]
+        # Beside other data, a small .json file is taken to describe it.
+        data = [file for file in files if not may_describe_data(file.path, file.size)] or files
+        found |= {_READ_AS[format]: file for file in data if (format := format_of(file.path))}
     if len(found) > 1:
         first, second, *_ = found.values()
         raise DataError(
@@ -185,7 +187,7 @@ def _text_files(listing: Listing, form: str) -> list[StoredFile]:
     files = [file for file in listing.files if not is_note(file.path)] or listing.files
     formats = [(file, format_of(file.path)) for file in files]
     by_name = [file for file, format in formats if format and _READ_AS.get(format) == form]
-    certain = [file for file in by_name if format_of(file.path) is not Format.JSON]
+    certain = [file for file in by_name if not may_describe_data(file.path, file.size)]
     unnamed = [file for file, format in formats if listing.named or format not in (*_READ_AS, Format.MARKDOWN)]
     if chosen := certain or by_name or unnamed:
         return chosen

@@ -8,7 +8,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from rowfeed._datasets.job_output import Record, read_manifest
+from rowfeed._datasets.job_output import JOB, Record, read_manifest
 from rowfeed._errors import JobError, warn
 from rowfeed._jobs.folder import SCRATCH, JobFolder, Place
 from rowfeed._jobs.job import Create, Job, Result, Task, Work
@@ -73,13 +73,16 @@ class Reshard(Job):
     ) -> None:
         self.inputs, self.settings = source.identity, recorded
         self._source, self._output, self._given, self._options = source, output, settings, options
+        # Faults in the input show before the folder is touched, so that the arguments that repair them are accepted.
+        if options.overwrite or not output[0].find(posixpath.join(output[1], JOB)):
+            self.total = source.shape.rows
 
     def released_inputs(self) -> Record | None:
         return self._source.ranges.released_identity() if self._source.ranges else None
 
     def tasks(self) -> Iterable[Task]:
         source, settings = self._source, self._given
-        shape = source.measure()
+        shape = source.shape
         shuffles = settings.seed is not None and shape.rows > 0
         sizes = _Sizes.of(shape, settings, holds_files=source.ranges is None and not shuffles)
         self.total, self.most_workers = shape.rows, max(1, settings.memory // (_COPIES * sizes.chunk_bytes))

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, printable, warn
-from rowfeed._formats.suffixes import Format, format_of, is_compressed, is_note, is_other_table
+from rowfeed._formats.suffixes import Format, format_of, is_compressed, is_note, is_other_table, may_describe_data
 from rowfeed._formats.text import format_by_content
 from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._runtime.parallel import ordered_map
@@ -61,13 +61,26 @@ def _choose(listing: Listing, encoding: str | None) -> tuple[Format, Listing]:
         )
     kind = _READ_AS.get(_RANKS[best], _RANKS[best])
     others = [file for file, rank in zip(files, ranks, strict=True) if rank != best]
-    # Opening Parquet warns of other tables.
-    if others := [file for file in others if not (kind is Format.PARQUET and is_other_table(file.path))]:
+    # Opening Parquet sees to other tables.
+    others = [file for file in others if not (kind is Format.PARQUET and is_other_table(file.path))]
+    if data := [file for file in others if _may_hold_documents(file, kind)]:
+        raise DataError(
+            f"{printable(listing.root)} holds {kind} files, but also {len(data):,} other(s) that may hold documents, "
+            f"such as {data[0]}. Choose the files with a pattern or a list, and tokenize each format by itself."
+        )
+    if others:
         warn(
             f"Only the {kind} files of {printable(listing.root)} are tokenized, not {len(others):,} other(s) such as "
             f"{others[0]}. To choose files yourself, give a pattern or a list."
         )
     return kind, replace(listing, files=[file for file, rank in zip(files, ranks, strict=True) if rank == best])
+
+
+def _may_hold_documents(file: StoredFile, beside: Format) -> bool:
+    format = format_of(file.path)
+    if format is Format.MARKDOWN and beside is Format.TEXT:
+        return True
+    return format not in (Format.BINARY, Format.SOURCE) and not may_describe_data(file.path, file.size)
 
 
 def _rank(encoding: str | None, file: StoredFile) -> int:

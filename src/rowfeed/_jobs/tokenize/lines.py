@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-import pyarrow as pa
-
 from rowfeed._formats.blocks import TextBlock, read_lines
-from rowfeed._formats.json_lines import parse_records, parse_with_arrow, place_of_record
+from rowfeed._formats.json_lines import parse_records, place_of_record
 from rowfeed._jobs.tokenize.records import Place, to_batch
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock
 from rowfeed._storage.files import StoredFile
@@ -56,10 +54,4 @@ def _place_of_line(block: TextBlock, row: int) -> str:
 
 
 def _json_batch(block: TextBlock, columns: Columns) -> Batch:
-    place = partial(place_of_record, block)
-    if not columns.keep and not columns.is_chat:
-        table = parse_with_arrow(block, pa.schema([(columns.text, pa.string())]), infer_others=False)
-        # PyArrow cannot tell a null from a missing key.
-        if table is not None and not table[0].null_count:
-            return Batch(Texts.from_arrow(table[0]), 0, [], place)
-    return to_batch(parse_records(block, columns.text), columns, place)
+    return to_batch(parse_records(block, columns.text), columns, partial(place_of_record, block))
