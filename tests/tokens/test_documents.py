@@ -38,6 +38,20 @@ def test_both_formats_split_alike_by_whole_documents(tmp_path):
     assert 240 < len(first_half) < 360
 
 
+def test_a_new_file_moves_no_document_unless_the_split_is_by_position(store, tmp_path):
+    documents = numbered([3] * 400)
+
+    def held_out(**options):
+        part = rf.TokenDataset(tmp_path, 3, pack="whole").split(0.2, **options)[1]
+        return [each for each in documents_in(part) if each in documents[50:]]
+
+    store(documents[50:], "b")
+    before, by_position = held_out(), held_out(by=rf.RowIndex())
+    store(documents[:50], "a")
+    assert held_out() == before
+    assert held_out(by=rf.RowIndex()) != by_position
+
+
 def test_a_split_that_leaves_a_side_empty_warns(store):
     with pytest.warns(rf.RowfeedWarning, match="too few documents for a fraction of 0.001"):
         rf.TokenDataset(store(numbered([4] * 6)), 8, pack="whole").split(0.001)

@@ -75,7 +75,8 @@ def test_a_mix_of_both_formats_keeps_its_proportions_and_resumes(tmp_path):
     prose, chat = [[1] * 5, [1] * 6, [1] * 21], [[2] * 7, [2] * 9]
     labels = [[-100] * 4 + document[4:] for document in chat]
     sources = write_megatron(tmp_path / "prose", prose), write_lists(tmp_path / "chat.parquet", chat, labels)
-    mix = rf.Mix([(rf.TokenDataset(path, 8), weight) for path, weight in zip(sources, (3, 1), strict=True)], rows=16)
+    weights = zip(sources, (3, 1), strict=True)
+    mix = rf.Mix([(rf.TokenDataset(path, 8, too_long="split"), weight) for path, weight in weights], rows=16)
     batches = assert_resumes_from_every_step(lambda: loader(mix, 4, shuffle=True))
     assert all(sorted(row[0] for row in batch["input_ids"]) == [1, 1, 1, 2] for batch in batches)
     expected = packed(prose, 8) * 6 + packed(chat, 8, labels=labels) * 4
@@ -83,16 +84,24 @@ def test_a_mix_of_both_formats_keeps_its_proportions_and_resumes(tmp_path):
 
 
 @both_formats
-def test_sources_of_different_tokenizers_warn(tmp_path, tiny_folder, format):
+def test_sources_of_different_tokenizers_are_refused(tmp_path, tiny_folder, format):
     other = tiny_tokenizer()
     other.add_tokens(["rain"])
     for name, tokenizer in ("a", tiny_folder), ("b", tiny_folder), ("c", save_tokenizer(tmp_path / "other", other)):
         rf.tokenize(TEXTS, tmp_path / name, tokenizer, format=format)
     rf.TokenDataset([tmp_path / "a", tmp_path / "b"], 16)
-    with pytest.warns(rf.RowfeedWarning, match=r"/a \(.*/c \(.* different tokenizers"):
-        rf.TokenDataset([tmp_path / "a", tmp_path / "c"], 16)
-    with pytest.warns(rf.RowfeedWarning, match="different tokenizers"):
-        rf.Mix([(rf.TokenDataset(tmp_path / name, 16), 1) for name in "ac"], rows=4)
+    unlike = [tmp_path / "a", tmp_path / "c"]
+    with pytest.raises(rf.DataError, match=r"/a \(.*/c \(.* different tokenizers"):
+        rf.TokenDataset(unlike, 16)
+    with pytest.raises(rf.DataError, match="different tokenizers"):
+        rf.Mix([(rf.TokenDataset(path, 16).split(0)[0], 1) for path in unlike], rows=4)
+    assert len(rf.TokenDataset(unlike, 16, check_tokenizer=False))
+    assert len(rf.Mix([(rf.TokenDataset(path, 16, check_tokenizer=False), 1) for path in unlike], rows=4)) == 4
+    if format == "parquet":
+        with pytest.raises(rf.DataError, match="different tokenizers"):
+            loader(unlike, 4)
+        with pytest.raises(rf.DataError, match="different tokenizers"):
+            rf.Mix([(path, 1) for path in unlike], rows=4)
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from token_support import numbered, packed, passages_in, rows_in
 import rowfeed as rf
 
 
-@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks"])
-@pytest.mark.parametrize("kind", [pa.int8(), pa.int64(), pa.bool_()])
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks", "loss_mask"])
+@pytest.mark.parametrize("kind", [pa.int8(), pa.int64(), pa.bool_(), pa.float32()])
 def test_a_loss_mask_sets_the_labels(tmp_path, name, kind):
     mask = pa.array([[0, 0, 1, 1], [1, 1, 0, 1]]).cast(pa.list_(kind))
     ids = pa.array([[5, 6, 7, 8], [9, 10, 11, 65535]], pa.list_(pa.uint16()))
@@ -56,3 +56,51 @@ def test_a_mask_that_only_some_files_have_is_an_error(tmp_path):
     write(tmp_path / "b.parquet", {"input_ids": [[3, 4]]})
     with pytest.raises(rf.DataError, match="'completion_mask' must be alike in all files.*Mix"):
         rf.TokenDataset(tmp_path, 2)
+
+
+@pytest.fixture(params=["file", "no statistics", "memory"])
+def source(request, tmp_path):
+    """Gives columns as each kind of source in turn."""
+    if request.param == "memory":
+        return pa.table
+    return lambda columns: write(tmp_path / "a.parquet", columns, write_statistics=request.param == "file")
+
+
+def labels_of(path, **options):
+    return one_batch(rf.TokenDataset(path, 4, **options))["labels"].tolist()
+
+
+@pytest.mark.parametrize("name", ["loss_mask", "learned", "labels"])
+@pytest.mark.parametrize("kind", [int, bool, float])
+def test_a_mask_that_is_named_as_the_labels_masks_them(source, name, kind):
+    path = source({"input_ids": [[5, 6, 7, 8]], name: [list(map(kind, [0, 0, 1, 1]))]})
+    assert labels_of(path, labels=name) == [[-100, -100, 7, 8]]
+
+
+def test_a_loss_mask_applies_to_a_column_of_labels(source):
+    path = source({"input_ids": [[5, 6, 7, 8]], "labels": [[1, 2, 3, -100]], "loss_mask": [[0, 0, 1, 1]]})
+    assert labels_of(path) == [[-100, -100, 3, -100]]
+    assert labels_of(path, ignore="loss_mask") == [[-100, 2, 3, -100]]
+
+
+def test_weights_are_refused(source):
+    path = source({"input_ids": [[5, 6, 7, 8]], "loss_mask": [[0, 0.5, 1, 1]]})
+    with pytest.raises(rf.DataError, match=r"weights other than 0 and 1.*ignore=\['loss_mask'\]"):
+        labels_of(path)
+    assert labels_of(path, ignore=["loss_mask"]) == [[-100, 6, 7, 8]]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("seq_lengths", [2, 2]), ("position_ids", [0, 1, 0, 1]), ("attention_mask", [1, 1, 2, 2])]
+)
+def test_rows_that_are_packed_already_are_refused(source, name, values):
+    path = source({"input_ids": [[5, 6, 7, 8]], name: [values]})
+    with pytest.raises(rf.DataError, match=f"{name}' says that the rows are packed already"):
+        labels_of(path)
+    assert labels_of(path, ignore=[name]) == [[-100, 6, 7, 8]]
+
+
+def test_columns_that_describe_single_documents_are_no_obstacle(source):
+    columns = {"input_ids": [[0, 5, 6], [7, 8, 0]], "attention_mask": [[0, 1, 1], [1, 1, 0]]}
+    path = source(columns | {"position_ids": [[1, 0, 1], [0, 1, 0]], "seq_lengths": [[2], [2]]})
+    assert labels_of(path) == [[-100, 6, -100, 8]]

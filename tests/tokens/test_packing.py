@@ -63,7 +63,7 @@ def test_rows_match_a_plain_model(tmp_path, seed):
             write_megatron(tmp_path / str(number), some, dtype)
         documents, labels = documents + some, labels + its_labels
     expected = packed(documents, seq_len, shift, labels if has_labels else None)
-    dataset = rf.TokenDataset(tmp_path, seq_len, shift=shift)
+    dataset = rf.TokenDataset(tmp_path, seq_len, shift=shift, too_long="split")
     assert len(dataset) == len(expected)
 
     options = {"threads": rng.choice([0, 2]), "memory": rng.choice(["1GiB", 40_000]), "columns": WITH_INDEX}

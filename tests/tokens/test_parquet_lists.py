@@ -18,7 +18,7 @@ LABELS = [[-100, -100, 3], [], [-100, 5, -100, 7, 8]]
 
 
 def rows_at(path, **options):
-    return rows_in(loader(rf.TokenDataset(path, 4, **options), 3))
+    return rows_in(loader(rf.TokenDataset(path, 4, too_long="split", **options), 3))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_null_and_empty_lists_add_no_tokens(tmp_path, writer):
 
 
 def test_finding_the_columns(tmp_path):
-    path = write(tmp_path / "a.parquet", {"ids": DOCUMENTS, "attention_mask": DOCUMENTS, "labels": [0, 1, 0]})
+    path = write(tmp_path / "a.parquet", {"ids": DOCUMENTS, "special_tokens_mask": DOCUMENTS, "labels": [0, 1, 0]})
     assert rows_at(path) == packed(DOCUMENTS, 4)
     path = write(tmp_path / "b.parquet", {"ids": DOCUMENTS, "targets": LABELS, "text": list("abc")})
     assert rows_at(path, column="ids", labels="targets") == packed(DOCUMENTS, 4, labels=LABELS)
@@ -78,7 +78,7 @@ def test_finding_the_columns(tmp_path):
 def test_bad_lists_fail_at_their_place(tmp_path, documents, labels, dtype, message):
     write_lists(tmp_path / "a.parquet", DOCUMENTS, LABELS, dtype)
     write_lists(tmp_path / "b.parquet", documents, labels, dtype)
-    batches = iter(loader(rf.TokenDataset(tmp_path, 4), 2))
+    batches = iter(loader(rf.TokenDataset(tmp_path, 4, too_long="split"), 2))
     assert rows_in([next(batches)]) == packed(DOCUMENTS, 4, labels=LABELS)
     with pytest.raises(rf.DataError, match=f"b.parquet, row group 0, {message}"):
         next(batches)
@@ -123,7 +123,7 @@ def test_both_decoders_give_the_same_rows(tmp_path, monkeypatch, seed):
     def read(decoder):
         documents = rf.ParquetDataset(path).split(0.5)[0] if seed % 3 == 0 else path
         options = {"shuffle": seed % 4 > 0, "memory": "256KiB", "rank": 1, "world_size": 2, "tail": "pad"}
-        batches = loader(rf.TokenDataset(documents, 7), 16, threads=0, **options)
+        batches = loader(rf.TokenDataset(documents, 7, too_long="split"), 16, threads=0, **options)
         with warnings.catch_warnings(action="ignore", category=rf.RowfeedWarning):
             found = [{key: values.tolist() for key, values in batch.items()} for batch in batches]
         assert not batches.stats()["decoders"]["input_ids"]["pyarrow" if decoder == "direct" else "direct"]

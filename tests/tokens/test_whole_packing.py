@@ -61,7 +61,7 @@ def test_rows_match_a_plain_model(tmp_path, seed):
             write_lists(tmp_path / f"{number}.parquet", some, labels, row_group_size=rng.choice([3, 50, 1000]))
         else:
             write_megatron(tmp_path / str(number), some, "int32")
-    dataset = whole(tmp_path, seq_len, shift=shift, too_long="truncate" if truncates else "split")
+    dataset = whole(tmp_path, seq_len, shift=shift, too_long="truncate_all" if truncates else "split")
     kept = [each[:seq_len] for each in documents] if truncates else documents
     lasts = {each[-1] for each in kept if each}
     options = {"shuffle": rng.choice([False, True, "full"]), "threads": rng.choice([0, 2])}
@@ -113,6 +113,12 @@ def test_too_long(store):
         assert len(rf.TokenDataset(path, 8, pack="whole", too_long="truncate")) == 3
     with pytest.raises(rf.DataError, match=r"2 of 4 documents .* The first is document 1 of .*tokens.*Raise seq_len"):
         rf.TokenDataset(path, 8, pack="whole", too_long="error")
+    with pytest.warns(rf.RowfeedWarning, match="2 of 4 documents .* dropped, which leaves out 26 tokens"):
+        dropping = rf.TokenDataset(path, 8, pack="whole", too_long="drop")
+    assert [row["input_ids"] for row in rows_in(loader(dropping, 2))] == [[1, 2, 3, 13, 14, 0, 0, 0]]
+    assert [found["document"] for found in dropping.documents(0)] == [0, 2]
+    with pytest.raises(ValueError, match="seq_len=1,099,511,627,776 is beyond the limit"):
+        rf.TokenDataset(path, 2**40, pack="whole")
     assert len(rf.TokenDataset(path, 17, pack="whole", too_long="error")) == 2
     with pytest.raises(ValueError, match="needs pack='whole'"):
         rf.TokenDataset(path, 8, too_long="truncate")
@@ -126,6 +132,14 @@ def test_each_document_comes_once_through_resizes(store, shuffle):
         batches, state = on_ranks(dataset, world_size, 3, state, steps, shuffle=shuffle, tail="pad")
         found += [passage for its in batches for row in rows_in(its) for passage in passages_in(row)]
     assert sorted(found) == documents
+
+
+def test_hugging_faces_keys_for_the_boundaries(store):
+    keys = ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"]
+    (batch,) = loader(dataset := whole(store(numbered([5, 6, 3])), 8), 2, columns=keys)
+    assert rf.MapDataset(dataset, columns=keys, output="numpy")[0]["max_length_q"] == 5
+    assert batch["cu_seq_lens_q"].tolist() == batch["cu_seq_lens_k"].tolist() == [0, 5, 8, 14, 16]
+    assert (batch["max_length_q"], batch["max_length_k"], type(batch["max_length_q"])) == (6, 6, int)
 
 
 def test_a_state_of_another_packing_is_refused(store):

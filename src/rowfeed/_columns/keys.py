@@ -150,6 +150,7 @@ class ObjectKey:
 
     batches: Callable[[Gathered], Sequence[Callable[[], list[Any]]]]
     description: str
+    is_by_row: bool = True  # or else one object stands for the whole batch
 
     def __str__(self) -> str:
         return self.description

@@ -1,15 +1,16 @@
 """The gather program of a TokenDataset."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from rowfeed._columns.choose import Columns, keyed
-from rowfeed._columns.keys import Dense, Gathered, Present, RowSources, Varying
+from rowfeed._columns.keys import Dense, Gathered, ObjectKey, Present, RowSources, Varying
 from rowfeed._columns.program import Buffer, Draft, Fault, changed_value
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._columns.specs import Column, RowIndex, SourceIndex, Spec
@@ -22,7 +23,9 @@ from rowfeed._runtime.arguments import suggestion
 from rowfeed._runtime.turns import own_flag
 
 _DEFAULT_COLUMNS = {"input_ids": packing.INPUT_IDS, "labels": packing.LABEL_IDS, "position_ids": packing.POSITION_IDS}
-_COLUMNS = _DEFAULT_COLUMNS | {"cu_seqlens": packing.START_BITS}
+_MAX_LENGTHS = ("max_length_q", "max_length_k")
+_BOUNDARIES = ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k", *_MAX_LENGTHS)
+_COLUMNS = _DEFAULT_COLUMNS | dict.fromkeys(_BOUNDARIES, packing.START_BITS)
 # For the rows that pad the tail.
 _BLANKS = {packing.INPUT_IDS: 0, packing.LABEL_IDS: packing.IGNORED, packing.POSITION_IDS: 0, packing.ROW_INDEX: -1}
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
@@ -37,6 +40,10 @@ class Boundaries(Varying):
     def batches(self, gathered: Gathered) -> Sequence[Any]:
         bits = gathered.buffers[self.buffer].view(np.uint8).reshape(gathered.bounds[-1], -1)
         return [self._of_rows(bits[start:stop]) for start, stop in pairwise(gathered.bounds)]
+
+    def max_lengths(self, gathered: Gathered) -> list[Callable[[], Any]]:
+        """Return each batch's longest document. Flash attention takes it as a Python int."""
+        return [partial(int, np.diff(edges).max()) for edges in self.batches(gathered)]
 
     def _of_rows(self, bits: Array) -> Array:
         is_start = np.unpackbits(bits, axis=1, count=self.seq_len, bitorder="little").view(bool)
@@ -69,11 +76,11 @@ class PackingProgram:
             self.draft.begin(key)
             if kind == packing.START_BITS:
                 if options.as_table:
-                    raise ValueError(
-                        "cu_seqlens has no value for each row, so it needs output='torch', 'numpy' or 'jax'."
-                    )
+                    raise ValueError(f"{key} has no value for each row, so it needs output='torch', 'numpy' or 'jax'.")
                 buffer = self.draft.add_buffer(Buffer(_INT64, self.strides[packing.STARTS] // 8))
-                self.draft.add_key(key, Boundaries(buffer, dtype, padded=False, seq_len=rows.seq_len))
+                edges = Boundaries(buffer, dtype, padded=False, seq_len=rows.seq_len)
+                is_length = getattr(choice, "name", choice) in _MAX_LENGTHS
+                self.draft.add_key(key, ObjectKey(edges.max_lengths, "int", is_by_row=False) if is_length else edges)
                 outputs.append((kind, buffer, 0))
                 continue
             # No kernel rounds to float16.

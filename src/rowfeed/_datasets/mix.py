@@ -16,7 +16,8 @@ from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._datasets.frames import Tables
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.token_rows import PackedRows
-from rowfeed._datasets.tokens import TokenDataset, packed_rows_of, warn_of_tokenizers
+from rowfeed._datasets.token_vocabularies import require_one_tokenizer
+from rowfeed._datasets.tokens import TokenDataset, packed_rows_of, vocabularies_of
 from rowfeed._order.file_sets import FileSet
 from rowfeed._order.quotas import Proportions
 from rowfeed._runtime.arguments import whole_number
@@ -64,7 +65,7 @@ class Mix:
         else:
             listed = f"[{', '.join(shown.values())}]"
         opened = {name: _rows_of(dataset) for name, dataset in datasets.items()}
-        warn_of_tokenizers(each for each in opened.values() if isinstance(each, PackedRows))
+        require_one_tokenizer(each for dataset in datasets.values() for each in vocabularies_of(dataset))
         self._mixture = Mixture(opened, whole, rows, f"Mix({listed}, rows={rows})", tuple(pairs))
 
     def __len__(self) -> int:
@@ -128,6 +129,7 @@ def mixture_of(source: AnyDataset | Mix) -> Mixture:
     dataset = open_dataset(source)
     if isinstance(dataset, Mix):
         return dataset._mixture
+    require_one_tokenizer(vocabularies_of(dataset))
     return Mixture({0: _rows_of(dataset)}, None, len(dataset), repr(dataset))
 
 

@@ -1,9 +1,10 @@
 """Finds the Parquet columns of tokens, labels and masks, and makes tokens and labels of their values."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +20,21 @@ from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 
 INPUT_IDS, LABELS = "input_ids", "labels"
-_ATTENTION_MASK = "attention_mask"
-# TRL's tokenized data has 0 in these where no loss is wanted.
-_LOSS_MASKS = ("completion_mask", "assistant_masks")
-# Tokenizers put these beside the ids.
-_NEVER_TOKENS = (LABELS, _ATTENTION_MASK, *_LOSS_MASKS, "token_type_ids", "position_ids", "special_tokens_mask")
+ATTENTION_MASK, POSITION_IDS, SEQ_LENGTHS = "attention_mask", "position_ids", "seq_lengths"
+# Masks have 0 where no loss is wanted. TRL makes its labels from its own two, so a column of labels replaces those.
+_TRL_MASKS = ("completion_mask", "assistant_masks")
+_OTHER_MASKS = ("loss_mask", "loss_masks", "label_mask", "labels_mask", "assistant_mask")
+_MASKS = (ATTENTION_MASK, *_TRL_MASKS, *_OTHER_MASKS)
+# Tokenizers and packers put these beside the ids.
+_NEVER_TOKENS = (LABELS, *_MASKS, POSITION_IDS, SEQ_LENGTHS, "token_type_ids", "special_tokens_mask")
+
+
+class ColumnNames(NamedTuple):
+    """What the user said about the columns."""
+
+    tokens: str | None
+    labels: str | None
+    ignored: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -32,32 +43,42 @@ class TokenColumns:
 
     tokens: SourceColumn
     labels: SourceColumn | None
-    loss_masks: list[SourceColumn]  # only without `labels`
+    loss_masks: list[SourceColumn]
     padding: SourceColumn | None  # an attention mask that has zeros
 
     @classmethod
-    def find(cls, rows: Selection, column: str | None, labels: str | None) -> "TokenColumns":
+    def find(cls, rows: Selection, names: ColumnNames) -> "TokenColumns":
         catalog = rows.table.catalog
-        tokens = _checked(catalog.find(column) if column else _token_column(catalog))
-        masks = {each.name: each for each in catalog.top_level if _is_mask_of(tokens, each, rows)}
-        found = [each.name for each in catalog.top_level if _holds_integer_lists(each) and each is not tokens]
-        label_column, loss_masks = None, []
-        if labels in _LOSS_MASKS and labels in masks:
-            loss_masks = [masks[labels]]
-        elif labels == LABELS and LABELS not in found:
+        tokens = _checked(catalog.find(names.tokens) if names.tokens else _token_column(catalog))
+        others = {each.name: each for each in lists_beside(tokens, rows, names.ignored)}
+        labels, loss_masks = None, []
+        if names.labels == LABELS:
             # Only the default may be absent, or be something else, such as a class for each document.
-            loss_masks = [masks[name] for name in _LOSS_MASKS if name in masks]
-        elif labels:
-            label_column = _checked(catalog.find(labels))
-        padding = masks.get(_ATTENTION_MASK)
-        padding = padding if padding and _has_zeros(rows, padding) else None
+            if LABELS in others and (_holds_integer_lists(others[LABELS]) or _is_mask(others[LABELS], tokens, rows)):
+                labels = usable(others[LABELS])
+            wanted = _OTHER_MASKS if labels else _TRL_MASKS + _OTHER_MASKS
+            loss_masks = [others[name] for name in wanted if name in others]
+        elif names.labels:
+            labels = usable(catalog.find(names.labels))
+        if labels and _is_mask(labels, tokens, rows):
+            labels, loss_masks = None, [labels, *loss_masks]
+        labels = labels and _checked(labels)
+        padding = others.get(ATTENTION_MASK)
+        padding = padding if padding and not is_within(rows, padding, 1, math.inf) else None
+        loss_masks = [mask for mask in loss_masks if mask.name != ATTENTION_MASK]
         for mask in *loss_masks, padding:
             if mask and (mask.conflict or mask.absence):
                 raise DataError(
                     f"{mask.name!r} must be alike in all files of a TokenDataset. Make a dataset of each kind of file, "
                     f"and Mix them. {mask.conflict or mask.absence}"
                 )
-        return cls(tokens, label_column, loss_masks, padding)
+        for mask in loss_masks:
+            if pa.types.is_floating(mask.type.value_type) and _any_step(rows, mask, _has_weights):
+                raise DataError(
+                    f"{mask.name!r} holds weights other than 0 and 1, which labels cannot express. Round them, or "
+                    f"learn every token alike with TokenDataset(..., ignore=[{mask.name!r}])."
+                )
+        return cls(tokens, labels, loss_masks, padding)
 
     @property
     def all(self) -> list[SourceColumn]:
@@ -78,14 +99,16 @@ class TokenColumns:
         """What a state must match. The first release ignored masks, so its states for such files do not."""
         text = f"column {self.tokens.name!r}{' without its padding' if self.padding else ''}"
         names = " and ".join(mask.name for mask in self.loss_masks)
-        return f"{text} with its loss masked by {names} (labels=None masks nothing)" if names else text
+        way_back = "ignore= leaves a mask out" if self.labels else "labels=None masks nothing"
+        return f"{text} with its loss masked by {names} ({way_back})" if names else text
 
     def put(self, into: Excerpt, values: Sequence[Array]) -> None:
         """Write tokens and their labels, given each column's values for them."""
         into.tokens[:] = values[0]
         if into.labels is not None:
             into.labels[:] = values[1 if self.labels else 0]
-            for mask in values[1 : 1 + len(self.loss_masks)]:
+            first_mask = 2 if self.labels else 1
+            for mask in values[first_mask : first_mask + len(self.loss_masks)]:
                 np.copyto(into.labels, IGNORED, where=mask == 0)
 
     def mismatch(self, column: SourceColumn, count: int, tokens: int) -> str:
@@ -99,32 +122,64 @@ class TokenColumns:
         )
 
 
-def _is_mask_of(tokens: SourceColumn, column: SourceColumn, rows: Selection) -> bool:
-    """Whether it is a known mask. Beside other columns than `input_ids`, it may belong to other tokens."""
-    if column.name not in (_ATTENTION_MASK, *_LOSS_MASKS) or column is tokens or not types.is_list(column.type):
-        return False
-    if not (_holds_integer_lists(column) or pa.types.is_boolean(column.type.value_type)):
-        return False
-    token_counts, counts = (rows.table.index.chunks(each.path)["values"] for each in (tokens, column))
-    return tokens.name == INPUT_IDS or np.array_equal(token_counts, counts)
+def lists_beside(tokens: SourceColumn, rows: Selection, ignored: Sequence[str]) -> list[SourceColumn]:
+    """Return the other columns with lists of numbers. Unless the tokens are `input_ids`, a mask may not be theirs."""
+
+    def belongs(column: SourceColumn) -> bool:
+        if tokens.name == INPUT_IDS or column.name not in (*_MASKS, POSITION_IDS):
+            return True
+        token_counts, counts = (rows.table.index.chunks(each.path)["values"] for each in (tokens, column))
+        return np.array_equal(token_counts, counts)
+
+    columns = (each for each in rows.table.catalog.top_level if each is not tokens and each.name not in ignored)
+    return [column for column in columns if _holds_number_lists(column) and belongs(column)]
 
 
-def _has_zeros(rows: Selection, mask: SourceColumn) -> bool:
-    """Most masks are all ones, which the footers' statistics show. Only row groups that have none are read."""
+def is_within(rows: Selection, column: SourceColumn, low: float, high: float) -> bool:
+    """Whether all values of a column of lists lie in this range. Only row groups without statistics are read."""
+
+    def is_outside(values: Array) -> bool:
+        return bool(np.any(values < low) or np.any(values > high))
+
+    return not _any_step(rows, column, is_outside, trusts_bounds=True)
+
+
+def _any_step(
+    rows: Selection, column: SourceColumn, test: Callable[[Array], bool], trusts_bounds: bool = False
+) -> bool:
+    """Whether a test holds for some of a column's values. With `trusts_bounds`, the least and the most will do."""
     index, reader = rows.table.index, ColumnReader(rows.table)
 
     def in_group(group: int) -> bool:
-        node = index.schemas[index.schema[group]].nodes.get(mask.path)
+        node = index.schemas[index.schema[group]].nodes.get(column.path)
         if node is None:
             return False
-        chunk = reader.footer(int(index.file[group])).row_group(int(index.number_in_file[group])).column(node.leaves[0])
-        if chunk.statistics is not None and chunk.statistics.has_min_max and chunk.statistics.min >= 0:
-            return not chunk.statistics.min
-        steps = scan(reader, group, [mask], range(index.rows[group]))
-        return any(lists.flatten().cast(pa.bool_()).false_count for (step,) in steps for lists in step.chunks)
+        if trusts_bounds and not index.in_memory:
+            chunks = reader.footer(int(index.file[group])).row_group(int(index.number_in_file[group]))
+            statistics = chunks.column(node.leaves[0]).statistics
+            if statistics is not None and statistics.has_min_max:
+                return test(np.array([statistics.min, statistics.max]))
+        arrays = (lists for (step,) in scan(reader, group, [column], range(index.rows[group])) for lists in step.chunks)
+        return any(test(lists.flatten().drop_null().to_numpy(zero_copy_only=False)) for lists in arrays)
 
     by_file = groupby(np.flatnonzero(rows.group_rows).tolist(), index.file.__getitem__)
     return any(map_reads(rows.table, lambda groups: any(map(in_group, groups)), [list(each) for _, each in by_file]))
+
+
+def _is_mask(column: SourceColumn, tokens: SourceColumn, rows: Selection) -> bool:
+    """Whether a column that was to hold labels has only zeros and ones, beside tokens that have more."""
+    if not _holds_number_lists(column):
+        return False
+    return column.name in _MASKS or (is_within(rows, column, 0, 1) and not is_within(rows, tokens, 0, 1))
+
+
+def _has_weights(values: Array) -> bool:
+    return bool(np.any((values != 0) & (values != 1)))
+
+
+def _holds_number_lists(column: SourceColumn) -> bool:
+    kinds = pa.types.is_integer, pa.types.is_boolean, pa.types.is_float32, pa.types.is_float64
+    return types.is_list(column.type) and any(is_kind(column.type.value_type) for is_kind in kinds)
 
 
 def _holds_integer_lists(column: SourceColumn) -> bool:

@@ -15,7 +15,7 @@ from rowfeed._datasets.scan import map_reads
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.split_keys import SplitKey
 from rowfeed._datasets.table import ColumnReader
-from rowfeed._datasets.token_columns import TokenColumns
+from rowfeed._datasets.token_columns import ColumnNames, TokenColumns
 from rowfeed._datasets.token_pages import SlotReader, token_leaves
 from rowfeed._datasets.token_stream import DocumentLengths, Excerpt, Reading
 from rowfeed._errors import DataError
@@ -45,9 +45,9 @@ class ListStream:
 
     is_seekable = False
 
-    def __init__(self, rows: Selection, column: str | None, labels: str | None) -> None:
-        self.rows, self._index, self._names = rows, rows.table.index, (column, labels)
-        self.columns = columns = TokenColumns.find(rows, column, labels)
+    def __init__(self, rows: Selection, names: ColumnNames) -> None:
+        self.rows, self._index, self._names = rows, rows.table.index, names
+        self.columns = columns = TokenColumns.find(rows, names)
         self.has_labels, self.dtype, self.fields = columns.has_labels, columns.dtype, len(columns.all)
         self.documents, self.files = int(rows.group_rows.sum()), self._index.files
         self.fingerprint, self.selection = rows.table.fingerprint, f"{columns.text} of {rows.text}"
@@ -99,14 +99,14 @@ class ListStream:
 
     def split(self, fraction: float, by: SplitKey, seed: int) -> tuple["ListStream", "ListStream"]:
         rest, part = self.rows.split(fraction, by, seed)
-        return ListStream(rest, *self._names), ListStream(part, *self._names)
+        return ListStream(rest, self._names), ListStream(part, self._names)
 
     def among(self, files: Sequence[int]) -> "ListStream":
-        return ListStream(self.rows.among(files), *self._names)
+        return ListStream(self.rows.among(files), self._names)
 
     def unpruned(self) -> "ListStream":
         rows = self.rows.unpruned()
-        return self if rows is self.rows else ListStream(rows, self.columns.tokens.name, self._names[1])
+        return self if rows is self.rows else ListStream(rows, self._names._replace(tokens=self.columns.tokens.name))
 
     def name(self, unit: int) -> str:
         return f"{self._index.file_of(unit)}, row group {self._index.number_in_file[unit]}"

@@ -35,6 +35,7 @@ _FEWEST_DOCUMENTS, _MOST_DOCUMENTS, _MOST_ROWS = 256, 8192, 256
 _GOOD_FILL, _POOR_FILL = 0.997, 0.992
 _TRIES = 3
 _PASSAGES_AT_ONCE = 1 << 16
+_TOO_LONG_TEXTS = {"split": "", "truncate": ", truncated", "drop": ", without longer documents"}
 
 
 class Bundle(NamedTuple):
@@ -101,12 +102,19 @@ class StreamPacking:
 
 
 class WholePacking:
-    """Cuts only the documents that are longer than a row. `long_documents` counts them."""
+    """Cuts only the documents that are longer than a row. `long_documents` counts them.
+
+    Args:
+        lengths: Those of all documents.
+        seq_len: A row has this many tokens.
+        too_long: A longer document is "split" into rows, is cut short by "truncate", or is left out by "drop".
+        left_out: The documents that start at these places of the stream get no place in a row.
+    """
 
     keeps_whole = True
 
-    def __init__(self, lengths: Iterable[Array], seq_len: int, truncates: bool) -> None:
-        self._seq_len, self._truncates = seq_len, truncates
+    def __init__(self, lengths: Iterable[Array], seq_len: int, too_long: str, left_out: Array) -> None:
+        self._seq_len, self._too_long, self.left_out = seq_len, too_long, left_out
         self.long_documents = self.first_long_token = self.longest = self.kept_tokens = self.tokens = 0
         first_tokens, rows = array("q"), array("q", [0])
         for first_token, count in self._plan(lengths):
@@ -115,7 +123,9 @@ class WholePacking:
         # [bundles + 1]
         self._first_tokens, self._first_rows = np.append(first_tokens, self.tokens).astype(np.int64), np.cumsum(rows)
         self.count = int(self._first_rows[-1])
-        self.text = f"packed whole to seq_len={seq_len}{', truncated' if truncates else ''}"
+        self.text = f"packed whole to seq_len={seq_len}{_TOO_LONG_TEXTS[too_long]}"
+        if len(left_out):
+            self.text += " unless no label is left (too_long='truncate_all' keeps those)"
         self.summary = f"whole, {self.kept_tokens / max(self.count * seq_len, 1):.2%} filled"
 
     def group_starts(self, unit_starts: Array | None) -> Array:
@@ -132,12 +142,19 @@ class WholePacking:
     def passages(self, bundle: Bundle, document_starts: Iterable[Array]) -> Array:
         # A bundle may begin inside a long document. What is left of that is cut as the whole was.
         edges = np.concatenate([[bundle.first_token], *document_starts, [bundle.stop_token]])  # some may repeat
-        passages = cut_passages(edges, self._seq_len, self._truncates)
+        passages = self._cut(edges)
         if assign_rows(passages, self._seq_len) != bundle.stop_row - bundle.first_row:
             raise DataError("The documents have other lengths than when the dataset was opened. Open it again.")
-        if self.long_documents and not self._truncates:
+        if self.long_documents and self._too_long == "split":
             passages["count"] += passages["count"] == self._seq_len
         return passages
+
+    def _cut(self, edges: Array) -> Array:
+        passages = cut_passages(edges, self._seq_len, self._too_long != "split")
+        if self._too_long == "drop":
+            lengths = np.diff(edges)
+            passages = passages[lengths[lengths > 0] <= self._seq_len]
+        return passages[~np.isin(passages["start"], self.left_out)] if len(self.left_out) else passages
 
     def _all_passages(self, all_lengths: Iterable[Array]) -> Iterator[Array]:
         """Yield the passages of all documents, in arrays of moderate size, and count the documents."""
@@ -151,7 +168,7 @@ class WholePacking:
             while len(edges) > 1:
                 within = np.searchsorted(edges, int(edges[0]) + _PASSAGES_AT_ONCE * self._seq_len)
                 count = min(int(within), _PASSAGES_AT_ONCE)
-                yield cut_passages(edges[: count + 1], self._seq_len, self._truncates)
+                yield self._cut(edges[: count + 1])
                 edges = edges[count:]
 
     def _plan(self, lengths: Iterable[Array]) -> Iterator[tuple[int, int]]:

@@ -1,14 +1,14 @@
 """A stream of tokens together with its packing: all that the rest of rowfeed knows of a `TokenDataset`."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowfeed._datasets.token_checks import unlabelled_when_truncated
+from rowfeed._datasets.token_lists import ListStream
 from rowfeed._datasets.token_packing import Packing, StreamPacking, WholePacking
 from rowfeed._datasets.token_stream import DocumentLengths, TokenStream
-from rowfeed._datasets.token_vocabularies import Vocabulary, recorded_vocabularies
 from rowfeed._kernels.tables import Array
 
 
@@ -25,11 +25,11 @@ class DocumentPart(NamedTuple):
 class PackedRows:
     """The rows that a stream is packed into."""
 
-    def __init__(self, stream: TokenStream, seq_len: int, shift: bool, is_whole: bool, truncates: bool) -> None:
+    def __init__(self, stream: TokenStream, seq_len: int, shift: bool, is_whole: bool, too_long: str) -> None:
         self.stream, self.seq_len, self.shift = stream, seq_len, shift
-        self._options = seq_len, shift, is_whole, truncates
+        self._options = seq_len, shift, is_whole, too_long
         self.packing: Packing = (
-            WholePacking(stream.all_lengths(), seq_len, truncates)
+            _pack_whole(stream, seq_len, too_long)
             if is_whole
             else StreamPacking(int(stream.unit_tokens.sum()), seq_len)
         )
@@ -51,10 +51,6 @@ class PackedRows:
     def signatures(self) -> list[tuple[str, bytes]]:
         """Each file's relative name, and what the fingerprint holds of it."""
         return self.stream.signatures
-
-    @cached_property
-    def vocabularies(self) -> list[Vocabulary]:
-        return recorded_vocabularies(self.files)
 
     def of_stream(self, stream: TokenStream) -> "PackedRows":
         """Pack another stream in the same way."""
@@ -114,3 +110,10 @@ class PackedRows:
                 begin = int(starts[number])
                 low, high = max(begin, start), min(int(ends[number]), stop)
                 yield DocumentPart(file.path, document, low - begin, high - begin, low - start)
+
+
+def _pack_whole(stream: TokenStream, seq_len: int, too_long: str) -> WholePacking:
+    left_out = np.empty(0, np.int64)
+    if too_long == "truncate" and isinstance(stream, ListStream):
+        left_out = unlabelled_when_truncated(stream.rows, stream.columns, seq_len)
+    return WholePacking(stream.all_lengths(), seq_len, too_long.removesuffix("_all"), left_out)

@@ -1,13 +1,13 @@
 """Which tokenizer wrote some token files, as far as their jobs' manifests say."""
 
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import combinations
 from typing import NamedTuple
 
 from rowfeed._datasets.job_output import PART_NAME, read_manifest
-from rowfeed._errors import Error, printable, warn
+from rowfeed._errors import DataError, Error, printable
 from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.client import shown
 from rowfeed._storage.files import Store, StoredFile
@@ -34,20 +34,20 @@ def recorded_vocabularies(files: Iterable[StoredFile]) -> list[Vocabulary]:
     return [found for found in ordered_map(lambda place: _vocabulary_in(*place), folders) if found]
 
 
-def warn_of_differences(vocabularies: Sequence[Vocabulary]) -> None:
+def require_one_tokenizer(vocabularies: Iterable[Vocabulary]) -> None:
     distinct = {(each.size, each.digest): each for each in vocabularies}
     for one, other in combinations(distinct.values(), 2):
         if one.differs_from(other):
-            warn(
-                f"{one} and {other} were written with different tokenizers, so the same id means different text in "
-                "them. Tokenize all sources with one tokenizer."
+            raise DataError(
+                f"{one} and {other} were written with different tokenizers, so the same id may mean different text "
+                "in them. Tokenize all sources with one tokenizer. If one only adds tokens to the other, read them "
+                "with TokenDataset(..., check_tokenizer=False)."
             )
-            return
 
 
 def _vocabulary_in(store: Store, folder: str) -> Vocabulary | None:
     manifest = None
-    # Whoever may read only the files that they named is not stopped for the sake of a warning.
+    # Whoever may read only the files that they named is not stopped for the sake of this check.
     with suppress(OSError, Error):
         manifest = read_manifest(store, folder)
     if not manifest or not isinstance(size := manifest["settings"].get("vocab_size"), int):

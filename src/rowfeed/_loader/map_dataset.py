@@ -168,4 +168,4 @@ def _is_array_of_rows(key: Key) -> bool:
 
 
 def _has_an_entry_for_each_row(key: Key) -> bool:
-    return _is_array_of_rows(key) or isinstance(key, ObjectKey | ArrowKey)
+    return _is_array_of_rows(key) or isinstance(key, ArrowKey) or (isinstance(key, ObjectKey) and key.is_by_row)
