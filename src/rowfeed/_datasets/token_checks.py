@@ -26,7 +26,7 @@ from rowfeed._kernels.packing import IGNORED
 from rowfeed._kernels.tables import Array
 
 
-class _Documents(NamedTuple):
+class _Lists(NamedTuple):
     """Consecutive documents, without their padding."""
 
     starts: Array  # [documents], in the stream
@@ -75,7 +75,7 @@ def unlabelled_when_truncated(rows: Selection, columns: TokenColumns, seq_len: i
     return np.concatenate(found)
 
 
-def _labelled(rows: Selection, columns: TokenColumns) -> Iterator[tuple[_Documents, Array]]:
+def _labelled(rows: Selection, columns: TokenColumns) -> Iterator[tuple[_Lists, Array]]:
     """Yield the documents, with whether each token has a label, unless all have one."""
     if not columns.loss_masks and (not columns.labels or is_within(rows, columns.labels, IGNORED + 1, math.inf)):
         return
@@ -86,7 +86,7 @@ def _labelled(rows: Selection, columns: TokenColumns) -> Iterator[tuple[_Documen
         yield documents, np.logical_and.reduce(learned)
 
 
-def _documents(rows: Selection, columns: list[SourceColumn], padding: SourceColumn | None) -> Iterator[_Documents]:
+def _documents(rows: Selection, columns: list[SourceColumn], padding: SourceColumn | None) -> Iterator[_Lists]:
     first_token = 0
     for table in rows.read(range(rows.edges[-1]), [*columns, padding] if padding else columns):
         lengths, *others = (pc.list_value_length(each).fill_null(0).to_numpy() for each in table.columns)
@@ -99,11 +99,11 @@ def _documents(rows: Selection, columns: list[SourceColumn], padding: SourceColu
             ends, values = np.searchsorted(tokens, ends), [each[tokens] for each in values]
             lengths = np.diff(ends, prepend=0)
         if is_aligned:
-            yield _Documents(first_token + ends - lengths, lengths, values)
+            yield _Lists(first_token + ends - lengths, lengths, values)
         first_token += int(ends[-1])
 
 
-def _counts_from_zero(documents: _Documents) -> bool:
+def _counts_from_zero(documents: _Lists) -> bool:
     places = np.arange(documents.lengths.sum()) + documents.starts[0]
     return np.array_equal(documents.values[0], places - np.repeat(documents.starts, documents.lengths))
 
