@@ -1,87 +1,168 @@
-"""The warning for data whose order a window cannot undo."""
-
-import warnings
+"""`shuffle=True` mixes sorted data as a full shuffle does, and leaves the order of other data alone."""
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
-from support import loader, write
+from resuming import assert_resumes_from_every_step, ids_by_step, on_ranks, saved
+from support import ids, loader, write
+from web_support import FolderServer
 
 import rowfeed as rf
 
 ROWS = np.arange(40_000)
 MIXED = np.random.default_rng(0).permutation(ROWS)
+CHANCE = np.random.default_rng(1).random(len(ROWS))
+OPTIONS = {"shuffle": True, "window_rows": 4000}
+SORTED = {
+    "two": ("label", (ROWS >= 20_000).astype("int8")),
+    "hundred": ("digit", ROWS // 400),
+    "ramp": ("price", ROWS / 7),
+    "counting target": ("target", ROWS),
+    "rare at the end": ("is_fraud", ROWS >= 39_600),
+    "text": ("species", np.array(["cat", "dog", "emu"])[ROWS // 14_000]),
+    "one class a group": ("kind", np.random.default_rng(2).integers(2, size=160)[ROWS // 250]),
+    "ids in no order": ("store_id", np.random.default_rng(3).permutation(40)[ROWS // 1000]),
+    "sorted again and again": ("grade", ROWS % 5000 // 500),
+    "drift": ("clicked", CHANCE < 0.2 + ROWS / 100_000),
+}
 
 
-def warned(source, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        reader = loader(source, 50, **{"shuffle": True, "window_rows": 2000, **options})
-        next(iter(reader))
-        by_first_batch = len(caught)
-        list(reader.steps(3))
-    assert len(caught) == by_first_batch
-    return [str(each.message) for each in caught]
+def spread(values, batches):
+    """How far batches stray from the dataset, over how far a uniform shuffle's do. Many values count by deciles."""
+    distinct, codes = np.unique(values, return_inverse=True)
+    codes = codes * 10 // len(distinct) if len(distinct) > 100 else codes
+    shares = np.bincount(codes) / len(codes)
+    found = [(np.bincount(codes[batch["id"]], minlength=len(shares)), len(batch["id"]) * shares) for batch in batches]
+    return (np.mean([((counts - usual) ** 2 / usual).sum() for counts, usual in found]) / (len(shares) - 1)) ** 0.5
 
 
-@pytest.mark.parametrize("row_group_size", [250, 4000, 40_000])
-@pytest.mark.parametrize(
-    ("name", "values"),
-    [
-        ("label", ROWS // 4000),
-        ("label", ROWS // 40),
-        ("target", (ROWS // 20_000).astype("float32")),
-        ("is_fraud", ROWS >= 38_000),
-        ("species", np.array(["cat", "dog", "emu"])[ROWS // 14_000]),
-        ("digit", pa.array(ROWS // 2000 * 7 % 10, mask=MIXED < 4000)),
-    ],
-    ids=["10", "1000", "float", "rare", "text", "grouped"],
-)
-def test_sorted_classes_give_one_warning_whose_repairs_work(tmp_path, name, values, row_group_size):
-    noise = {f"c{number}": MIXED * (number + 1) % 50 for number in range(9)}
-    path = write(tmp_path / "a.parquet", {"id": ROWS, **noise, name: values}, row_group_size=row_group_size)
-    (message,) = warned(path, nulls="mask")
-    assert f"column {name!r}:" in message
-    assert 'shuffle="full"' in message
-    assert warned(path, nulls="mask", shuffle="full", window_rows=None) == []
+def assert_well_mixed(source, values, world_size=2, **options):
+    batches, _ = on_ranks(source, world_size, 256, **OPTIONS | options)
+    assert max(spread(values, its) for its in batches) < 1.35
+    return [row for its in batches for row in ids(its)]
 
 
 @pytest.mark.parametrize("row_group_size", [250, 40_000])
-def test_ids_times_and_mixed_data_give_none(tmp_path, row_group_size):
+@pytest.mark.parametrize("case", SORTED)
+def test_sorted_data_is_mixed_on_every_rank(tmp_path, case, row_group_size):
+    name, values = SORTED[case]
+    columns = {"id": ROWS, **{f"c{number}": MIXED * (number + 1) % 50 for number in range(7)}, name: values}
+    path = write(tmp_path / "a.parquet", columns, row_group_size=row_group_size, write_statistics=False)
+    assert sorted(assert_well_mixed(path, values)) == ROWS.tolist()
+
+
+def test_every_kind_of_source_and_share(tmp_path):
+    labels = ROWS // 4000
+    table = pa.table({"id": ROWS, "word": pa.array(labels).cast("string").dictionary_encode()})
+    path = write(tmp_path / "a.parquet", table, row_group_size=2000)
+    assert_well_mixed(table, labels)
+    assert_well_mixed(path, labels, columns={"id": "id", "word": rf.Category("word", buckets=99)})
+    assert_well_mixed(path, labels, world_size=4, window_rows=None)
+    assert_well_mixed(path, labels, lanes=4)
+    assert_well_mixed(rf.ParquetDataset(path, where=pc.bit_wise_and(pc.field("id"), 3) > 0), labels)
+    assert_well_mixed(rf.ParquetDataset(path).split(0.3, by="id")[0], labels)
+    assert_well_mixed(rf.Mix([(path, 1), (table, 2)], rows=30_000), labels)
+    with FolderServer(tmp_path) as server:
+        assert assert_well_mixed(f"{server.url}/a.parquet", labels) == assert_well_mixed(path, labels)
+
+
+def test_a_partition_key_can_be_the_label(tmp_path):
+    for label in range(20):
+        write(tmp_path / f"kind={label}" / "a.parquet", {"id": ROWS[label == ROWS // 2000]})
+    assert_well_mixed(tmp_path, ROWS // 2000)
+
+
+def test_the_footers_show_a_rare_class_in_the_middle_of_a_wide_table(tmp_path):
+    is_rare = ROWS // 100 == 201
+    columns = {"id": ROWS, **{f"c{number}": np.zeros(len(ROWS), bool) for number in range(70)}, "fraud": is_rare}
+    assert_well_mixed(write(tmp_path / "a.parquet", columns, row_group_size=100), is_rare, world_size=1)
+
+
+@pytest.mark.parametrize("row_group_size", [250, 40_000])
+def test_ids_times_and_mixed_data_keep_their_order(tmp_path, row_group_size):
     columns = {
-        "row": ROWS,
+        "id": ROWS,
+        "number": ROWS % 10_000,
         "user": ROWS // 8,
         "session_id": ROWS // 400,
         "seen": 1_700_000_000 + ROWS // 400,
+        "clock": 1.7e9 + ROWS / 3,
         "when": pa.array(ROWS // 400, pa.timestamp("s")),
         "day": ROWS // 4000,
         "shipped": np.datetime_as_string(np.datetime64("2024-01-01") + ROWS // 4000),
+        "name": [f"row {row:05}" for row in ROWS],
         "label": MIXED % 1000,
-        "y": ROWS / 7,
+        "y": np.where(CHANCE < 0.1, np.nan, CHANCE),
         "rare": MIXED < 40,
         "constant": np.ones_like(ROWS),
         "turns": ROWS % 10,
     }
     path = write(tmp_path / "a.parquet", columns, row_group_size=row_group_size)
-    assert {name: found for name in columns if (found := warned(path, columns=[name]))} == {}
+    versions = {name: loader(path, 50, columns=[name], **OPTIONS).state_dict()["version"] for name in columns}
+    assert versions == dict.fromkeys(columns, 2)
+    assert ids(loader(path, 999, **OPTIONS)) == ids(loader(path, 999, columns=["id"], **OPTIONS))
 
 
-def test_only_what_the_loader_reads_and_leaves_unmixed_counts(tmp_path):
-    path = write(tmp_path / "a.parquet", {"id": ROWS, "label": ROWS // 4000}, row_group_size=100)
-    assert len(warned(path)) == len(warned(rf.Mix([(path, 1), (path, 2)], rows=999))) == 1
-    for options in (
-        {"columns": ["id"]},
-        {"window_rows": 10_000},
-        {"window_rows": None},
-        {"rank": 0, "world_size": 8},
-        {"shuffle": False},
-    ):
-        assert warned(path, **options) == []
-    rf.reshard(path, tmp_path / "shuffled", shuffle=True, progress=False)
-    assert warned(tmp_path / "shuffled") == []
+def write_sorted(path, rows):
+    return write(path, {"id": rows, "label": np.arange(len(rows)) * 2 // len(rows)}, row_group_size=100)
 
 
-def test_a_partition_key_can_be_the_label(tmp_path):
-    for label in range(20):
-        write(tmp_path / f"label={label}" / "a.parquet", {"id": ROWS[:1000]})
-    assert "column 'label'" in warned(tmp_path)[0]
+@pytest.mark.parametrize("is_mix", [False, True])
+def test_resuming_from_every_step(tmp_path, is_mix):
+    path = write_sorted(tmp_path / "a.parquet", ROWS[:600])
+    other = write(tmp_path / "b.parquet", {"id": ROWS[:200], "label": MIXED[:200] % 2})
+    source = rf.Mix([(path, 3), (other, 1)], rows=1000) if is_mix else path
+    assert_resumes_from_every_step(lambda: loader(source, 100, shuffle=True, window_rows=128, rank=1, world_size=2))
+
+
+def test_a_begun_epoch_keeps_its_order_and_the_next_has_the_one_that_its_columns_need(tmp_path):
+    path, labels = write_sorted(tmp_path / "a.parquet", ROWS), ROWS // 20_000
+    for first, second in (["id"], ["id", "label"]), (["id", "label"], ["id"]):
+        unbroken, resumed, fresh = (loader(path, 250, columns=names, **OPTIONS) for names in (first, second, second))
+        list(unbroken.steps(9))
+        resumed.load_state_dict(saved(unbroken))
+        assert ids(resumed) == ids(unbroken.steps(151))
+        fresh.set_epoch(1)
+        assert ids(batches := list(resumed)) == ids(fresh)
+        assert (spread(labels, batches) < 1.35) == ("label" in second)
+
+
+def test_a_run_that_fits_one_window_stays_mixed_on_more_ranks(tmp_path):
+    path = write_sorted(tmp_path / "a.parquet", ROWS)
+    for steps in 10, 160:
+        before, state = on_ranks(path, 1, 250, steps=steps, shuffle=True)
+        after, _ = on_ranks(path, 2, 250, state, shuffle=True)
+        assert max(spread(ROWS // 20_000, its) for its in after) < 1.35
+        assert sorted(sum(ids_by_step(after), ids(before[0]) if steps < 160 else [])) == ROWS.tolist()
+
+
+def test_files_that_make_the_data_sorted_are_mixed_from_the_next_epoch_on(tmp_path):
+    options = {**OPTIONS, "on_change": "continue"}
+    write(tmp_path / "label=0" / "a.parquet", {"id": ROWS[:20_000]}, row_group_size=1000)
+    before, state = on_ranks(tmp_path, 2, 250, steps=7, **options)
+    write(tmp_path / "label=1" / "a.parquet", {"id": ROWS[20_000:]}, row_group_size=1000)
+    after, state = on_ranks(tmp_path, 3, 250, state, **options)
+    assert sorted(row for its in before + after for row in ids(its)) == ROWS[:20_000].tolist()
+    assert sorted(assert_well_mixed(tmp_path, ROWS // 20_000, state=state, **options)) == ROWS.tolist()
+
+
+def test_a_large_mix_keeps_its_stripes_in_a_small_state(tmp_path):
+    paths = [write_sorted(tmp_path / f"{number}.parquet", ROWS[number * 400 :][:400]) for number in range(20)]
+    mix = rf.Mix([(path, 1) for path in paths], rows=8000)
+    before, state = on_ranks(mix, 2, 500, steps=3, shuffle=True, window_rows=128)
+    assert len(str(state)) < 1000
+    after, _ = on_ranks(mix, 1, 500, state, shuffle=True, window_rows=128, columns=["id"])
+    assert sorted(row for its in before + after for row in ids(its)) == ROWS[:8000].tolist()
+
+
+def test_a_store_that_fails_on_one_rank_does_not_give_it_another_order(tmp_path):
+    write_sorted(tmp_path / "a.parquet", ROWS)
+    with FolderServer(tmp_path) as server:
+        dataset = rf.ParquetDataset(f"{server.url}/a.parquet", storage_options={"timeout": 2, "max_retries": 0})
+        shuffled = loader(dataset, 250, **OPTIONS)
+        server.stall()
+        with pytest.raises(rf.DataError, match=r"a\.parquet"):
+            shuffled.state_dict()
+        server.stalls = False
+        assert spread(ROWS // 20_000, shuffled) < 1.35

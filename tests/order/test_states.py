@@ -143,7 +143,7 @@ def test_something_else_is_not_a_state(source, other):
 
 
 def test_a_newer_state_asks_for_an_upgrade(source, state):
-    refused(source, state | {"version": 3}, "version 3, newer than this rowfeed's 2. Upgrade")
+    refused(source, state | {"version": 4}, "version 4, newer than this rowfeed's 3. Upgrade")
 
 
 def test_any_damage_is_found(source, state):

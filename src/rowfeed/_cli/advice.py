@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rowfeed._cli.source_flags import Report
 from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._datasets.selection import Selection
-from rowfeed._datasets.sortedness import likely_classes, poorly_mixed
+from rowfeed._datasets.sortedness import stripes_needed
 from rowfeed._order.windows import GROUPS_PER_WINDOW
 from rowfeed._parquet import types
 from rowfeed._runtime.arguments import counted, size_text
@@ -15,7 +15,7 @@ _LARGE_GROUP_BYTES = 512 << 20
 _SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS, _MANY_GROUPS = 256 << 10, 1000, 32
 _ROWS_WORTH_GROUPS = 100_000
 
-_SAMPLED_COLUMNS, _WINDOWS, _LEAST_WINDOW_ROWS = 32, 64, 256
+_WINDOWS, _LEAST_WINDOW_ROWS = 64, 256
 
 
 def on_layout(report: Report, groups: int) -> Iterator[Report]:
@@ -64,14 +64,13 @@ def on_columns(entries: Sequence[Report], columns: Sequence[SourceColumn]) -> It
 
 
 def on_order(selection: Selection, columns: Sequence[SourceColumn]) -> Iterator[Report]:
-    """Advise on the columns that would be poorly mixed by a window of a small part of the rows."""
+    """Advise on the columns for which a window of a small part of the rows would be read in stripes."""
     window_rows = max(int(selection.edges[-1]) // _WINDOWS, _LEAST_WINDOW_ROWS)
-    candidates = likely_classes(selection.table, columns)[:_SAMPLED_COLUMNS]
-    if names := poorly_mixed(selection, candidates, window_rows, lanes=1, amounts=True):
+    if names := list(stripes_needed(selection, columns, window_rows)):
         yield _advice(
             "sorted",
-            f"Rows are sorted or grouped by {_listed(names)}. shuffle=True mixes only a window of rows at a time, so "
-            "if the data is larger than that, batches are skewed. Give shuffle='full', or shuffle the data once with "
+            f"Rows are sorted or grouped by {_listed(names)}. shuffle=True mixes them well, but must read thin "
+            "slices from all over the data, which is slower. For full speed, shuffle the data once with "
             "`rowfeed reshard --shuffle`.",
             names,
         )

@@ -1,14 +1,19 @@
-"""Finds the columns of classes by which rows are stored so sorted, or so grouped, that a window mixes them poorly.
+"""Finds the columns by which rows are stored so sorted or grouped that windows of a few row groups mix them poorly.
 
-A window is a few pieces of the dataset, taken at random. So the chi-square divergence of its classes from the
-dataset's is that of one piece, divided by their number. With one class in each piece, that of a piece is the
-number of classes less one. In mixed data it is nothing beyond chance, which a glance at a few rows shows. Only
-columns that fail the glance are sampled in whole pieces, and those are cheap to read, since they compress well.
+A window is a few pieces of the dataset, taken at random. Its mean is off by as much as that of a uniform sample of
+`pieces / share` rows, where `share` is the part of a column's variance that lies between pieces. That share is 1 for
+sorted data, and nothing beyond chance for mixed data, which a glance at a few places shows. Only the columns that fail
+the glance, or that the footers give away, are sampled all over the dataset.
+
+Every rank must come to the same answer, so nothing here may depend on timing, or on where the files lie.
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, groupby, takewhile
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,128 +22,273 @@ import pyarrow.compute as pc
 from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._datasets.scan import computable, map_reads
 from rowfeed._datasets.selection import Selection
-from rowfeed._datasets.table import ColumnReader, FileTable
+from rowfeed._datasets.table import ColumnReader
+from rowfeed._errors import DataError
 from rowfeed._kernels.tables import Array
+from rowfeed._order import hashing
 from rowfeed._order.windows import GROUPS_PER_WINDOW
 from rowfeed._parquet import types
+from rowfeed._parquet.bounds import Bounds, read_bounds
+from rowfeed._storage.retries import StoreError
+
+Result = TypeVar("Result")
 
 _LABEL = re.compile(r"(^|[\W_])(labels?|targets?|class|category|y)($|[\W_])", re.IGNORECASE)
-_ID_OR_TIME = re.compile(
-    r"(^|[\W_])(id|index|idx|time|timestamp|ts|dt|ds|date|year|month|week|day|hour|minute|second|step)s?($|[\W_])",
-    re.IGNORECASE,
+_ID = re.compile(r"(^|[\W_])(id|index|idx|row|key|step|episode|t)s?($|[\W_])", re.IGNORECASE)
+_TIME = re.compile(
+    r"(^|[\W_])(time|timestamp|ts|dt|ds|date|year|month|week|day|hour|minute|second)s?($|[\W_])", re.IGNORECASE
 )
 # Dates as text or as numbers, and seconds or less since 1970.
-_TIME_VALUE = re.compile(r"\d{4}-\d\d-\d\d.*|(19|20)\d{6}|\d{10,}")
-# A column with more values than this holds ids, or amounts.
-_MOST_CLASSES, _WIDEST_CLASS, _BINS = 2500, 64, 10
-_GLANCES, _GLANCE_ROWS = 3, 512
-_MOST_PIECES, _MOST_READ_ROWS, _COUNTED_ROWS = 256, 1 << 23, 2048
-# PyArrow reaches a row by decoding all before it in its row group.
-_DEEPEST_ROW = 1 << 24
+_TIME_VALUE = re.compile(r"\d{4}-\d\d-\d\d.*|(19|20)\d{6}|\d{10,}(\.\d+)?")
+# Integers that count up through more values than this are ids, and longer text is no class.
+_MOST_CLASSES, _WIDEST_CLASS = 2500, 128
+
+# Windows that are as good as a uniform sample of the first size stay as they are. Stripes aim at the second.
+_GOOD_SAMPLE, _STRIPED_SAMPLE = 1024, 4096
+_FEWEST_STRIPES, _MOST_STRIPES = 64, 1024
+# Each stripe costs a window a page of each column, so a table with more columns than this gets fewer.
+_NARROW_COLUMNS, _MOST_WIDE_STRIPES = 32, 256
+
+_GLANCES, _GLANCE_ROWS = 6, 1024
+_GLANCE_BYTES, _FEWEST_GLANCED, _MOST_GLANCED, _MOST_SAMPLED = 16 << 20, 4, 64, 6
+_PIECES, _LEAST_PIECE_ROWS, _MOST_PIECE_ROWS, _COUNTED_ROWS = 128, 32, 1 << 16, 256
+# PyArrow takes microseconds for each chunk's statistics.
+_MOST_FOOTERS, _MOST_BOUNDS = 32, 1 << 13
 
 
-def likely_classes(table: FileTable, columns: Sequence[SourceColumn]) -> list[SourceColumn]:
-    """Return the columns that may hold classes: those named like labels, and then the smallest in the files."""
-
-    def may_hold_classes(column: SourceColumn) -> bool:
-        kind, is_label = types.plain(column.type), _LABEL.search(column.name)
-        if column.conflict or (_ID_OR_TIME.search(column.name) and not is_label):
-            return False
-        if types.is_string(kind):
-            return table.extent(column).bytes <= _WIDEST_CLASS * table.rows
-        return bool(pa.types.is_integer(kind) or pa.types.is_boolean(kind) or (is_label and pa.types.is_floating(kind)))
-
-    def rank(column: SourceColumn) -> tuple[bool, int]:
-        return not _LABEL.search(column.name), int(table.index.chunks(column.path)["size"].sum())
-
-    return sorted(filter(may_hold_classes, columns), key=rank)
-
-
-def poorly_mixed(
-    selection: Selection, columns: Sequence[SourceColumn], window_rows: int, lanes: int, amounts: bool = False
-) -> list[str]:
-    """Name those of these columns that the lanes' windows leave far less mixed than a full shuffle would.
-
-    With `amounts`, a numeric label with very many values counts too, by its deciles.
-    """
-    rows, groups = int(selection.edges[-1]), int(np.count_nonzero(selection.group_rows))
-    if not columns or rows <= window_rows * lanes:
-        return []
-    piece_rows = max(1, min(rows // groups, window_rows // min(max(groups // lanes, 1), GROUPS_PER_WINDOW)))
-    glances = _read(selection, columns, _spread(selection, _GLANCES, min(_GLANCE_ROWS, max(rows // _GLANCES, 1))))
-    columns = [each for each, seen in zip(columns, glances, strict=True) if _Pieces(each, seen, amounts).divergence > 0]
-    count = min(rows // piece_rows, _MOST_PIECES, max(_MOST_READ_ROWS // piece_rows, GROUPS_PER_WINDOW))
-    names = []
-    for column, values in zip(columns, _read(selection, columns, _spread(selection, count, piece_rows)), strict=True):
-        pieces = _Pieces(column, values, amounts)
-        classes = pieces.classes_in_all(count * piece_rows / rows)
-        of_piece = pieces.divergence * classes / pieces.classes
-        of_windows = of_piece * piece_rows / (window_rows * lanes) * (1 - window_rows * lanes / rows)
-        # This is passed by two classes in 16 pieces that each have one, by ten in 50, and by many if a third is unseen.
-        if of_windows > min(0.06 * (classes - 1) ** 0.5, 0.4) and (classes <= _MOST_CLASSES or pieces.is_label):
-            names.append(column.name)
-    return sorted(names, key=lambda name: (not _LABEL.search(name), name))
-
-
-def _spread(selection: Selection, count: int, size: int) -> list[range]:
-    """Return ranges of selected rows from the first to the last. Each starts with its row group, if that is near."""
-    last, ranges = int(selection.edges[-1]) - size, []
-    for start in np.linspace(0, last, count).astype(np.int64).tolist():
-        first = int(selection.edges[selection.group_of(start)])
-        is_near = start - first < last / count / 2 and start < last
-        start = first if is_near else min(start, first + _DEEPEST_ROW)
-        ranges.append(range(start, start + size))
-    return list(dict.fromkeys(ranges))
-
-
-def _read(selection: Selection, columns: Sequence[SourceColumn], ranges: Sequence[range]) -> list[list[pa.Array]]:
-    """Return each column's values in each range, or evenly spaced ones of many."""
-    reader = ColumnReader(selection.table)
-
-    def of_group(some: list[range]) -> Iterator[list[pa.Array]]:
-        for rows in some:
-            table = pa.concat_tables(selection.read(rows, columns, reader=reader))
-            yield [computable(values) for values in table.take(np.arange(0, len(rows), -(-len(rows) // _COUNTED_ROWS)))]
-
-    # One thread reads a row group, so that it goes on from where it was.
-    by_group = [list(some) for _, some in groupby(ranges, lambda rows: selection.group_of(rows.start)) if columns]
+def stripes_needed(selection: Selection, columns: Sequence[SourceColumn], window_rows: int) -> dict[str, int]:
+    """Return the columns that windows of row groups would mix poorly, each with the stripes that mix it well."""
+    # A batch is a small part of a window, and needs no more stripes than it has rows.
+    most = min(_MOST_STRIPES if len(columns) <= _NARROW_COLUMNS else _MOST_WIDE_STRIPES, window_rows // 4)
+    rows, columns = int(selection.edges[-1]), [column for column in columns if _is_scalar(selection, column)]
+    if not columns or rows < 2 * GROUPS_PER_WINDOW:
+        return {}
+    # The answer must hold on any world size, and a rank's window is no larger than its share of the rows.
+    window = min(window_rows, rows // GROUPS_PER_WINDOW)
+    pieces = max(window * int(np.count_nonzero(selection.group_rows)) // rows, GROUPS_PER_WINDOW)
+    piece_rows = min(max(window // pieces, _LEAST_PIECE_ROWS), _MOST_PIECE_ROWS, rows // GROUPS_PER_WINDOW)
+    sampler, needed = _Sampler(selection), {}
     try:
-        found = [
-            each for some in map_reads(selection.table, lambda some: list(of_group(some)), by_group) for each in some
-        ]
+        odd_groups = sampler.odd_groups(columns)
+        for column in _suspects(sampler, columns, odd_groups):
+            ranges = _spread(selection, min(_PIECES, rows // piece_rows), piece_rows, odd_groups.get(column, ()))
+            (samples,) = sampler.read([column], ranges, _COUNTED_ROWS)
+            if _counts_up(column, [head for head, _ in samples], rows):
+                continue
+            if _Variance([picked for _, picked in samples]).between * _GOOD_SAMPLE > pieces:
+                needed[column.name] = _stripes(_Variance([head for head, _ in samples]), most)
     finally:
-        reader.keep_only(())
-    return [list(values) for values in zip(*found, strict=True)]
+        sampler.close()
+    return needed
 
 
-class _Pieces:
-    """Counts a column's classes in some pieces. `divergence` is that of one piece from all, less what chance gives."""
+def _is_scalar(selection: Selection, column: SourceColumn) -> bool:
+    """Whether a column has numbers or short text that are not times."""
+    kind, table = types.plain(column.type), selection.table
+    if column.conflict or pa.types.is_temporal(kind) or (_TIME.search(column.name) and not _LABEL.search(column.name)):
+        return False
+    if types.is_string(kind):
+        return table.extent(column).bytes <= _WIDEST_CLASS * table.rows
+    return types.number_dtype(kind) is not None
 
-    def __init__(self, column: SourceColumn, pieces: Sequence[pa.Array], amounts: bool) -> None:
-        self.is_label = bool(_LABEL.search(column.name))
+
+def _suspects(
+    sampler: "_Sampler", columns: Sequence[SourceColumn], odd_groups: Mapping[SourceColumn, list[int]]
+) -> list[SourceColumn]:
+    """Return the columns that are worth a large sample, the likeliest first."""
+    selection = sampler.selection
+    index, rows = selection.table.index, int(selection.edges[-1])
+
+    def glance_bytes(column: SourceColumn) -> int:
+        return int(index.chunks(column.path)["raw_size"].sum()) * _GLANCES // max(len(index.rows), _GLANCES)
+
+    # Of a large table, only some columns are affordable. Sorted classes are among the smallest.
+    columns = sorted(
+        columns, key=lambda each: (not _LABEL.search(each.name), each not in odd_groups, glance_bytes(each))
+    )
+    affordable = len(list(takewhile(lambda size: size <= _GLANCE_BYTES, accumulate(map(glance_bytes, columns)))))
+    columns = columns[: min(max(affordable, _FEWEST_GLANCED), _MOST_GLANCED)]
+    ranges = _spread(selection, _GLANCES, min(_GLANCE_ROWS, rows // _GLANCES))
+    ranks = {}
+    for column, samples in zip(columns, sampler.read(columns, ranges, _GLANCE_ROWS), strict=True):
+        heads = [head for head, _ in samples]
+        if not _counts_up(column, heads, rows):
+            variance = _Variance(heads)
+            # One value all over the glance may hide a rare class.
+            if variance.between or variance.classes == 1 or column in odd_groups:
+                ranks[column] = not _LABEL.search(column.name), -variance.between, column not in odd_groups
+    return sorted(ranks, key=ranks.__getitem__)[:_MOST_SAMPLED]
+
+
+def _counts_up(column: SourceColumn, pieces: Sequence[pa.Array], rows: int) -> bool:
+    """Whether these runs of consecutive rows are those of an id or a time, which need not be mixed."""
+    pieces = [piece.drop_null() for piece in pieces if piece.null_count < len(piece)]
+    if not pieces or _LABEL.search(column.name):
+        return False
+    values = pa.concat_arrays(pieces)
+    rises, falls = (compare(values[1:], values[:-1]).true_count for compare in (pc.greater, pc.less))
+    # Ids start again with a file or an episode, and files need not be listed in the order of their ids.
+    if 4 * falls > rises:
+        return False
+    if _ID.search(column.name) or _TIME_VALUE.fullmatch(str(pc.min(values))):
+        return True
+    if not pa.types.is_integer(values.type):
+        return False
+    within_pieces = sum(pc.greater(piece[1:], piece[:-1]).true_count for piece in pieces)
+    return bool(within_pieces / len(values) > min(_MOST_CLASSES / rows, 0.5))
+
+
+def _stripes(variance: "_Variance", most: int) -> int:
+    """Return the fewest stripes, as a power of two, whose slices together are as good as a large uniform sample."""
+    if variance.adjacent < variance.between / 4:
+        # The values change slowly, so a stripe's own variance falls with its length.
+        count = (_STRIPED_SAMPLE * variance.adjacent * variance.pieces / 3) ** 0.5
+    else:
+        count = _STRIPED_SAMPLE * variance.adjacent
+    return 1 << (max(min(int(count), most), _FEWEST_STRIPES) - 1).bit_length()
+
+
+def _spread(selection: Selection, count: int, size: int, groups: Iterable[int] = ()) -> list[range]:
+    """Return a range of rows in each of `count` equal parts. They take in both ends, and the starts of `groups`."""
+    rows = int(selection.edges[-1])
+    edges = np.array([rows * part // count for part in range(count + 1)])
+    lasts = edges[1:] - size
+    # At random, so that files that are sorted alike are not all met at the same class.
+    starts = edges[:-1] + _random(count) % (lasts - edges[:-1] + 1)
+    for start in (*selection.edges[list(groups)].tolist(), 0, rows - 1):
+        part = np.searchsorted(edges, start, side="right") - 1
+        starts[part] = min(start, lasts[part])
+    return [range(start, start + size) for start in starts.tolist()]
+
+
+def _random(count: int, key: int = 0) -> Array:
+    return (hashing.draws(hashing.key(key), np.arange(count)) >> np.uint64(1)).astype(np.int64)
+
+
+class _Sampler:
+    """Reads footers and rows here and there, and passes over what is damaged."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection, self._table, self._reader = selection, selection.table, ColumnReader(selection.table)
+
+    def close(self) -> None:
+        self._reader.keep_only(())
+
+    def odd_groups(self, columns: Sequence[SourceColumn]) -> dict[SourceColumn, list[int]]:
+        """Return the columns whose bounds set some row groups apart, with those row groups, the rarest kind last."""
+        index, group_rows = self._table.index, self.selection.group_rows
+        # The bounds of a few rows differ by chance.
+        is_large = group_rows >= min(_LEAST_PIECE_ROWS, group_rows.max())
+        files, kinds = (
+            np.unique(index.file[is_large]),
+            {each.path: each.type for each in columns if each.by_file is None},
+        )
+        count = min(_MOST_FOOTERS, _MOST_BOUNDS * len(index.files) // (len(index.rows) * max(len(kinds), 1)))
+        files = files[:: -(-len(files) // max(count, 1))].tolist()
+        read = partial(_unless_damaged, partial(read_bounds, index, kinds=kinds, footer=self._reader.footer))
+        bounds: dict[SourceColumn, dict[int, Bounds]] = {column: {} for column in columns}
+        for file, found in zip(files, map_reads(self._table, read, files), strict=True):
+            first = int(np.searchsorted(index.file, file))
+            for column in columns:
+                bounds[column].update(enumerate((found or {}).get(column.path, ()), first))
+        for column in columns:
+            if column.by_file is not None:
+                values = column.by_file.take(index.file).to_pylist()
+                bounds[column] = dict(enumerate(zip(values, values, strict=True)))
+        known = {
+            column: {group: pair for group, pair in its.items() if is_large[group] and pair[0] is not None}
+            for column, its in bounds.items()
+        }
+        return {column: groups for column, its in known.items() if (groups := _set_apart(its))}
+
+    def read(
+        self, columns: Sequence[SourceColumn], ranges: Sequence[range], most: int
+    ) -> list[list[tuple[pa.Array, pa.Array]]]:
+        """Return for each column and range at most `most` of its first values, and as many from all over it."""
+
+        def sample(column: SourceColumn, rows: range) -> tuple[pa.Array, pa.Array]:
+            values = pa.concat_tables(self.selection.read(rows, [column], reader=self._reader)).column(0)
+            step = -(-len(rows) // most)
+            picks = np.arange(len(rows) // step) * step + _random(len(rows) // step, rows.start) % step
+            return _comparable(values[:most]), _comparable(values.take(picks))
+
+        def of_chunk(task: tuple[SourceColumn, list[range]]) -> list[tuple[pa.Array, pa.Array]]:
+            column, some = task
+            found = [_unless_damaged(partial(sample, column), rows) for rows in some]
+            self._reader.close_cursor(self.selection.group_of(some[-1].stop - 1), column)
+            return [each for each in found if each]
+
+        # One thread reads a chunk, so that it goes on from where it was.
+        by_group = [list(some) for _, some in groupby(ranges, lambda rows: self.selection.group_of(rows.start))]
+        found = list(map_reads(self._table, of_chunk, [(column, some) for some in by_group for column in columns]))
+        return [[each for some in found[number :: len(columns)] for each in some] for number in range(len(columns))]
+
+
+def _set_apart(bounds: Mapping[int, Bounds]) -> list[int]:
+    """Return a row group for each value that fills one, and two whose values do not overlap, if there are such."""
+    if len(set(bounds.values())) < 2:
+        return []
+    lowest, highest = min(bounds, key=lambda group: bounds[group][1]), max(bounds, key=lambda group: bounds[group][0])
+    if bounds[lowest][1] > bounds[highest][0]:
+        return []
+    by_value = {pair: group for group, pair in bounds.items()}
+    commonest = (pair for pair, _ in Counter(bounds.values()).most_common())
+    return [lowest, highest, *(by_value[low, high] for low, high in commonest if low == high)]
+
+
+def _unless_damaged(read: Callable[..., Result], place: object) -> Result | None:
+    """Return what is read, or None. All ranks meet damage alike, and the loader reports it at its place in the order.
+
+    A failure of the store is raised, since the other ranks may not have met it.
+    """
+    try:
+        return read(place)
+    except DataError as error:
+        cause = error.__cause__ or error
+        if isinstance(cause, StoreError) or getattr(cause, "errno", None):
+            raise
+        return None
+
+
+def _comparable(values: pa.ChunkedArray) -> pa.Array:
+    array = computable(values)
+    if pa.types.is_decimal(array.type):
+        return types.decimals_as_floats(array)
+    return array.cast(pa.large_string()) if types.is_string(array.type) else array
+
+
+class _Variance:
+    """The shares of a column's variance that lie `between` some pieces, and between `adjacent` ones, beyond chance.
+
+    A column counts both as classes, by their frequencies, and as amounts, by their ranks. The larger share holds.
+    """
+
+    def __init__(self, pieces: Sequence[pa.Array]) -> None:
+        self.pieces, self.classes, self.between, self.adjacent = len(pieces), 0, 0.0, 0.0
+        if len(pieces) < 2:
+            return
         values = pa.concat_arrays(pieces)
-        piece = np.repeat(np.arange(len(pieces)), list(map(len, pieces)))[values.is_valid().to_numpy(False)]
-        codes = self._codes(values.drop_null(), amounts)
-        self.classes, self.divergence, self._pieces = int(codes.max(initial=0)) + 1, 0.0, len(np.unique(piece))
-        cells, in_cells = np.unique(piece * self.classes + codes, return_counts=True)
-        self._cells, in_pieces, in_classes = len(cells), np.bincount(piece), np.bincount(codes)
-        if self.classes > 1 and len(codes) > 2 * self._cells:
-            expected = in_pieces[cells // self.classes] * in_classes[cells % self.classes] / len(codes)
-            by_chance = (self._pieces - 1) * (self.classes - 1)
-            pearson = float(np.sum(in_cells**2 / expected)) - len(codes)
-            self.divergence = max(pearson - by_chance - 4 * (2 * by_chance) ** 0.5, 0) / len(codes)
+        # [pieces, rows]: each value's number among the distinct ones, in their order. Null is one of them.
+        codes = pc.rank(values, tiebreaker="dense").to_numpy().astype(np.int64).reshape(len(pieces), -1) - 1
+        counts = np.bincount(codes.ravel())
+        self.classes = len(counts)
+        if self.classes == 1:
+            return
+        if not types.is_string(values.type):
+            ranks = (np.cumsum(counts) - counts / 2)[codes]
+            self._add(((ranks - ranks.mean()) / ranks.std()).mean(axis=1, keepdims=True), 1, codes.shape[1])
+        if self.classes <= min(codes.size // 2, _COUNTED_ROWS * _PIECES // 4):
+            cells = (codes + self.classes * np.arange(len(pieces))[:, None]).ravel()
+            found = np.bincount(cells, minlength=len(pieces) * self.classes).reshape(len(pieces), -1) / codes.shape[1]
+            shares = counts / codes.size
+            self._add((found - shares) / np.sqrt(shares), self.classes - 1, codes.shape[1])
 
-    def classes_in_all(self, share: float) -> float:
-        """Estimate the dataset's classes from this share of it. If each piece has its own, the rest has more."""
-        is_disjoint = self._cells < 1.5 * self.classes
-        return max(self.classes, (self._cells - self._pieces) / share * is_disjoint)
-
-    def _codes(self, values: pa.Array, amounts: bool) -> Array:
-        if not len(values) or (not self.is_label and _TIME_VALUE.fullmatch(str(pc.min(values)))):
-            return np.zeros(len(values), np.int64)
-        encoded = values.dictionary_encode()
-        codes: Array = encoded.indices.to_numpy().astype(np.int64)
-        if amounts and self.is_label and len(encoded.dictionary) > len(values) / 2 and not types.is_text(values.type):
-            numbers = values.to_numpy(zero_copy_only=False).astype(float)
-            codes = np.digitize(numbers, np.unique(np.nanquantile(numbers, np.arange(1, _BINS) / _BINS)))
-        return codes
+    def _add(self, means: Array, freedom: int, rows: int) -> None:
+        """Take in [pieces, features]: the means of centred features, whose variances add up to `freedom`."""
+        pieces, by_chance = len(means), (len(means) - 1) * freedom
+        chi_square = float((means**2).sum()) * rows
+        # Five standard deviations, and room for two rows of a rare class that happen to share a piece.
+        if chi_square > by_chance + 5 * (2 * by_chance) ** 0.5 + pieces:
+            self.between = max(self.between, (chi_square - by_chance) / (pieces * rows * freedom))
+            adjacent = float((np.diff(means, axis=0) ** 2).sum()) / (2 * (pieces - 1) * freedom)
+            self.adjacent = max(self.adjacent, adjacent - (1 - min(self.between, 1)) / rows)

@@ -101,6 +101,7 @@ class Pipeline:
         on_held: Callable[[int, Callable[[], str]], None],
         into: Sequence[Array] = (),
         stores: Stores | None = None,
+        stripes: Sequence[int] = (),
     ) -> None:
         # Beyond the loader's `threads`, since these only wait. Each process has one run and the next.
         self._waiting_threads = 2 * finisher.processes + 2 if finisher.processes else 0
@@ -117,7 +118,7 @@ class Pipeline:
         self._reader: Reader | None = (
             StoreReader(stores, seed or 0)
             if stores
-            else StepReader(recipe, seed, window_rows, plan.share, partial(self._new_buffer, recipe))
+            else StepReader(recipe, seed, window_rows, plan.share, partial(self._new_buffer, recipe), stripes)
         )
         self._reader.add_epoch(plan)
         self._following: EpochPlan | None = None

@@ -89,7 +89,9 @@ class StepReader:
         window_rows: int,
         share: Share,
         new_buffer: Callable[[int], LaneBuffer],
+        stripes: Sequence[int],
     ) -> None:
+        self._stripes = stripes or [0] * len(recipe.sources)
         self._recipe, self._seed, self._window_rows, self._share = recipe, seed, window_rows, share
         # Source by source, and in each lane by lane.
         self.buffers = [new_buffer(number) for number in range(len(recipe.sources)) for _ in share.lanes]
@@ -99,12 +101,15 @@ class StepReader:
     def add_epoch(self, plan: EpochPlan) -> None:
         recipe, proportions, interleaving = self._recipe, self._recipe.mixture.proportions, None
         if proportions.weights is None:
-            is_earlier = bool(proportions.quotas(plan.position)[0].cycle.files)
-            parts = plan.parts(recipe.source(0, is_earlier).group_rows, self._seed, self._window_rows, is_earlier)
+            cycle = proportions.quotas(plan.position)[0].cycle
+            is_earlier, stripes = bool(cycle.files), plan.position.stripes_of(cycle, self._stripes[0])
+            parts = plan.parts(
+                recipe.source(0, is_earlier).group_rows, self._seed, self._window_rows, is_earlier, stripes
+            )
         else:
             groups = [source.group_rows for source in recipe.sources]
             earlier = {number: source.group_rows for number, source in recipe.earlier.items()}
-            epoch = MixEpoch(proportions, groups, earlier, self._seed, self._window_rows, plan)
+            epoch = MixEpoch(proportions, groups, earlier, self._seed, self._window_rows, plan, self._stripes)
             parts = [epoch.parts(source, lane) for source in range(len(groups)) for lane in self._share.lanes]
             interleaving = epoch.interleaving
         self._interleavings.append((plan, interleaving))

@@ -30,15 +30,16 @@ _BY_POSITION = (
 
 
 def save(
-    mixture: Mixture, identity: Mapping[str, Any], window_rows: int, position: Position, continues: bool
+    mixture: Mixture, identity: Mapping[str, Any], window_rows: int, position: Position, continues: bool, stripes: str
 ) -> dict[str, Any]:
     """Return a state. That of a large mix that never changed leaves out its sources, unless the loader `continues`."""
-    state = _state(mixture, identity, window_rows, position).as_dict()
+    whole = _state(mixture, identity, window_rows, position)
+    state = replace(whole, stripes=stripes).as_dict()
     if continues or len(json.dumps(state | {"cuts": ""})) <= _MOST_BYTES:
         return state
     bare = Position(position.epoch, position.cuts, position.just_ended)
-    is_unchanged = position.rows is None and _state(mixture, identity, window_rows, bare).as_dict() == state
-    return State(identity, window_rows, bare).as_dict() if is_unchanged else state
+    is_unchanged = position.rows is None and _state(mixture, identity, window_rows, bare).as_dict() == whole.as_dict()
+    return State(identity, window_rows, bare, stripes=stripes).as_dict() if is_unchanged else state
 
 
 def _state(mixture: Mixture, identity: Mapping[str, Any], window_rows: int, position: Position) -> State:

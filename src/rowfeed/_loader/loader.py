@@ -21,6 +21,7 @@ from rowfeed._loader.outputs import OUTPUTS, batch_options, converter
 from rowfeed._loader.passes import Passes
 from rowfeed._loader.ranks import DATALOADER_ADVICE, Ranks
 from rowfeed._loader.statistics import Statistics
+from rowfeed._loader.stripes import Stripes
 from rowfeed._loader.transforms import Transform
 from rowfeed._loader.window_size import WindowSize
 from rowfeed._order.lanes import TAILS
@@ -44,8 +45,9 @@ class Loader:
             default is all columns.
         nulls: A null in an integer or bool column with no rule of its own is an `"error"`. With `"mask"`, it becomes 0,
             and the batch has a `<key>_mask`.
-        shuffle: `True` shuffles anew in each epoch, a window of rows at a time. `"full"` makes each epoch one
-            permutation of all rows, which are decoded once, before the first batch.
+        shuffle: `True` shuffles anew in each epoch, a window of rows at a time. Where the data is sorted, a window has
+            slices from all over it. `"full"` makes each epoch one permutation of all rows, which are decoded once,
+            before the first batch.
         seed: The order follows from it. It must be the same on every rank.
         tail: At the end of an epoch, `"short"` gives smaller batches, `"drop"` leaves them out, and `"pad"` fills them
             up. With `"pad"`, every batch has a bool key `valid`.
@@ -121,6 +123,7 @@ class Loader:
         self._recipe = Recipe(mixture_of(source), columns, batch_options(nulls, output, pads=tail == "pad"))
         check_batch_bytes(self._recipe, self._batch_size if tail == "pad" else 1)
         self._window = WindowSize(window_rows, self._shuffle is True, self._memory, self._lanes or 1, self._recipe)
+        self._stripes = Stripes(self._recipe) if self._shuffle is True else None
         self._store_folder = local_folder("store", store)
         self._stores = Stores(self._recipe, self._memory, self._store_folder) if is_full else None
         self._statistics = Statistics(self._memory)
@@ -182,8 +185,9 @@ class Loader:
 
         It is the same on every rank, so save it on one and load it on all.
         """
-        window_rows = self._window.rows if self._shuffle is True else 0
-        return changes.save(self._recipe.mixture, self._identity(), window_rows, self._where(), self._continues)
+        position, window_rows = self._where(), self._window.rows if self._shuffle is True else 0
+        stripes = self._stripes.letters(position, window_rows) if self._stripes else ""
+        return changes.save(self._recipe.mixture, self._identity(), window_rows, position, self._continues, stripes)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any world size, batch size and tail.
@@ -195,7 +199,7 @@ class Loader:
         position, earlier = changes.restore(saved, self._recipe.mixture, self._identity(), self._continues)
         if self._shuffle is True and saved.window_rows != self._window.rows:
             self._window.adopt(saved.window_rows, self._plan_from(position), must_fit=not self._continues)
-        self._passes.load(position)
+        self._passes.load(self._stripes.restored(position, saved) if self._stripes else position)
         if (recipe := self._recipe.with_earlier(earlier)) is not self._recipe:
             self._recipe, self._stores = recipe, self._stores and Stores(recipe, self._memory, self._store_folder)
 
@@ -263,14 +267,26 @@ class Loader:
         if sharding := self._ranks.sharding:
             varying = [name for name, key in recipe.keys.items() if isinstance(key, Varying)]
             sharding.check_shapes(plan, self._batch_size, varying, self._transform.function is not None)
-        self._window.warn_once(plan, recipe)
+        self._window.warn_once(plan)
         threads = default_threads(self._memory) if self._threads is None else self._threads
         finisher = BatchFinisher(recipe.keys, self._output, self._transform, self._device, self._seed, statistics.tally)
         window_need = 0 if self._stores else self._window.rows * recipe.window_row_bytes
         budget = Budget(self._memory, len(plan.share.lanes), threads, window_need)
         seed = self._seed if self._shuffle else None
         tally, on_held = statistics.tally, statistics.note_held
-        return Pipeline(recipe, seed, self._window.rows, plan, finisher, budget, tally, on_held, stores=self._stores)
+        stripes = self._stripes.for_plan(plan, self._window.rows) if self._stripes else ()
+        return Pipeline(
+            recipe,
+            seed,
+            self._window.rows,
+            plan,
+            finisher,
+            budget,
+            tally,
+            on_held,
+            stores=self._stores,
+            stripes=stripes,
+        )
 
 
 def _shuffle_kind(shuffle: Any) -> bool | str:

@@ -1,16 +1,10 @@
 """How many rows a loader shuffles together: as asked, as saved, or as its memory allows."""
 
-from contextlib import suppress
-
-from rowfeed._datasets.sortedness import likely_classes, poorly_mixed
 from rowfeed._engine.recipe import Recipe
-from rowfeed._engine.sources import TableSource
-from rowfeed._errors import DataError, StateError, printable, warn
+from rowfeed._errors import StateError, warn
 from rowfeed._order.plan import EpochPlan
 from rowfeed._order.windows import GROUPS_PER_WINDOW, MAX_WINDOW_ROWS, default_window_rows
 from rowfeed._runtime.arguments import size_text
-
-_CHECKED_COLUMNS = 4
 
 
 class WindowSize:
@@ -33,7 +27,7 @@ class WindowSize:
             )
         self.rows, self._may_warn = saved, self._may_warn or saved > self._own
 
-    def warn_once(self, plan: EpochPlan, recipe: Recipe) -> None:
+    def warn_once(self, plan: EpochPlan) -> None:
         if not self._may_warn:
             return
         self._may_warn, memory = False, size_text(self._memory)
@@ -44,22 +38,6 @@ class WindowSize:
             )
         elif not self._asked and self.rows < min(_lane_rows(plan), max(plan.share.cut.batch, GROUPS_PER_WINDOW)):
             warn(f"memory={memory} is too small to mix well: only {self.rows} rows are shuffled together.")
-        elif names := self._poorly_mixed(recipe, plan.share.cut.lanes):
-            warn(
-                f"Batches are poorly mixed in column {printable(', '.join(map(repr, names)))}: the rows are stored "
-                f"sorted or grouped by it, and only {self.rows:,} are shuffled together. That can ruin training. "
-                'Give shuffle="full", or shuffle the data once with rowfeed.reshard(..., shuffle=True).'
-            )
-
-    def _poorly_mixed(self, recipe: Recipe, lanes: int) -> list[str]:
-        for source in recipe.sources:
-            if isinstance(source, TableSource) and source.group_rows.sum() > self.rows * lanes:
-                columns = likely_classes(source.selection.table, source.columns)[:_CHECKED_COLUMNS]
-                # The loader reports damage at its place in the order.
-                with suppress(DataError, OSError):
-                    if names := poorly_mixed(source.selection, columns, self.rows, lanes):
-                        return names
-        return []
 
     def _memory_for(self, rows: int, plan: EpochPlan) -> int:
         """Return the least budget in which a window is filled at once. See `Budget.window`."""

@@ -21,8 +21,9 @@ Saved states stand for this order: any change to it needs a new state version.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from weakref import WeakValueDictionary
 
@@ -34,6 +35,7 @@ from rowfeed._order.lanes import Cut, Range, cut_sizes, within
 from rowfeed._order.plan import EpochPlan
 from rowfeed._order.position import Cycle
 from rowfeed._order.quotas import Proportions, Quota, has_gaps
+from rowfeed._order.stripes import epoch_order
 from rowfeed._order.windows import Counts, EpochOrder, Part
 
 # Places key the random numbers of transforms. Those in gaps lie beyond an epoch's own, so that no two rows share one.
@@ -44,6 +46,7 @@ class MixEpoch:
     """What is left of an epoch, from its plan's position. No seed means no shuffle.
 
     `earlier` has the row groups of those sources that are to end a cycle on fewer files than they have now.
+    `stripes` has those that each source's data needs, if any does.
     """
 
     def __init__(
@@ -54,13 +57,23 @@ class MixEpoch:
         seed: int | None,
         window_rows: int,
         plan: EpochPlan,
+        stripes: Sequence[int] = (),
     ) -> None:
         position, quotas = plan.position, proportions.quotas(plan.position)
         draws = _draws([(quota.first, quota.total) for quota in quotas], plan.cuts, position.epoch)
         self.interleaving = draws[0][-1].interleaving
         bases = accumulate((quota.total for quota in quotas), initial=0)
         self._sources = [
-            _SourceOrder(group_rows[source], earlier.get(source), seed, window_rows, quota, base, draws[source])
+            _SourceOrder(
+                group_rows[source],
+                earlier.get(source),
+                seed,
+                window_rows,
+                quota,
+                base,
+                draws[source],
+                partial(position.stripes_of, usual=stripes[source] if stripes else 0),
+            )
             for source, (quota, base) in enumerate(zip(quotas, bases, strict=False))
         ]
         gapped = {
@@ -159,7 +172,9 @@ class _SourceOrder:
         quota: Quota,
         base: int,
         draws: list[_Draws],
+        stripes_of: Callable[[Cycle], int],
     ) -> None:
+        self._stripes_of = stripes_of
         self._group_rows, self._earlier_group_rows, self._window_rows = group_rows, earlier_group_rows, window_rows
         self._seed = None if seed is None else hashing.key(hashing.SOURCE, seed, quota.cycle.slot)
         self._rows, self._quota, self._base, self._draws = int(group_rows.sum()), quota, base, draws
@@ -193,7 +208,8 @@ class _SourceOrder:
     def _share(self, cycle: Cycle, quota: Range, all_draws: list[_Draws], gaps: _Gaps | None) -> _CycleShare:
         groups = self._earlier_group_rows if cycle.files else self._group_rows
         assert groups is not None
-        order, origin = EpochOrder(groups, self._seed, cycle.number, self._window_rows, bool(cycle.files)), cycle.start
+        stripes, origin = self._stripes_of(cycle), cycle.start
+        order = epoch_order(groups, self._seed, cycle.number, self._window_rows, bool(cycle.files), stripes)
         low, high = max(quota[0], origin), min(quota[1], cycle.stop)
         places = gaps.of_draws(low - origin, high - origin) if gaps else [(low - origin, high - origin)]
         left, lane_edges = [(0, high - low)], gaps.lane_edges if gaps else []

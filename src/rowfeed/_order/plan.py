@@ -7,7 +7,8 @@ from itertools import pairwise
 from rowfeed._order.lanes import Cut, continued, cut_sizes, places_to_come
 from rowfeed._order.position import Position
 from rowfeed._order.state import MAX_LANES
-from rowfeed._order.windows import Counts, EpochOrder, Part
+from rowfeed._order.stripes import epoch_order
+from rowfeed._order.windows import Counts, Part
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,10 @@ class EpochPlan:
         return [self._cut.batch] * full + [after - before for before, after in pairwise(taken)]
 
     def parts(
-        self, group_rows: Counts, seed: int | None, window_rows: int, is_earlier: bool = False
+        self, group_rows: Counts, seed: int | None, window_rows: int, is_earlier: bool = False, stripes: int = 0
     ) -> list[Iterator[Part]]:
         """For each of this rank's lanes, the rows that it has yet to give. No seed means no shuffle."""
-        order, first = EpochOrder(group_rows, seed, self.position.epoch, window_rows, is_earlier), self.cuts[0]
+        order = epoch_order(group_rows, seed, self.position.epoch, window_rows, is_earlier, stripes)
+        first = self.cuts[0]
         edges = [first.lane_start(self.rows, lane) for lane in range(first.lanes + 1)]
         return [order.parts(places_to_come(self.rows, self.cuts, lane), edges) for lane in self.share.lanes]

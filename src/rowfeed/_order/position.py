@@ -54,6 +54,14 @@ class Stage(NamedTuple):
     cuts: tuple[Cut, ...]
 
 
+class SavedStripes(NamedTuple):
+    """The stripes that a loaded state has fixed for a source's cycles, up to the one with number `last`."""
+
+    slot: int
+    stripes: int
+    last: int
+
+
 @dataclass(frozen=True)
 class Position:
     epoch: int = 0
@@ -66,10 +74,16 @@ class Position:
     # A cycle of each source in turn, and then of those that are left out for now. Empty if nothing has changed.
     cycles: tuple[Cycle, ...] = ()
     stages: tuple[Stage, ...] = ()
+    stripes: tuple[SavedStripes, ...] = ()
 
     @property
     def steps(self) -> int:
         return self.earlier_steps + sum(cut.steps for cut in self.cuts)
+
+    def stripes_of(self, cycle: Cycle, usual: int) -> int:
+        """Return the stripes of a cycle, given those that its source's data needs."""
+        saved = (each.stripes for each in self.stripes if each.slot == cycle.slot and cycle.number <= each.last)
+        return next(saved, usual)
 
     def top_of(self, epoch: int, just_ended: bool = False) -> "Position":
         """Return the start of another epoch. Going back forgets all changes, as a new loader would."""

@@ -2,7 +2,8 @@
 
 All versions have the same keys, and only numbers and text as values: `torch.distributed.checkpoint` flattens lists
 into keys, and refuses a checkpoint that lacks a key of today's state. Version 1 names only the whole of the data.
-Version 2 adds each source's cycle and files, which a change needs.
+Version 2 adds each source's cycle and files, which a change needs. Version 3 adds each source's stripes, and a state
+has it only if its epoch has any.
 """
 
 import base64
@@ -22,7 +23,11 @@ from rowfeed._order.position import Cycle, Position, Stage, StageQuota
 from rowfeed._order.windows import MAX_WINDOW_ROWS
 
 FORMAT = "rowfeed.loader"
-VERSION = 2
+VERSION = 3
+
+# A source's letter says how many stripes its current cycle has, or that no cycle in this epoch has any.
+STRIPE_LETTERS = {0: "0"} | {1 << power: f"{power:x}" for power in range(1, 16)}
+UNSTRIPED_EPOCH, NOT_BEGUN = "*", "-"
 
 # What must be the same for a state to stand for the same order, and what to call it in an error.
 IDENTITY = {
@@ -46,6 +51,7 @@ class State:
     window_rows: int
     position: Position
     totals: Sequence[int] = ()
+    stripes: str = ""  # a letter for each source, in the order of the cycles
 
     def differences(self, identity: Mapping[str, Any]) -> dict[str, str]:
         """Return a clause with both values for each part of the identity that a loader has otherwise."""
@@ -61,11 +67,14 @@ class State:
         sums = max(MOST_SUMS // max(len(position.cycles), 1), FEWEST_SUMS)
         sources = [_source_text(cycle, total, sums) for cycle, total in zip_longest(position.cycles, self.totals)]
         current = f"{position.earlier_steps}/" * bool(position.earlier_steps) + _cuts_text(position.cuts)
+        data, version = self.identity["data"], 2 if sources else 1
+        if self.stripes:
+            data, version = f"{data}/{self.stripes}", 3
         state = {
             "format": FORMAT,
-            "version": VERSION if sources else 1,
+            "version": version,
             **{name: _shortened(self.identity[name]) for name in IDENTITY},
-            "data": " ".join([self.identity["data"], *sources]),
+            "data": " ".join([data, *sources]),
             "window_rows": self.window_rows,
             "epoch": position.epoch,
             "just_ended": position.just_ended,
@@ -80,13 +89,15 @@ class State:
             if state["checksum"] != _checksum({name: state[name] for name in _KEYS}):
                 raise StateError("The state is damaged: its values do not match its checksum.")
             data, *sources = state["data"].split(" ")
+            data, _, stripes = data.partition("/")
             *stages, current = state["cuts"].split("|")
             earlier_steps, _, cuts = current.rpartition("/")
             found = list(map(_source, sources))
             position = Position(state["epoch"], _cuts(cuts), bool(state["just_ended"]), None, int(earlier_steps or 0))
             position = replace(position, cycles=tuple(cycle for cycle, _ in found), stages=tuple(map(_stage, stages)))
             identity = {name: state[name] for name in IDENTITY} | {"data": data}
-            parsed = cls(identity, state["window_rows"], position, [total for _, total in found if total is not None])
+            totals = [total for _, total in found if total is not None]
+            parsed = cls(identity, state["window_rows"], position, totals, stripes)
             is_possible = parsed._is_possible()
         except StateError:
             raise
@@ -101,6 +112,8 @@ class State:
         numbers = [position.epoch, position.earlier_steps, self.identity["rows"], self.window_rows, *self.totals]
         numbers += [each for cycle in position.cycles for each in (cycle.slot, cycle.rows, cycle.number, cycle.before)]
         if not all(type(number) is int and number >= 0 for number in numbers):
+            return False
+        if not set(self.stripes) <= {*STRIPE_LETTERS.values(), UNSTRIPED_EPOCH, NOT_BEGUN}:
             return False
         stages = [(sum(quota.total for quota in stage.quotas), stage.cuts) for stage in position.stages]
         stages.append((sum(self.totals) if self.totals else self.identity["rows"], position.cuts))
