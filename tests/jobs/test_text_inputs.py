@@ -171,6 +171,8 @@ def test_json_lines(read):
         ("a.csv", 'a,b\n1,"2\n', "line 2: a quote"),
         ("a.csv", "1,2\n3,4\n", "not a header"),
         ("a.csv", "Sales,,\na,b,c\n", "skip_rows"),
+        ("a.csv", "Sales,\n,\nid,text\n1,a\n", "skip_rows"),
+        ("a.csv", "Who,,What,\nid,name,price,day\n1,a,2,3\n", "skip_rows"),
         ("a.csv", "a,a\n1,2\n", "2 columns are called 'a'"),
         ("a.csv", "a;b\n1;1,234\n", "decimal="),
         ("a.csv", CSV.encode("cp1252"), "line 2: the text is not utf-8"),

@@ -24,8 +24,8 @@ def column_names(place: str, rows: Sequence[Sequence[str]], is_certain: bool) ->
             f"{place} looks like data, not a header: {value[:80]!r} is like the cells below it. If there is no header, "
             "give names (--names) or header=False (--no-header). If this is one, give header=True (--header)."
         )
-    if not is_certain and sum(map(bool, names)) == 1 and len(names) > 2:
-        raise DataError(f"{place} names only one of {len(names)} columns. {TITLE_ADVICE}")
+    if not is_certain and not all(names) and _is_title(names, rows[1:]):
+        raise DataError(f"{place} names only {sum(map(bool, names))} of {len(names)} columns. {TITLE_ADVICE}")
     names = [name or f"column_{number}" for number, name in enumerate(names)]
     for name, count in Counter(names).items():
         if count > 1:
@@ -34,6 +34,16 @@ def column_names(place: str, rows: Sequence[Sequence[str]], is_certain: bool) ->
                 "and skip the header with skip_rows (--skip-rows)."
             )
     return names
+
+
+def _is_title(names: list[str], rows: Sequence[Sequence[str]]) -> bool:
+    """Return whether a row with gaps has too few names, or stands above a row that is more like a header."""
+    if sum(map(bool, names)) == 1 and len(names) > 2:
+        return True
+    filled = [row for row in rows if any(row)]
+    if len(filled) < 2 or not names[0]:  # pandas leaves its index unnamed
+        return False
+    return all(filled[0]) and not any(map(_kind, filled[0])) and any(map(_kind, filled[1]))
 
 
 def _value_among(names: list[str], rows: Sequence[Sequence[str]]) -> str | None:

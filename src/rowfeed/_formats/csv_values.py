@@ -76,7 +76,10 @@ class CsvColumn:
                 f"Give decimal='.' or decimal=',' (--decimal). {as_text}"
             )
         if self._odd:
-            warn(f"Column {self.name!r} is stored as text, since {self._odd} is not a plain number or date. {as_text}")
+            warn(
+                f"Column {self.name!r} is stored as text, since {self._odd} is not a plain number or date. "
+                f"For numbers with marks between thousands, give decimal (--decimal). {as_text}"
+            )
         self._decimal = self._decimal or next(iter(self._marks), ".")
         return pa.string() if self._kind == pa.null() else self._kind
 

@@ -97,7 +97,7 @@ def open_text(file: StoredFile, encoding: str | None = None) -> Iterator[TextStr
             if _is_wide(encoding):
                 recoded = pa.transcoding_input_stream(pa.PythonFile(data, "r"), encoding, "utf-8")
                 data = stack.enter_context(io.BufferedReader(recoded, _BUFFER_BYTES))
-            if not given and b"\0" in data.peek(_HEAD_BYTES)[:_HEAD_BYTES]:
+            if not given and b"\0" in data.peek(4)[:4]:
                 raise DataError(
                     f"{file} has NUL characters. If it is text, give its encoding, such as encoding='utf-16-le' or "
                     "'utf-32' (--encoding)."
