@@ -110,8 +110,9 @@ def test_no_rows_and_a_saved_index(tmp_path):
 @pytest.mark.parametrize("values", [[0, 2**24 + 1], [None, -(2**63) + 1], [0.5, 0.1], [0.5, 1e300]])
 def test_rounding_is_reported_unless_asked_for(tmp_path, values):
     path = write(tmp_path / "a.parquet", {"exact": [2**30, 1], "x": [0.5, None], "lossy": values})
-    with pytest.warns(rf.RowfeedWarning, match=r"column\(s\) 'lossy':"):
-        assert parquet_to_tensor(path, None)[0].dtype == torch.float32
+    check, kind = (pytest.raises, rf.DataError) if isinstance(values[1], int) else (pytest.warns, rf.RowfeedWarning)
+    with check(kind, match=r"column\(s\) 'lossy':"):
+        parquet_to_tensor(path, None)
     assert parquet_to_tensor(path, None, dtype=torch.float32)[0].dtype == torch.float32
     assert parquet_to_tensor(path, None, dtype=torch.float64)[0][1, 2].item() == float(values[1])
 
@@ -124,13 +125,16 @@ def test_rounding_is_reported_from_the_last_of_large_row_groups(tmp_path, odd, s
     assert parquet_to_tensor(tmp_path, None)[0].sum() == 90_000
     floats, values[-1] = values / np.float32(2), odd
     write(tmp_path / "b.parquet", {"x": floats, "n": values}, row_group_size=30_000, write_statistics=statistics)
-    with pytest.warns(rf.RowfeedWarning, match=f"{odd} in 'n'"):
+    with pytest.raises(rf.DataError, match=f"{odd} in 'n'"):
         parquet_to_tensor(tmp_path, None)
 
 
 def test_rounded_targets_are_reported(tmp_path):
+    path = write(tmp_path / "a.parquet", {"a": [1], "y": [2**24 + 1]})
+    with pytest.raises(rf.DataError, match="16777217 in 'y'.*dtype=torch.float32"):
+        parquet_to_tensor(path, "y")
     with pytest.warns(rf.RowfeedWarning, match="16777217 in 'y'"):
-        parquet_to_tensor(write(tmp_path / "a.parquet", {"a": [1], "y": [2**24 + 1]}), "y")
+        assert parquet_to_tensor(path, "y", dtype=torch.float32)[1].item() == 2**24
 
 
 def test_nothing_is_truncated_or_made_up(tmp_path):

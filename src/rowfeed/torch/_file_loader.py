@@ -1,4 +1,8 @@
-"""A loader of pandas DataFrames, in the order of the files."""
+"""A loader of pandas DataFrames, in the order of the files.
+
+A `Loader` reads the Parquet, and the worker processes are those of its `transform`. The passes and the queue are this
+module's own: a `Loader` has one position, reads ahead by bytes, and plans from row counts that `file_reader` lacks.
+"""
 
 import os
 import weakref

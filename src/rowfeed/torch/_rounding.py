@@ -8,7 +8,7 @@ import numpy as np
 
 from rowfeed._columns.specs import Column
 from rowfeed._datasets.dataset import ParquetDataset, selection_of
-from rowfeed._errors import RowfeedWarning, warn
+from rowfeed._errors import DataError, RowfeedWarning, warn
 from rowfeed._loader.loader import Loader
 from rowfeed._parquet.bounds import read_bounds
 from rowfeed._parquet.types import Dtype
@@ -52,7 +52,10 @@ def large_columns(array: Any) -> Any:
     return large
 
 
-def report_rounding(dataset: ParquetDataset, columns: Mapping[str, Dtype], large: Any, advice: str) -> None:
+def report_rounding(
+    dataset: ParquetDataset, columns: Mapping[str, Dtype], large: Any, advice: str, *, is_accepted: bool
+) -> None:
+    """Warn if float32 has changed a value. For an integer, such as an id or a time, raise unless that `is_accepted`."""
     # Where lists widen the matrix, any column may be the large one.
     suspects = large.reshape(-1) if large.size == len(columns) else [large.any()] * len(columns)
     integers = [name for name, suspect in zip(columns, suspects, strict=True) if suspect and columns[name].kind != "f"]
@@ -62,7 +65,10 @@ def report_rounding(dataset: ParquetDataset, columns: Mapping[str, Dtype], large
         others = "".join(f", {other!r}" for other in list(rounded)[1:8]) + ", ..." * (len(rounded) > 8)
         with np.errstate(over="ignore"):
             example = f"{value} in {name!r} became {np.float32(value).item()}"
-        warn(f"float32 loses precision in column(s) {name!r}{others}: for example, {example}. {advice}")
+        message = f"float32 loses precision in column(s) {name!r}{others}: for example, {example}. {advice}"
+        if name in integers and not is_accepted:
+            raise DataError(f"{message} To accept the rounding, give dtype=torch.float32.")
+        warn(message)
 
 
 def _first_rounded(dataset: ParquetDataset, names: Sequence[str]) -> dict[str, Any]:

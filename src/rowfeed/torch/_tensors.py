@@ -47,8 +47,8 @@ def parquet_to_tensor(
         file_offset: How many files to pass over first.
         use_cuDF: Decode on the GPU.
         use_GPU_RAM: Put the tensors on the current CUDA device.
-        dtype: The features' type. The default is int64 if all are integers, else float32, with a
-            warning if that rounds any value.
+        dtype: The features' type. The default is int64 if all are integers, else float32. If that
+            rounds an integer, it is a `DataError`, and if it rounds a float64, a warning.
         fill: The value for nulls. Without it, a null is NaN, or in integer features a `DataError`.
     """
     start = whole_number("file_offset", file_offset, minimum=0)
@@ -86,9 +86,10 @@ def parquet_to_tensor(
         large = _fill(recipe, tensors, check_features=may_round and may_have_large_integers(dataset, features))
 
     if may_round:
-        report_rounding(dataset, features, large[0], "To keep it, give dtype=torch.float64.")
+        report_rounding(dataset, features, large[0], "To keep it, give dtype=torch.float64.", is_accepted=False)
     if target and large[1].any():
-        report_rounding(dataset, target, large[1], "For targets of another type, use rowfeed.Loader.")
+        advice = "For targets of another type, use rowfeed.Loader."
+        report_rounding(dataset, target, large[1], advice, is_accepted=dtype is not None)
     return tensors[0], tensors[1] if target else None
 
 
