@@ -1,15 +1,18 @@
 """What Spark, Hive, pandas and people leave in a folder."""
 
+import ast
 import csv
 import pickle
 import re
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
 from support import comparable, ids, loader, one_batch, rows_of, write, write_ids
+from token_support import write_megatron
 
 import rowfeed as rf
 from rowfeed._datasets.dataset import selection_of
@@ -152,6 +155,14 @@ def test_data_in_other_formats_is_not_left_out_in_silence(tmp_path, name):
         assert len(rf.ParquetDataset(tmp_path)) == 1
 
 
+@pytest.mark.parametrize("name", ["part-1.csv", "part-12", "part-1.parquet.zip"])
+def test_a_part_in_another_format_is_refused(tmp_path, name):
+    put(write_ids(tmp_path, [1]) / name, b"id,x\n1,2\n")
+    with pytest.raises(rf.DataError, match=f"{name} is named like"):
+        rf.ParquetDataset(tmp_path)
+    assert len(rf.ParquetDataset(tmp_path / "**/*.parquet")) == 1
+
+
 def test_a_folder_with_no_parquet(tmp_path):
     with pytest.raises(FileNotFoundError, match="it is empty"):
         rf.ParquetDataset(tmp_path)
@@ -230,18 +241,52 @@ def test_the_output_of_an_unfinished_job_is_refused(tmp_path):
         (["train/0", "train/test-1", "validation/0"], "train"),
         (["en/x_train", "de/y_train", "en/x_val"], "*/*train*"),
         (["[a]/train", "b/c/train", "test"], "**/train.*"),
+        (["split=train/0", "split=train/1", "split=test/0"], "split=train"),
+        (["day=1/is_test=false/0", "day=2/is_test=false/0", "day=2/is_test=true/0"], "*/is_test=false"),
+        (["training_data/train/0", "training_data/train/1", "training_data/holdout/0"], "training_data/train"),
     ],
 )
 def test_splits_in_one_folder_give_a_pattern_that_works(tmp_path, names, pattern):
     for number, name in enumerate(names):
         write(tmp_path / f"{name}.parquet", {"id": [number]})
-    with pytest.warns(rf.RowfeedWarning, match=re.escape(f"'{tmp_path / pattern}'")):
-        assert len(rf.ParquetDataset(tmp_path)) == 3
+    with pytest.raises(rf.DataError, match=re.escape(f"such as '{tmp_path / pattern}'")) as caught:
+        rf.ParquetDataset(tmp_path)
     assert sorted(ids(loader(tmp_path / pattern, 9))) == [0, 1]
-    assert len(rf.ParquetDataset([tmp_path / pattern, tmp_path / f"{names[2]}.parquet"])) == 3
+    advised = ast.literal_eval(str(caught.value).partition("give a list: ")[2].rstrip("."))
+    assert sorted(ids(loader(advised, 9))) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("names", [["split=train/0", "split=test/0"], ["trains", "latest"], ["test-0", "dev-0"]])
+@pytest.mark.parametrize("folder", ["subset={}", "{}"])
+def test_a_filter_must_choose_among_the_splits(tmp_path, folder):
+    for number, split in enumerate(["train", "val", "test"]):
+        write(
+            tmp_path / folder.format(split) / "0.parquet",
+            {"id": [number]} | ({} if "=" in folder else {"subset": [split]}),
+        )
+    assert len(rf.ParquetDataset(tmp_path, where=pc.field("subset") != "test")) == 2
+    assert len(rf.ParquetDataset(tmp_path, where=pc.field("id") == 0)) == 1
+    with pytest.raises(rf.DataError, match="holds the splits"):
+        rf.ParquetDataset(tmp_path, where=pc.field("id") < 2)
+
+
+def test_jobs_and_token_files_do_not_join_splits(tmp_path):
+    for split in "train", "test":
+        put(tmp_path / f"text/{split}.jsonl", b'{"id": 1}\n')
+        write(tmp_path / f"rows/{split}.parquet", {"id": [1]})
+        write_megatron(tmp_path / f"tokens/{split}", [[1, 2, 3]])
+    for folder in "text", "rows":
+        with pytest.raises(rf.DataError, match="holds the splits"):
+            rf.reshard(tmp_path / folder, tmp_path / "out", processes=0)
+    with pytest.raises(rf.DataError, match="holds the splits"):
+        rf.TokenDataset(tmp_path / "tokens", 2)
+    for title in "abc":
+        put(tmp_path / f"text/{title}.jsonl", b'{"id": 1}\n')
+    assert rf.reshard(tmp_path / "text", tmp_path / "out", processes=0).complete
+
+
+@pytest.mark.parametrize(
+    "names", [["env=dev/by=bus/0", "env=live/by=train/0"], ["trains", "latest"], ["test-0", "dev-0"]]
+)
 def test_other_names_are_no_splits(tmp_path, names):
     for name in names:
         write(tmp_path / f"{name}.parquet", {"id": [0]})
@@ -260,13 +305,15 @@ def test_unrelated_tables_in_subfolders_are_named(tmp_path):
     assert len(rf.ParquetDataset([tmp_path / "data", tmp_path / "meta/tasks.parquet"])) == 2
 
 
-def test_a_hidden_folder_that_holds_data_warns(tmp_path):
+def test_a_hidden_folder_that_holds_data_is_refused(tmp_path):
     for name in ("2023", "_temporary/0", "_spark_metadata", ".git", "__MACOSX/_2024"):
         write(tmp_path / name / "0.parquet", {"id": [0]})
     rf.reshard(tmp_path / "2023", tmp_path / "_output", processes=0)
     assert len(rf.ParquetDataset(tmp_path)) == 1
     write(tmp_path / "_2024/0.parquet", {"id": [1]})
-    with pytest.warns(rf.RowfeedWarning, match="_2024 holds Parquet files"):
-        assert len(rf.ParquetDataset(tmp_path)) == 1
+    with pytest.raises(rf.DataError, match="_2024 holds Parquet files"):
+        rf.ParquetDataset(tmp_path)
+    assert len(rf.ParquetDataset(tmp_path / "[!_]*")) == 1
+    assert len(rf.ParquetDataset([tmp_path, tmp_path / "_2024"])) == 2
     assert len(rf.ParquetDataset(tmp_path / "202*")) == 1
     assert len(rf.ParquetDataset([tmp_path / "2023", tmp_path / "_2024"])) == 2

@@ -113,6 +113,15 @@ def test_a_split_of_a_split_with_the_same_seed(visits):
     assert sorted(found) == [row for row in range(6000) if row % 3]
 
 
+def test_one_side_can_be_narrowed_further(visits):
+    training, _ = rf.ParquetDataset(visits, where=pc.field("id") >= 100).split(0.2, by="user")
+    narrowed = pickle.loads(pickle.dumps(rf.ParquetDataset(training, where=pc.field("day") == 1)))
+    assert values(narrowed, "id") == [row for row in values(training, "id") if row % 3 == 1]
+    assert len(rf.ParquetDataset(training)) == len(training)
+    with pytest.raises(ValueError, match="Give cache= to the first"):
+        rf.ParquetDataset(training, cache="folder")
+
+
 def test_by_a_partition_key(tmp_path):
     for site in range(12):
         write(tmp_path / f"site={site}/0.parquet", {"id": [2 * site, 2 * site + 1]})

@@ -91,6 +91,8 @@ def test_a_table_on_another_filesystem(events, tmp_path):
     archive = shutil.make_archive(tmp_path / "archive", "zip", tmp_path, events.name)
     filesystem = fsspec.filesystem("zip", fo=archive)
     assert rows(rf.ParquetDataset(events.name, filesystem=filesystem)) == deltalakes_rows(events)
+    with pytest.raises(rf.DataError, match="deleted or replaced"):
+        rf.ParquetDataset(filesystem.glob(f"{events.name}/site=007/*/*.parquet"), filesystem=filesystem)
     filesystem.close()
 
 
@@ -122,9 +124,25 @@ def test_a_folder_of_tables(events):
         rf.ParquetDataset(events.parent)
 
 
-def test_named_files_are_read_as_they_lie_with_a_warning(events):
-    with pytest.warns(UserWarning, match="Delta table .* deleted or replaced"):
-        assert len(rf.ParquetDataset(sorted(events.glob("site=007/*/*.parquet")))) == 5
+def test_named_files_must_hold_no_deleted_rows(events):
+    live = deltalake.DeltaTable(events).file_uris()
+    assert sorted(ids(loader(live, 9, columns=["id"]))) == sorted(ids(loader(events, 9, columns=["id"])))
+    with pytest.raises(rf.DataError, match=r"not in the Delta table .* deleted or replaced"):
+        rf.ParquetDataset(sorted(events.glob("site=007/*/*.parquet")))
+
+
+@pytest.mark.parametrize("operation", ["append", "overwrite"])
+def test_named_files_of_an_iceberg_table_need_a_history_of_appends(tmp_path, operation):
+    file = write(tmp_path / "data/day=1/0.parquet", {"id": [0]})
+    snapshots = [{"summary": {"operation": "append"}}, {"parent-snapshot-id": 1, "summary": {"operation": operation}}]
+    (tmp_path / "metadata").mkdir()
+    for number in 1, 2:
+        (tmp_path / f"metadata/0000{number}-a.metadata.json").write_text(json.dumps({"snapshots": snapshots[:number]}))
+    if operation == "append":
+        assert len(rf.ParquetDataset([file])) == 1
+    else:
+        with pytest.raises(rf.DataError, match="Apache Iceberg table"):
+            rf.ParquetDataset([file])
 
 
 def test_deletion_vectors_across_row_groups_with_filters_and_states(tmp_path):
@@ -135,6 +153,8 @@ def test_deletion_vectors_across_row_groups_with_filters_and_states(tmp_path):
     delete_by_vector(tmp_path, deleted)
     live = [row for row in range(50) if row not in deleted]
     assert rows(tmp_path) == deltalakes_rows(tmp_path)
+    with pytest.raises(rf.DataError, match="deleted or replaced"):
+        rf.ParquetDataset(list(tmp_path.glob("*.parquet")))
     dataset = pickle.loads(pickle.dumps(rf.ParquetDataset(tmp_path)))
     assert selection_of(dataset).group_rows.tolist() == [8, 0, 9, 9, 10]
     ranks = [loader(dataset, 4, shuffle=True, window_rows=7, rank=rank, world_size=3) for rank in range(3)]

@@ -32,6 +32,22 @@ def test_slurm_variables_alone_are_not_ranks(data, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("rank", "size"), [("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")]
+)
+def test_tasks_with_no_process_group_must_say_whether_they_share_the_rows(data, monkeypatch, rank, size):
+    monkeypatch.setenv(rank, "0")
+    monkeypatch.setenv(size, "1")
+    assert len(loader(data, 4)) == 6
+    monkeypatch.setenv(size, "3")
+    with pytest.raises(ValueError, match=f"each would read all rows.*{rank}"):
+        ids(loader(data, 4))
+    assert (len(loader(data, 4, rank=0, world_size=3)), len(loader(data, 4, world_size=1))) == (2, 6)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert ids(loader(data, 4)) == list(range(12, 24))
+
+
+@pytest.mark.parametrize(
     ("variables", "options", "error", "message"),
     [
         ({"WORLD_SIZE": "2"}, {}, ValueError, "rank is unknown"),

@@ -6,16 +6,18 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowfeed._datasets import summaries
+from rowfeed._datasets import expressions, summaries
 from rowfeed._datasets.catalog import usable
 from rowfeed._datasets.files import ListedFiles
 from rowfeed._datasets.frames import Tables, tables_in
 from rowfeed._datasets.memory_tables import ListedTables
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.split_keys import SplitKey, key_columns, split_name
+from rowfeed._datasets.stored_splits import names_a_split, refuse_mixed_splits
 from rowfeed._datasets.table import FileTable
 from rowfeed._errors import printable, warn
 from rowfeed._parquet import int96
@@ -32,7 +34,7 @@ class ParquetDataset:
     Args:
         paths: Give a file, folder, glob pattern or URL, or a list of them, in which a repeated path is read again. A
             folder may be a Delta table. A pandas or Polars frame, an Arrow table or a Hugging Face `Dataset` will also
-            do.
+            do. So will another `ParquetDataset`, such as one side of a split, for `where` to narrow further.
         where: Only the rows for which this `pyarrow.compute` expression is true are kept. They are counted now.
         filesystem: The paths lie in this fsspec or PyArrow filesystem.
         storage_options: These are the credentials, the endpoint and the timeouts for URLs.
@@ -44,7 +46,7 @@ class ParquetDataset:
 
     def __init__(
         self,
-        paths: Paths | Tables,
+        paths: "Paths | Tables | ParquetDataset",
         *,
         where: pc.Expression | None = None,
         filesystem: Any = None,
@@ -60,19 +62,20 @@ class ParquetDataset:
             )
         unit = one_of("int96_unit", int96_unit, int96.UNITS)
         version = None if version is None else whole_number("version", version, minimum=0)
-        if tables := tables_in(paths):
-            for_files = {
-                "filesystem": filesystem,
-                "storage_options": storage_options,
-                "cache": cache,
-                "version": version,
-            }
-            if given := [name for name, value in for_files.items() if value is not None]:
+        for_files = {"filesystem": filesystem, "storage_options": storage_options, "cache": cache, "version": version}
+        given = [name for name, value in for_files.items() if value is not None]
+        if isinstance(paths, ParquetDataset):
+            if given or unit != "ns":
+                name = given[0] if given else "int96_unit"
+                raise ValueError(f"Give {name}= to the first ParquetDataset, which has opened the files already.")
+            self._selection: Selection = paths._selection if where is None else paths._selection.where(where)
+        elif tables := tables_in(paths):
+            if given:
                 raise ValueError(f"{given[0]}= is for files, but the source is a table in memory.")
-            listed: ListedFiles = ListedTables(tables)
+            self._selection = _select(ListedTables(tables), where)
         else:
-            listed = ListedFiles(list_paths(cast(Paths, paths), filesystem, storage_options, cache), unit, version)
-        self._selection = Selection.of(FileTable(listed)) if where is None else Selection.matching(listed, where)
+            listings = list_paths(cast(Paths, paths), filesystem, storage_options, cache)
+            self._selection = _select(ListedFiles(listings, unit, version), where)
 
     @classmethod
     def _of(cls, source: "ParquetDataset | Paths | Tables", files: slice = slice(None)) -> "ParquetDataset":
@@ -85,7 +88,7 @@ class ParquetDataset:
     @classmethod
     def _listed(cls, listed: ListedFiles, files: slice = slice(None)) -> "ParquetDataset":
         dataset = cls.__new__(cls)
-        dataset._selection = Selection.of(FileTable(listed, files))
+        dataset._selection = _select(listed, files=files)
         return dataset
 
     def __len__(self) -> int:
@@ -186,4 +189,16 @@ def selection_of(source: ParquetDataset | Selection | Paths | Tables) -> Selecti
 
 def open_selection(listings: Sequence[Listing]) -> Selection:
     """Return all rows of listed paths."""
-    return Selection.of(FileTable(ListedFiles(listings)))
+    return _select(ListedFiles(listings))
+
+
+def _select(listed: ListedFiles, where: pc.Expression | None = None, files: slice = slice(None)) -> Selection:
+    """Open files, unless that would join training rows and held-out ones that the user has not chosen."""
+    selection = Selection.of(FileTable(listed, files)) if where is None else Selection.matching(listed, where)
+    filtered = [] if where is None else [".".join(path) for path in expressions.references(expressions.parse(where))]
+    if where is None or not names_a_split(selection.steps[0], filtered):
+        index = selection.table.index
+        in_use = {index.files[number] for number in np.unique(index.file[selection.group_rows > 0]).tolist()}
+        for listing in listed.listings:
+            refuse_mixed_splits(listing, filter(in_use.__contains__, listing.files), filtered)
+    return selection

@@ -134,6 +134,18 @@ class DeltaFiles:
         return result
 
 
+def refuse_deleted_rows(store: Store, root: str, files: Sequence[StoredFile]) -> None:
+    """Raise a `DataError` if some of a table's files, read as they lie, would give rows that it no longer has."""
+    snapshot = _read_snapshot(store, root, None)
+    for file in files:
+        if file.path not in snapshot.numbers or file.path in snapshot.live_rows:
+            raise DataError(
+                f"{file} holds rows that are not in the Delta table {printable(root)}: they were deleted or replaced, "
+                "or never committed. Give the table's folder, with where= for some of its rows, or version= for an "
+                "earlier state."
+            )
+
+
 def _read_snapshot(store: Store, root: str, version: int | None) -> _Snapshot:
     name = printable(root)
     try:

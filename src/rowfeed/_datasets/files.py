@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._datasets.folders import check_folder, warn_of_hidden_data
+from rowfeed._datasets.folders import refuse_hidden_data, refuse_missing_parts, refuse_unrelated_tables
 from rowfeed._datasets.job_output import finished_files
 from rowfeed._datasets.memory_rows import MemoryRows
 from rowfeed._datasets.partitions import partitions_in
@@ -42,8 +42,9 @@ class ListedFiles:
         self.listings, self.delta = live_files([finished_files(listing) for listing in listings], version)
         # A Delta table's times are microseconds, however its files store them.
         self.int96_unit = "us" if self.delta else int96_unit
+        paths = {file.path for listing in self.listings for file in listing.files}
         for listing in () if self.delta else self.listings:
-            warn_of_hidden_data(listing)
+            refuse_hidden_data(listing, paths)
         # A file that was named, or is called Parquet, must be Parquet. Any other is data if it proves to be.
         self._sure = {file for each in self.listings for file in each.files if each.named or must_be_parquet(file.path)}
         every = (file for listing in self.listings for file in listing.files)
@@ -64,12 +65,18 @@ class ListedFiles:
         unsure = [file for file in self.candidates if file not in self._sure and file not in excluded]
         probed = dict(zip(unsure, _read_all(partial(_probe, reader), unsure), strict=True))
         data = self._sure | excluded | {file for file, found in probed.items() if isinstance(found, Footer)}
+        strays = {
+            file: found
+            for file, found in probed.items()
+            if isinstance(found, NotParquet) and file.size and _LIKE_DATA.search(posixpath.basename(file.path))
+        }
+        tables = [file for listing in self.listings for file in listing.files if is_other_table(file.path)]
+        if others := [file for file in [*strays, *tables] if file not in data]:
+            refuse_missing_parts(data, others)
         for listing in self.listings:
             _check_the_rest(listing, not data.isdisjoint(listing.files))
-        for file, found in probed.items():
-            if isinstance(found, NotParquet) and file.size and _LIKE_DATA.search(posixpath.basename(file.path)):
-                warn(f"{found} It is left out.")
-                break
+        if strays:
+            warn(f"{next(iter(strays.values()))} It is left out.")
         files = [file for file in self.candidates if file in data and file not in excluded]
         if not files[chosen]:
             raise ValueError(f"There are {len(files):,} Parquet files, and none of them is chosen.")
@@ -83,7 +90,7 @@ class ListedFiles:
         footers = _read_all(read, files[chosen])
         by_file = dict(zip(files[chosen], footers, strict=True))
         for listing in () if self.delta else self.listings:
-            check_folder(listing, by_file)
+            refuse_unrelated_tables(listing, by_file)
         return files[chosen], footers
 
     def rows_left_out(self, files: Sequence[StoredFile], excluded: Set[StoredFile]) -> Array:

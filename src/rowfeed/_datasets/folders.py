@@ -1,95 +1,73 @@
-"""Notices folders that hold something other than one dataset: several splits, unrelated tables, or hidden data."""
+"""Refuses folders that hold something other than one dataset: unrelated tables, or data that would be left out."""
 
-import glob
 import itertools
 import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
 from rowfeed._datasets.job_output import JOB
-from rowfeed._errors import DataError, printable, warn
+from rowfeed._errors import DataError
 from rowfeed._formats.suffixes import must_be_parquet
 from rowfeed._parquet.footer import Footer
 from rowfeed._parquet.schema import FileSchema
-from rowfeed._storage.client import shown
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing
 
-_SPLIT = re.compile(r"(?<![a-z])(train|training|test|testing|validation|valid|val|eval|dev)(?![a-z])", re.IGNORECASE)
-# What Spark, Hive, Impala, Delta, macOS and others keep beside the data.
+# What Spark, Hive, Impala, Delta, macOS and people keep beside the data.
 _SCRATCH = re.compile(
     r"_+(te?mp|task_tmp|scratch|staging|impala_insert_staging|spark_metadata|magic|started|committed|checkpoint|"
-    r"delta_|change_data|symlink_format|metadata|hoodie|trash|macosx)",
+    r"delta_|change_data|symlink_format|metadata|hoodie|trash|macosx|backup|bak|old|archive|cache)",
     re.IGNORECASE,
 )
 
 
-def check_folder(listing: Listing, footers: Mapping[StoredFile, Footer]) -> None:
-    """Warn of, or refuse, what a folder or pattern takes in. Whoever lists several paths means them all."""
-    if listing.named:
-        return
-    names = {file: _names_below(listing, file) for file in listing.files if file in footers}
-    _refuse_unrelated_tables(listing, {tuple(names[file]): footers[file] for file in names})
-    _warn_of_splits(listing, list(names.values()))
-
-
-def warn_of_hidden_data(listing: Listing) -> None:
-    """Warn of a folder that is passed over for the `_` in its name, although it seems to hold data."""
+def refuse_hidden_data(listing: Listing, listed: Collection[str]) -> None:
+    """Refuse a folder that is passed over for the `_` in its name, if it seems to hold data that no path has listed."""
     outputs = tuple(file.path.removesuffix(JOB) for file in listing.hidden if posixpath.basename(file.path) == JOB)
     for file in listing.hidden:
         if not must_be_parquet(file.path) or file.path.startswith(outputs) or not listing.takes_in(file.path):
             continue
-        *folders, name = _names_below(listing, file)
+        *folders, name = listing.names_below(file)
         if name.startswith(("_", ".")) or any(each.startswith(".") or _SCRATCH.match(each) for each in folders):
             continue
         for depth, folder in enumerate(folders, 1):
-            if folder.startswith("_") and "=" not in folder:
-                warn(
-                    f"{_path(listing, *folders[:depth])} holds Parquet files, but is passed over because its name "
-                    "starts with '_'. To read it, rename it or give its own path."
+            if folder.startswith("_") and "=" not in folder and file.path not in listed:
+                pattern = f", or give the pattern '{listing.shown('[!_]*')}'" if depth == 1 else ""
+                raise DataError(
+                    f"{listing.shown(*folders[:depth])} holds Parquet files, but would be passed over because its name "
+                    "starts with '_'. To read it, rename it, or add its path to a list of paths. To leave it out, "
+                    f"start its name with '.'{pattern}."
                 )
-                return
 
 
-def _warn_of_splits(listing: Listing, paths: Sequence[list[str]]) -> None:
-    # For each split, its files' paths up to the name that shows it. A folder key=value is a column, and no secret.
-    splits: dict[str, list[list[str]]] = defaultdict(list)
-    for names in paths:
-        for depth, name in enumerate(names, 1):
-            if "=" not in name and (found := _SPLIT.search(name)):
-                splits[found[1]].append(names[:depth])
-                break
-    training = next((split for split in splits if split.lower().startswith("train")), None)
-    if training and any(not split.lower().startswith("train") for split in splits):
-        warn(
-            f"{_path(listing)} holds the splits {', '.join(map(repr, splits))}, which are read as one dataset. "
-            f"For one of them, give a path such as '{_path(listing, *_pattern(training, splits[training]))}'. "
-            "To join them on purpose, give a list of such paths."
-        )
+def refuse_missing_parts(data: Collection[StoredFile], others: Iterable[StoredFile]) -> None:
+    """Refuse a file that is not Parquet, although only a number tells its name from those of the Parquet files."""
+    stems = {_stem(file) for file in data}
+    forms = {_without_numbers(stem) for stem in stems}
+    for file in others:
+        # With the same stem, it is what a Parquet file was converted from.
+        if _stem(file) not in stems and _without_numbers(_stem(file)) in forms:
+            raise DataError(
+                f"{file} is named like the dataset's other files, but is not Parquet, so its rows would be missing. "
+                "Convert it to Parquet. To leave it out, give a pattern such as '**/*.parquet', or a list of files."
+            )
 
 
-def _pattern(split: str, paths: Sequence[list[str]]) -> list[str]:
-    """Return the parts of a glob pattern for these paths, whose last names hold the split's."""
-    lasts = sorted({names[-1] for names in paths})
-    start = os.path.commonprefix(lasts)  # noqa: RUF071
-    if len(lasts) == 1 and lasts[0] == split:
-        last = split
-    elif split in start:
-        end = start.index(split) + len(split)
-        last = glob.escape(start[: end + (start[end : end + 1] in ("-", "_", "."))]) + "*"
-    else:
-        last = f"*{split}*"
-    if len({len(names) for names in paths}) > 1:
-        return ["**", last]
-    levels = [set(level) for level in zip(*paths, strict=True)][:-1]
-    return [*(glob.escape(level.pop()) if len(level) == 1 else "*" for level in levels), last]
+def _stem(file: StoredFile) -> str:
+    folder, name = posixpath.split(file.path)
+    return f"{folder}/{name.partition('.')[0]}"
 
 
-def _refuse_unrelated_tables(listing: Listing, footers: Mapping[tuple[str, ...], Footer]) -> None:
+def _without_numbers(text: str) -> str:
+    return re.sub(r"[0-9]+", "0", text)
+
+
+def refuse_unrelated_tables(listing: Listing, by_file: Mapping[StoredFile, Footer]) -> None:
     """Refuse subfolders that have few columns in common, as a LeRobot dataset's `data` and `meta`."""
-    footers = {names: footer for names, footer in footers.items() if footer.rows.any()}
+    files = [file for file in listing.files if file in by_file and by_file[file].rows.any()]
+    footers = {tuple(listing.names_below(file)): by_file[file] for file in files}
     depth = len(os.path.commonprefix([names[:-1] for names in footers]))  # noqa: RUF071
     schemas: dict[tuple[str, ...], dict[FileSchema, None]] = defaultdict(dict)
     for names, footer in footers.items():
@@ -101,11 +79,11 @@ def _refuse_unrelated_tables(listing: Listing, footers: Mapping[tuple[str, ...],
         tables.setdefault(frozenset(path[0] for schema in found for path in schema.nodes), folder)
     for first, second in itertools.combinations(tables, 2):
         if first - second and second - first and 2 * len(first & second) < max(len(first), len(second)):
-            places = [_path(listing, *tables[table]) for table in (first, second)]
+            places = [listing.shown(*tables[table]) for table in (first, second)]
             # A folder's own files can only be chosen by a pattern.
-            repair = next(_path(listing, *tables[table]) for table in (first, second) if len(tables[table]) > depth)
+            repair = next(listing.shown(*tables[table]) for table in (first, second) if len(tables[table]) > depth)
             raise DataError(
-                f"{_path(listing)} holds unrelated tables: {places[0]} has columns such as {_some(first - second)}, "
+                f"{listing.shown()} holds unrelated tables: {places[0]} has columns such as {_some(first - second)}, "
                 f"and {places[1]} has {_some(second - first)}. Give the path of the one that you want, such as "
                 f"'{repair}'. To join them on purpose, give a list of their paths."
             )
@@ -113,11 +91,3 @@ def _refuse_unrelated_tables(listing: Listing, footers: Mapping[tuple[str, ...],
 
 def _some(columns: frozenset[str]) -> str:
     return ", ".join(map(repr, sorted(columns)[:3]))
-
-
-def _names_below(listing: Listing, file: StoredFile) -> list[str]:
-    return file.path[len(listing.root) :].strip("/").split("/")
-
-
-def _path(listing: Listing, *names: str) -> str:
-    return printable(shown(posixpath.join(listing.root, *names)))

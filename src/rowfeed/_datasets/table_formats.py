@@ -4,20 +4,24 @@ Their folders also hold files that are deleted, replaced or not committed, so re
 Parquet gives wrong rows without any sign of it.
 """
 
+import json
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from rowfeed._datasets.delta import LOG, DeltaFiles
-from rowfeed._errors import DataError, printable, warn
-from rowfeed._storage.files import Store, StoredFile
-from rowfeed._storage.listing import Listing
+from rowfeed._datasets.delta import LOG, DeltaFiles, refuse_deleted_rows
+from rowfeed._errors import DataError, printable
+from rowfeed._runtime.parallel import ordered_map
+from rowfeed._storage.files import Store, StoredFile, read_file
+from rowfeed._storage.listing import Listing, natural_order
 
 # The hidden folder at a table's root. Delta comes first, since a table may be published in other formats too.
 _MARKERS = {"Delta": LOG, "Hudi": ".hoodie"}
 _ICEBERG_METADATA = re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _OTHER_READERS = {"Iceberg": "PyIceberg", "Hudi": "hudi-rs"}
 _STALE_ROWS = "rows that were deleted or replaced"
 
@@ -29,28 +33,57 @@ def live_files(listings: Sequence[Listing], version: int | None = None) -> tuple
         if listing.files and not listing.named and (tables := _tables(listing)):
             for root, kind in tables.items():
                 if kind != "Delta":
-                    raise DataError(
-                        f"{printable(root)} belongs to an Apache {kind} table, which rowfeed does not read: its files "
-                        f"also hold {_STALE_ROWS}. Export the table to plain Parquet with Spark or "
-                        f"{_OTHER_READERS[kind]}, and give that folder."
-                    )
+                    raise _not_read(root, kind)
             listing = replace(listing, files=delta.add(listing, list(tables)))
         result.append(listing)
     if version is not None and not delta:
         raise ValueError(f"version= needs the folder of a Delta table, which {printable(listings[0].root)} is not.")
-    _warn_of_named_files(listings)
+    _check_named_files([listing.files[0] for listing in listings if listing.named])
     return result, delta
 
 
-def _warn_of_named_files(listings: Sequence[Listing]) -> None:
-    """Only warn, and only of local files: whoever names a file means it, and may have its name from the log."""
-    stores = {listing.root: listing.files[0].store for listing in listings if listing.named}
-    for folder, store in stores.items():
-        if store.is_local and (table := _marked_table(store, _ancestry(folder)) or _iceberg_table(store, folder)):
-            root, kind = table.popitem()
-            repair = " For the table's rows, give its folder." if kind == "Delta" else ""
-            warn(f"Files of the {kind} table {printable(root)} are read as they lie, with any {_STALE_ROWS}.{repair}")
-            return
+def _not_read(root: str, kind: str) -> DataError:
+    return DataError(
+        f"{printable(root)} belongs to an Apache {kind} table, which rowfeed does not read: its files also hold "
+        f"{_STALE_ROWS}. Export the table to plain Parquet with Spark or {_OTHER_READERS[kind]}, and give that folder."
+    )
+
+
+def _check_named_files(files: Sequence[StoredFile]) -> None:
+    """Refuse files of a table that may hold deleted rows. The user may have the names of live ones from its log."""
+    named: dict[tuple[Store, str], list[StoredFile]] = defaultdict(list)
+    for file in files:
+        # All these tables have a UUID in each file's name, which spares other remote files the requests.
+        if not (file.store.is_local or _UUID.search(posixpath.basename(file.path))):
+            continue
+        folders = _ancestry(posixpath.dirname(file.path))
+        # Under column mapping, Delta names its folders with two random letters. So are some repositories of the Hub.
+        if file.store.is_local and len(posixpath.basename(folders[-1])) == 2:
+            folders.append(posixpath.dirname(folders[-1]))
+        for folder in folders:
+            named[file.store, folder].append(file)
+
+    def check(place: tuple[Store, str]) -> None:
+        store, folder = place
+        is_top = _ancestry(folder) == [folder]
+        for root, kind in (_marked_table(store, [folder]) or (_iceberg_table(store, folder) if is_top else {})).items():
+            if kind == "Delta":
+                refuse_deleted_rows(store, root, named[place])
+            elif kind != "Iceberg" or not _has_only_appends(store, root):
+                raise _not_read(root, kind)
+
+    list(map(check, named) if all(file.store.is_local for file in files) else ordered_map(check, list(named)))
+
+
+def _has_only_appends(store: Store, root: str) -> bool:
+    """Return whether an Iceberg table's latest metadata shows that no row was ever deleted or rewritten."""
+    files = [file for file in store.walk(f"{root}/metadata") if _ICEBERG_METADATA.search(file.path)]
+    try:
+        snapshots = json.loads(read_file(max(files, key=lambda file: natural_order(file.path))))["snapshots"]
+        has_first = any(snapshot.get("parent-snapshot-id") is None for snapshot in snapshots)
+        return has_first and all(snapshot["summary"]["operation"] == "append" for snapshot in snapshots)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return False
 
 
 def _tables(listing: Listing) -> dict[str, str]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from rowfeed._datasets.split_hash import SplitSide
 from rowfeed._datasets.split_keys import SplitKey
+from rowfeed._datasets.stored_splits import refuse_mixed_splits
 from rowfeed._datasets.token_stream import DocumentLengths, Excerpt, Reading, holding
 from rowfeed._errors import DataError, printable
 from rowfeed._kernels.tables import Array
@@ -229,4 +230,5 @@ def _find_pairs(listing: Listing) -> list[tuple[StoredFile, StoredFile]]:
             missing = printable(prefix + (".bin" if index else ".idx"))
             raise FileNotFoundError(f"There is no {missing} beside {file}. Megatron's token files come in pairs.")
         pairs.append((index, data))
+    refuse_mixed_splits(listing, [data for _, data in pairs])
     return pairs

@@ -15,6 +15,12 @@ DATALOADER_ADVICE = (
     "torch.utils.data.DataLoader, with threads= or processes= for num_workers and transform= for collate_fn. "
     "For Hugging Face's Trainer, use rowfeed.transformers.TrainerMixin."
 )
+# Of Open MPI, other MPIs and srun. SLURM_NTASKS is also set for a batch script, which is one process.
+_TASK_VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 
 
 @dataclass(frozen=True)
@@ -93,13 +99,31 @@ class Ranks:
         rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE") or "1"
         if world_size == "1":
             # On a TPU pod, JAX knows the other processes without `jax.distributed.initialize`.
-            return (jax.process_index(), jax.process_count()) if jax and (self.uses_jax or _may_ask_jax()) else (0, 1)
+            if jax and (self.uses_jax or _may_ask_jax()) and jax.process_count() > 1:
+                return jax.process_index(), jax.process_count()
+            _refuse_unknown_tasks()
+            return 0, 1
         if not (rank.isdecimal() and world_size.isdecimal()):
             raise ValueError(
                 f"The environment has WORLD_SIZE={world_size!r} and RANK={rank!r}, so this process's rank is unknown. "
                 "Use the loader after init_process_group(), or give rank= and world_size=."
             )
         return int(rank), int(world_size)
+
+
+def _refuse_unknown_tasks() -> None:
+    """Refuse to be one of several tasks that would each read all rows. Only the user knows if they train one model."""
+    # A launcher within the task has settled it. Under `srun --pty`, only one task runs.
+    if os.environ.get("WORLD_SIZE") or "SLURM_PTY_PORT" in os.environ:
+        return
+    for rank, size in _TASK_VARIABLES:
+        if os.environ.get(size, "1") != "1" and rank in os.environ:
+            raise ValueError(
+                f"This process is one of several tasks ({size}={os.environ[size]!r}) that have no process group, so "
+                "each would read all rows. To share the rows, use the loader after init_process_group(), or give "
+                f"rank=int(os.environ[{rank!r}]) and world_size=int(os.environ[{size!r}]). If each task is a run of "
+                "its own, give world_size=1."
+            )
 
 
 def _may_ask_jax() -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from rowfeed._errors import printable
 from rowfeed._runtime.arguments import suggestion
 from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.client import shown
@@ -41,6 +42,14 @@ class Listing:
     def takes_in(self, path: str) -> bool:
         """Return whether a path below the root matches the pattern. Without a pattern, every such path does."""
         return _matches(_names_in(path[len(self.root) :]), self.pattern)
+
+    def names_below(self, file: StoredFile) -> list[str]:
+        """Return the folders between the root and a file, and the file's name."""
+        return _names_in(file.path[len(self.root) :])
+
+    def shown(self, *names: str) -> str:
+        """Return the root, or a path below it, for a message."""
+        return printable(shown(posixpath.join(self.root, *names)))
 
 
 def list_paths(
