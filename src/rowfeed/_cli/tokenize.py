@@ -12,7 +12,8 @@ from rowfeed._text.tokenizer import BACKEND_NAMES
 
 _FOR_BOTH = ("column", "encoding", "backend")
 _FOR_TEXT = ("format", "eos", "eos_token", "special_tokens", "lines", "invalid_utf8")
-_FOR_CHAT = ("loss", "template")
+_FOR_CHAT = ("loss", "template", "on_error", "allow_dropped")
+_SHOWN_FAILURES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat", action="store_true", help="apply a chat template, and write Parquet with input_ids and labels")
     add("--loss", choices=("assistant", "all"), help="which tokens get a label (default: assistant)")
     add("--template", metavar="FILE", help="a Jinja template, in place of the tokenizer's own")
+    add("--on-error", choices=("raise", "skip"), help="for a conversation that cannot be used (default: raise)")
+    add("--allow-dropped", action="store_true", default=None, help="accept a template that leaves out some of a chat")
     add_job_flags(parser, can_append=True)
 
 
@@ -54,6 +57,8 @@ def run(options: argparse.Namespace) -> int:
         **job_arguments(options),
     )
     print(f"{summary}; back end: {printable(str(summary.details.get('backend')))}")
+    for error in list(summary.failed.values())[:_SHOWN_FAILURES]:
+        print(f"  skipped: {printable(error)}")
     return 0
 
 

@@ -154,7 +154,17 @@ class _TokenizeJob(Job):
             "vocabulary": self._tokenizer.vocabulary_digest,
             "backend": "+".join(backends) or self._tokenizer.backend,
             "disagreement": _disagreement(receipts),
+            **({"failed": failed} if (failed := list(_failed(receipts))) else {}),
         }
+
+
+def _failed(receipts: Iterable[Receipt]) -> Iterator[tuple[int, str]]:
+    """Yield the documents that were left out. A task numbers them from its own first one."""
+    first = 0
+    for receipt in receipts:
+        failed = receipt.details.get("failed", ())
+        yield from ((first + row, error) for row, error in failed)
+        first += receipt.counts["documents"] + len(failed)
 
 
 def _disagreement(receipts: Iterable[Receipt]) -> str | None:
@@ -177,21 +187,28 @@ class _TokenizeWork:
         tokenizer = self._reference if redo else self.tokenizer
         backend = tokenizer.backend
         counts = self.encoder.counts()
-        batches = self._tokenize(redo.spans if redo else task.payload, tokenizer, counts)
+        failed: list[tuple[int, str]] = []
+        batches = self._tokenize(redo.spans if redo else task.payload, tokenizer, counts, failed)
         if self.encoder.format == "megatron":
             write_megatron(batches, create, tokenizer.dtype)
         else:
             write_lists(batches, create, self.columns.schema, self.encoder.list_columns)
         disagreement = redo.disagreement if redo else tokenizer.disagreement
-        return Result(counts, {"backend": backend, **({"disagreement": disagreement} if disagreement else {})})
+        details = {"backend": backend, "disagreement": disagreement, "failed": failed}
+        return Result(counts, {name: value for name, value in details.items() if value})
 
     @cached_property
     def _reference(self) -> Tokenizer:
         return self.tokenizer.as_reference()
 
-    def _tokenize(self, spans: Sequence[Span], tokenizer: Tokenizer, counts: Counter[str]) -> Iterator[Tokenized]:
+    def _tokenize(
+        self, spans: Sequence[Span], tokenizer: Tokenizer, counts: Counter[str], failed: list[tuple[int, str]]
+    ) -> Iterator[Tokenized]:
         for span in spans:
             for block in span.blocks(self.columns):
                 if self.cancelled:
                     raise JobError("The job was stopped.")
-                yield self.encoder.encode(block.parse(self.columns), tokenizer, counts)
+                first = counts["documents"] + len(failed)
+                batch = self.encoder.encode(block.parse(self.columns), tokenizer, counts)
+                failed += [(first + row, error) for row, error in batch.failed]
+                yield batch

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +19,7 @@ from rowfeed._jobs.input_files import selection_files
 from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._jobs.parquet_parts import regrouped
 from rowfeed._jobs.row_ranges import RowRanges
+from rowfeed._jobs.tokenize.chat_tables import chats_in_table
 from rowfeed._jobs.tokenize.records import Place, missing_column
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock, TextSource, part_bytes, runs
 from rowfeed._parquet import types
@@ -127,35 +127,7 @@ def _batch(rows: pa.Table, place: Place, columns: Columns) -> Batch:
     if not columns.is_chat:
         return Batch(Texts.from_arrow(rows[columns.text]), rows[columns.text].null_count, kept, place)
     chats = rows.select(columns.document_columns(rows.column_names))
-    records = _records(chats, place)
-    if any(_has_null_fields(chunk) for column in chats.columns for chunk in column.chunks):
-        records = [{name: _without_nulls(value) for name, value in record.items()} for record in records]
-    return Batch(Texts.of([]), 0, kept, place, records)
-
-
-def _records(rows: pa.Table, place: Place, first: int = 0) -> list[dict[str, Any]]:
-    # Without this option, PyArrow takes a much quicker way.
-    maps = "lossy" if "map<" in str(rows.schema.types) else None
-    try:
-        records: list[dict[str, Any]] = rows.to_pylist(maps_as_pydicts=maps)
-    except UnicodeDecodeError:
-        if len(rows) == 1:
-            raise DataError(f"{place(first)} is not valid UTF-8. Repair it, or remove the row.") from None
-        records = [record for row in range(len(rows)) for record in _records(rows.slice(row, 1), place, row)]
-    return records
-
-
-def _has_null_fields(array: pa.Array) -> bool:
-    if pa.types.is_struct(array.type):
-        return any(field.null_count or _has_null_fields(field) for field in array.flatten())
-    return hasattr(array, "flatten") and not pa.types.is_map(array.type) and _has_null_fields(array.flatten())
-
-
-def _without_nulls(value: Any) -> Any:
-    """Drop null fields. A struct has the fields of all rows, so one tool's call would get the others' arguments."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+    return Batch(Texts.of([]), 0, kept, place, chats_in_table(chats))
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:

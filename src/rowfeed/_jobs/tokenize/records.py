@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 from itertools import chain
@@ -48,7 +48,7 @@ def with_types_of(batch: Batch | None, columns: Columns) -> Columns:
 
 def to_batch(records: Sequence[Any], columns: Columns, place: Place) -> Batch:
     """Return a batch of dicts, or of the documents themselves."""
-    chats = chats_of(records, columns, place) if columns.is_chat else []
+    chats = [_chat_of(record, columns) for record in records] if columns.is_chat else []
     values = [] if columns.is_chat else _column(records, columns.text, columns, place)
     for row, value in enumerate(values):
         if not isinstance(value, str | bytes | None):
@@ -56,32 +56,44 @@ def to_batch(records: Sequence[Any], columns: Columns, place: Place) -> Batch:
                 f"{place(row)} has a value of type {type(value).__name__} where its text should be. "
                 f"A document is a string, or a dict with one under {columns.text!r}."
             )
+    if columns.skips and columns.keep:
+        # A conversation that will be left out need not have the kept columns.
+        unread = dict.fromkeys(columns.keep)
+        records = [unread if isinstance(chat, str) else record for chat, record in zip(chats, records, strict=True)]
     kept = [_to_arrow(_column(records, name, columns, place), name, columns.schema, place) for name in columns.keep]
     return Batch(Texts.of(value or b"" for value in values), values.count(None), kept, place, chats)
 
 
-def chats_of(records: Sequence[Any], columns: Columns, place: Place) -> list[dict[str, Any]]:
-    """Return, of each record, the columns that make up its conversation."""
-    chats = []
-    for row, record in enumerate(records):
-        record = record if isinstance(record, Mapping) else {columns.text: record}
-        # A row with a prompt and a completion may have a null under "messages", where other rows have messages.
-        filled = [name for name, value in record.items() if value is not None]
-        if not (names := columns.document_columns(filled) or columns.document_columns(record)):
-            raise missing_column(place(row), columns.text, record, columns)
-        chats.append({name: record[name] for name in names})
-    return chats
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for a record that could not be parsed."""
+
+    reason: str  # it continues a sentence that starts with the record's place
+
+
+def _chat_of(record: Any, columns: Columns) -> dict[str, Any] | str:
+    """Return the columns that make up a record's conversation, or why it has none."""
+    if isinstance(record, Unreadable):
+        return record.reason
+    record = record if isinstance(record, Mapping) else {columns.text: record}
+    # A row with a prompt and a completion may have a null under "messages", where other rows have messages.
+    filled = [name for name, value in record.items() if value is not None]
+    if names := columns.document_columns(filled) or columns.document_columns(record):
+        return {name: record[name] for name in names}
+    return _lacks(columns.text, record, columns)
 
 
 def _with_chats_as_json(batch: Batch) -> Batch:
     """Turn the user's objects into text, which can be hashed and gives a template nothing but plain values."""
-    texts = []
-    for row, chat in enumerate(batch.chats):
-        try:
-            texts.append(_TO_JSON(chat))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise DataError(f"{batch.place(row)} has a conversation that is not plain data: {error}.") from None
-    return replace(batch, texts=Texts.of(texts), chats=())
+    return replace(batch, texts=Texts.of(map(chat_as_json, batch.chats)), chats=())
+
+
+def chat_as_json(chat: Any) -> str:
+    """Return the JSON of the user's objects, or else of a sentence that says why they have none."""
+    try:
+        return _TO_JSON(chat)
+    except (TypeError, ValueError, RecursionError) as error:
+        return _TO_JSON(f"has a conversation that is not plain data: {error}.")
 
 
 def _plain(value: Any) -> Any:
@@ -102,12 +114,16 @@ _TO_JSON = json.JSONEncoder(default=_plain).encode
 
 
 def missing_column(place: str, name: str, names: Iterable[Any], columns: Columns) -> DataError:
+    return DataError(f"{place} {_lacks(name, names, columns)}")
+
+
+def _lacks(name: str, names: Iterable[Any], columns: Columns) -> str:
     known = [str(each) for each in names]
     argument = "column= (--column)" if name == columns.text else "keep= (--keep)"
     if columns.is_chat and name == columns.text:
         argument += ". Columns 'prompt' and 'completion' are read too"
-    return DataError(
-        f"{place} has no column {name!r}, only {printable(', '.join(known[:20])) or 'none at all'}."
+    return (
+        f"has no column {name!r}, only {printable(', '.join(known[:20])) or 'none at all'}."
         f"{suggestion(name, known)} Check {argument}."
     )
 

@@ -20,6 +20,7 @@ from rowfeed._jobs.inputs import list_inputs
 from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.tokenize import files as formats
+from rowfeed._jobs.tokenize.chat_tables import RowsWithoutNulls, comes_from_arrow, with_objects_as_json
 from rowfeed._jobs.tokenize.lines import LineSpan
 from rowfeed._jobs.tokenize.records import iterable_source, with_types_of
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Columns, Span, TextSource, part_bytes, runs
@@ -37,6 +38,9 @@ _ROWS_AT_ONCE = 1 << 10
 def open_source(
     source: Any, output: PathLike, columns: Columns, lines: bool, encoding: str | None, options: JobOptions
 ) -> TextSource:
+    mends_tables = columns.is_chat and columns.reading > 1
+    if mends_tables:
+        source = with_objects_as_json(source, columns)
     if is_instance(source, "rowfeed._datasets.dataset.ParquetDataset") or _is_read_as_parquet(source, columns):
         from rowfeed._datasets.dataset import selection_of
         from rowfeed._jobs.tokenize.parquet import dataset_source
@@ -51,7 +55,9 @@ def open_source(
             return iterable_source(source, columns, can_be_read_again=False)
         source = list(source)
     elif not (isinstance(source, list | tuple) and _are_paths(source, options)):
-        return iterable_source(_Items(source), columns, not isinstance(source, pa.RecordBatchReader))
+        items = _Items(source)
+        rows = RowsWithoutNulls(items, columns) if mends_tables and comes_from_arrow(source) else items
+        return iterable_source(rows, columns, not isinstance(source, pa.RecordBatchReader))
     found = [finished_files(listing) for listing in list_inputs(source, output, options)]
     kind, listings = formats.choose_files(found, encoding)
     if kind is Format.PARQUET:
@@ -62,6 +68,12 @@ def open_source(
     if kind is Format.TEXT and columns.is_chat:
         raise DataError(f"{files[0]} is plain text, but conversations come as Parquet or JSON Lines.")
     return _text_source(kind, files, relative_names(listings, files), columns, lines, encoding)
+
+
+def begun_job(output: PathLike, options: JobOptions) -> Record:
+    """Return the record of the job that this call goes on with, or an empty one."""
+    store, folder = locate(output, options.filesystem, options.storage_options)
+    return {} if options.overwrite else read_record(store, posixpath.join(folder, JOB), "job") or {}
 
 
 def _is_read_as_parquet(source: Any, columns: Columns) -> bool:
@@ -155,9 +167,7 @@ def _parquet_source(listings: Sequence[Listing], output: PathLike, columns: Colu
 
     selection = open_selection(listings)
     # A job goes on in the way that it began.
-    store, folder = locate(output, options.filesystem, options.storage_options)
-    begun = None if options.overwrite else read_record(store, posixpath.join(folder, JOB), "job")
-    if selection.table.live_rows or (begun or {}).get("inputs", {}).get("source") == DATASET:
+    if selection.table.live_rows or begun_job(output, options).get("inputs", {}).get("source") == DATASET:
         return dataset_source(selection, columns)
     files = selection.table.index.files
     names = dict(zip(files, relative_names(listings, files), strict=True))

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from rowfeed._datasets.job_output import Record
 from rowfeed._jobs.job import InputFiles, Job, Task
-from rowfeed._text.chat.messages import chat_columns
+from rowfeed._text.chat.rows import READING, chat_columns
 from rowfeed._text.texts import Texts
 
 if TYPE_CHECKING:
@@ -42,11 +42,13 @@ class Columns:
     schema: pa.Schema | None = None
     ranges: "RowRanges | None" = None  # where the source is a ParquetDataset
     is_chat: bool = False  # the documents are conversations, so a batch has `chats` and no texts
+    reading: int = READING  # the version of the choice of a conversation's columns
+    skips: bool = False  # a conversation that cannot be read is left out, and is no error
 
     def document_columns(self, present: Collection[Any]) -> list[str]:
         """Return those of the present columns that make up a document, or an empty list if it lacks one."""
         if self.is_chat:
-            return chat_columns(self.text, present)
+            return chat_columns(self.text, present, self.reading)
         return [self.text] if self.text in present else []
 
     def names(self, present: Collection[Any]) -> list[str]:
@@ -60,7 +62,7 @@ class Batch:
     nulls: int
     kept: Sequence[pa.Array]
     place: Callable[[int], str]  # where a document comes from, for errors
-    chats: Sequence[dict[str, Any]] = ()  # each conversation's columns
+    chats: Sequence[dict[str, Any] | str] = ()  # each conversation's columns, or why it has none
 
 
 @dataclass(frozen=True)

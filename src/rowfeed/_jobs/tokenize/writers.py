@@ -23,6 +23,7 @@ class Tokenized(NamedTuple):
     offsets: Offsets
     kept: Sequence[pa.Array]
     labels: NDArray[np.int32] | None = None
+    failed: Sequence[tuple[int, str]] = ()  # the batch's documents that were left out, each with its error
 
 
 def write_megatron(batches: Iterable[Tokenized], create: Create, dtype: np.dtype[Any]) -> None:

@@ -7,7 +7,8 @@ from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
 from rowfeed._errors import printable
-from rowfeed._text.chat.messages import BadConversation, Conversation, Message, Range
+from rowfeed._text.chat.messages import BadConversation, Message, Range
+from rowfeed._text.chat.rows import Conversation
 
 try:
     import jinja2
@@ -41,6 +42,7 @@ class ChatTemplate:
             tree = environment.parse(source)
             blocks = tree.find_all(nodes.FilterBlock)
             self.has_generation_tags = any(block.filter.name == _NOTE_GENERATED for block in blocks)
+            self.names_developer = any(constant.value == "developer" for constant in tree.find_all(nodes.Const))
             self._template = environment.from_string(_LoopTracer().visit(tree).set_environment(environment))
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(

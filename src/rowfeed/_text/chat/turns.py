@@ -12,16 +12,17 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import zip_longest
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from rowfeed._text.chat.messages import BadConversation, Conversation, Message, Range
-from rowfeed._text.chat.template import ChatTemplate, Rendered
+from rowfeed._text.chat.forms import FittedTemplate, call_id, tool_call
+from rowfeed._text.chat.messages import BadConversation, Message, Range
+from rowfeed._text.chat.rows import Conversation
+from rowfeed._text.chat.template import Rendered
 
 # Words for the trials, which no template holds.
 _OTHERS, _PREVIOUS, _ANSWER, _THOUGHT = "Qxothersq", "Zxpreviousz", "Jxanswerj", "Kxthoughtk"
-_CALL_ID = "call00001"  # Mistral's templates insist on nine characters
-_CALL = {"type": "function", "id": _CALL_ID, "function": {"name": "f", "arguments": {"a": "b"}}}
 _SPEAKERS = ("user", "assistant", "system", "developer")  # any other role is a tool's
 _UNFINISHED_MARKER = re.compile(r"[<\[][^>\]\s]*$|\w+$")
 
@@ -43,23 +44,26 @@ class _Frame(NamedTuple):
 
 
 class TurnFinder:
-    def __init__(self, template: ChatTemplate, special_tokens: Iterable[str]) -> None:
+    def __init__(self, template: FittedTemplate, special_tokens: Iterable[str]) -> None:
         self._template = template
         tokens = sorted(filter(str.strip, special_tokens), key=len, reverse=True)
         self._next_token = re.compile(rf"\s*({'|'.join(map(re.escape, tokens)) or '(?!)'})")
         self._frame = lru_cache(256)(self._learn_frame)
 
     def assistant_text(self, conversation: Conversation, rendered: Rendered) -> list[Range]:
-        """Return, for each of the assistant's turns, its text and the token that ends it."""
-        messages, first = conversation.messages, conversation.first_learned
-        turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        """Return, for each of the assistant's turns that is learned, its text and the token that ends it."""
         if not self._template.has_generation_tags:
-            return [self._answer(conversation, rendered, number) for number in turns if number >= first]
-        if rendered.generated is None:
+            return [self._answer(conversation, rendered, number) for number in conversation.learned]
+        if (blocks := rendered.generated) is None:
             raise UnclearTurns("it has {% generation %} inside a macro, where the text's place is not known")
-        in_prompt = [number for number in turns if number < first]
-        after = _turn(rendered, in_prompt[-1])[1] if in_prompt else 0
-        return [(start, stop) for start, stop in rendered.generated if start >= after]
+        turns = [number for number, message in enumerate(conversation.messages) if message["role"] == "assistant"]
+        for number, following in zip_longest(turns, turns[1:]):
+            if number not in conversation.learned:
+                # The token that ends a turn may be written with the next speaker's message.
+                start = _turn(rendered, number)[0]
+                stop = len(rendered.text) if following is None else _turn(rendered, following)[0]
+                blocks = [block for block in blocks if not start <= block[0] < stop]
+        return blocks
 
     def _answer(self, conversation: Conversation, rendered: Rendered, number: int) -> Range:
         messages, text = conversation.messages, rendered.text
@@ -163,8 +167,8 @@ def _lead_in(previous: str | None) -> list[Message]:
         return [_message("user", _OTHERS), last]
     if previous in _SPEAKERS:
         return [last]
-    call = _message("assistant", "", tool_calls=[_CALL])
-    return [_message("user", _OTHERS), call, {**last, "name": "f", "tool_call_id": _CALL_ID}]
+    call = _message("assistant", "", tool_calls=[tool_call(0, "f", {"a": "b"})])
+    return [_message("user", _OTHERS), call, {**last, "name": "f", "tool_call_id": call_id(0)}]
 
 
 def _message(role: str, content: str, **others: Any) -> Message:
