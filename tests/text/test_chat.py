@@ -280,5 +280,5 @@ def test_the_command_gives_the_same_rows_in_processes_and_refuses_other_settings
     assert re.search(
         "other settings.*--lines does not go with --chat.*--loss needs --chat", capsys.readouterr().err, re.S
     )
-    batch = next(iter(rf.Loader(rf.TokenDataset(tmp_path / "one", 256), 1, output="numpy")))
+    batch = next(iter(rf.Loader(rf.TokenDataset(tmp_path / "one", 256, too_long="split"), 1, output="numpy")))
     assert batch["labels"][0].tolist() == pc.list_flatten(one["labels"]).to_pylist()[:256]

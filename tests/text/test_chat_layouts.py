@@ -143,6 +143,18 @@ def test_values_whose_type_differs_between_rows(tmp_path, run_chats, qwen):
         assert ids_of(run_chats(source, qwen)) == expected[:3]
 
 
+def test_json_fields_in_only_some_files(tmp_path, run_chats, qwen):
+    def messages(contents):
+        turns = pa.StructArray.from_arrays([pa.array(["user", "assistant"]), contents], ["role", "content"])
+        return {"messages": pa.ListArray.from_arrays([0, 2], turns)}
+
+    texts = pa.array([json.dumps(parts("Tide?")), '"Noon."'])
+    write(tmp_path / "in/a.parquet", messages(pa.ExtensionArray.from_storage(pa.json_(), texts)))
+    write(tmp_path / "in/b.parquet", messages(pa.array(["Tide?", '"Noon."'])))
+    expected = run_chats([ASKED, [ASKED[0], assistant('"Noon."')]], qwen)
+    assert run_chats(tmp_path / "in", qwen) == run_chats(rf.ParquetDataset(tmp_path / "in"), qwen) == expected
+
+
 def test_tables_give_no_row_the_fields_of_another(tmp_path, run_chats, qwen):
     rows = [
         {"messages": [user("a"), call(days=3)], "tools": [tool(days="integer")]},
@@ -175,6 +187,7 @@ def test_a_malformed_conversation_is_refused(run_chats, qwen, row, message):
 
 
 @pytest.mark.usefixtures("small_parts")
+@pytest.mark.filterwarnings("default::rowfeed.RowfeedWarning")
 def test_a_job_that_failed_goes_on_without_the_malformed_conversations(tmp_path, qwen, capsys):
     good = [{"messages": [user(f"{number}?"), assistant("Yes.")]} for number in range(400)]
     rows = [*good[:300], *(row for row, _ in BAD), *good[300:], BAD[0][0]]

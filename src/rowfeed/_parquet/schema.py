@@ -64,6 +64,10 @@ class FileSchema:
             _leaf(physical, parquet.column(number), max_level, list_levels)
             for number, (physical, max_level, list_levels) in enumerate(levels)
         ]
+        # Text that is JSON is read as any text is.
+        self.json_leaves = {
+            number for number in range(len(levels)) if parquet.column(number).logical_type.type == "JSON"
+        }
         self.nodes: dict[ColumnPath, Node] = {}
         self.repeated_names: set[ColumnPath] = set()
         if self._add_nodes((), list(arrow), 0, nullable=False) != len(self.leaves):

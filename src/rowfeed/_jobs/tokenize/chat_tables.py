@@ -5,7 +5,7 @@ for all rows, so 3 may become 3.0, or the table may hold JSON text in its place.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,19 +17,21 @@ from rowfeed._jobs.tokenize.records import chat_as_json
 from rowfeed._jobs.tokenize.spans import Columns
 from rowfeed._text.chat.rows import SYSTEM_COLUMNS
 
+FieldPath = tuple[str, ...]  # a column's name and those of fields in it; a list adds nothing
 
-def chats_in_table(rows: pa.Table) -> list[dict[str, Any] | str]:
+
+def chats_in_table(rows: pa.Table, as_json: set[FieldPath]) -> list[dict[str, Any] | str]:
     """Return each row as plain values, or why it cannot be read."""
     try:
         # Without this option, PyArrow takes a much quicker way.
         records = rows.to_pylist(maps_as_pydicts="lossy" if "map<" in str(rows.schema.types) else None)
-        for field, column in zip(rows.schema, rows.columns, strict=True):
-            if "arrow.json" in str(field.type) or any(map(_has_null_fields, column.chunks)):
+        for name in rows.column_names:
+            if any(path[0] == name for path in as_json) or any(map(_has_null_fields, rows[name].chunks)):
                 for record in records:
-                    record[field.name] = _restored(record[field.name], field.type)
+                    record[name] = _restored(record[name], (name,), as_json)
     except ValueError as error:
         if len(rows) > 1:
-            return [chat for row in range(len(rows)) for chat in chats_in_table(rows.slice(row, 1))]
+            return [chat for row in range(len(rows)) for chat in chats_in_table(rows.slice(row, 1), as_json)]
         kind = "UTF-8" if isinstance(error, UnicodeError) else "JSON in a field of that type"
         return [f"is not valid {kind}. Repair it, or remove the row."]
     return list(records)
@@ -61,16 +63,16 @@ class RowsWithoutNulls:
     def __iter__(self) -> Iterator[Any]:
         for row in self.rows:
             if isinstance(row, Mapping):
-                yield {**row, **{name: _without_nulls(row[name]) for name in self.columns.document_columns(row)}}
+                yield {**row, **{name: _restored(row[name]) for name in self.columns.document_columns(row)}}
             else:
-                yield _without_nulls(row)
+                yield _restored(row)
 
 
 def _cell_as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, np.ndarray):  # the frame came from Arrow, or it would have a list
-        value = _without_nulls(value)
+        value = _restored(value)
     return chat_as_json([value] if isinstance(value, dict) and "role" in value else value)
 
 
@@ -80,18 +82,10 @@ def _has_null_fields(array: pa.Array) -> bool:
     return hasattr(array, "flatten") and not pa.types.is_map(array.type) and _has_null_fields(array.flatten())
 
 
-def _restored(value: Any, kind: pa.DataType) -> Any:
-    """Drop a struct's null fields, and parse JSON fields, in which a null is the data's own."""
-    if isinstance(value, str):
-        return json.loads(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
-    if isinstance(value, list):
-        return [_restored(item, kind.value_type) for item in value]
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {key: _restored(item, kind.field(key).type) for key, item in value.items() if item is not None}
-    return value
-
-
-def _without_nulls(value: Any) -> Any:
+def _restored(value: Any, path: FieldPath = (), as_json: Container[FieldPath] = ()) -> Any:
+    """Drop null fields, and parse those that hold JSON, in which a null is the data's own."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list | np.ndarray) else value
+        return {key: _restored(item, (*path, key), as_json) for key, item in value.items() if item is not None}
+    if isinstance(value, list | np.ndarray):
+        return [_restored(item, path, as_json) for item in value]
+    return json.loads(value) if path in as_json and value is not None else value

@@ -19,10 +19,11 @@ from rowfeed._jobs.input_files import selection_files
 from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._jobs.parquet_parts import regrouped
 from rowfeed._jobs.row_ranges import RowRanges
-from rowfeed._jobs.tokenize.chat_tables import chats_in_table
+from rowfeed._jobs.tokenize.chat_tables import FieldPath, chats_in_table
 from rowfeed._jobs.tokenize.records import Place, missing_column
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock, TextSource, part_bytes, runs
 from rowfeed._parquet import types
+from rowfeed._parquet.schema import FileSchema
 from rowfeed._storage.files import StoredFile
 from rowfeed._text.texts import Texts, holds_text
 
@@ -50,7 +51,10 @@ class RowSpan:
                 file = ranges.selection.table.index.file_of(ranges.selection.group_of(start))
                 place = partial(_place_in_file, file, self.first_in_file + start - self.start)
                 nbytes = sum(map(_decoded_bytes, table.columns))
-            yield DocumentBlock(partial(_batch, table, place), nbytes, self.size * len(table) // rows)
+            index = ranges.selection.table.index
+            schema = index.schemas[index.schema[ranges.selection.group_of(start)]]
+            as_json = set(_json_fields(schema, table.column_names))
+            yield DocumentBlock(partial(_batch, table, as_json, place), nbytes, self.size * len(table) // rows)
             start += len(table)
 
 
@@ -119,7 +123,7 @@ def _opened(selection: Selection, columns: Columns) -> Columns:
     return replace(columns, ranges=ranges, schema=kept if columns.schema is None else columns.schema)
 
 
-def _batch(rows: pa.Table, place: Place, columns: Columns) -> Batch:
+def _batch(rows: pa.Table, as_json: set[FieldPath], place: Place, columns: Columns) -> Batch:
     try:
         kept = [_cast(rows[field.name].combine_chunks(), field.type) for field in columns.schema or ()]
     except pa.ArrowException as error:
@@ -127,7 +131,23 @@ def _batch(rows: pa.Table, place: Place, columns: Columns) -> Batch:
     if not columns.is_chat:
         return Batch(Texts.from_arrow(rows[columns.text]), rows[columns.text].null_count, kept, place)
     chats = rows.select(columns.document_columns(rows.column_names))
-    return Batch(Texts.of([]), 0, kept, place, chats_in_table(chats))
+    return Batch(Texts.of([]), 0, kept, place, chats_in_table(chats, as_json))
+
+
+def _json_fields(schema: FileSchema, names: Sequence[str]) -> Iterator[FieldPath]:
+    """Yield the paths at which these columns of a file hold JSON text."""
+    for name in names:
+        if node := schema.nodes.get((name,)):
+            paths = zip(_leaf_paths((name,), node.type), node.leaves, strict=True)
+            yield from (path for path, leaf in paths if leaf in schema.json_leaves)
+
+
+def _leaf_paths(path: FieldPath, kind: pa.DataType) -> Iterator[FieldPath]:
+    kind = types.storage(kind)
+    if not pa.types.is_nested(kind):
+        yield path
+    for field in map(kind.field, range(kind.num_fields)):
+        yield from _leaf_paths((*path, field.name) if pa.types.is_struct(kind) else path, field.type)
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
