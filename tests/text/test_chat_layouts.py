@@ -217,6 +217,14 @@ def test_a_job_that_failed_goes_on_without_the_malformed_conversations(tmp_path,
     assert "has the weight 0.5" in capsys.readouterr().out
 
 
+def test_lines_that_are_no_json_objects_are_skipped(tmp_path, run_chats, qwen):
+    good = json.dumps({"id": 1, "messages": ASKED})
+    (tmp_path / "a.jsonl").write_text(f"{good[:30]}\n\n{good}\nnull\n{good}")
+    with pytest.warns(rf.RowfeedWarning, match=r"2 conversation.*a\.jsonl, line 1 is not valid JSON"):
+        rows = run_chats(tmp_path / "a.jsonl", qwen, keep="id", on_error="skip")
+    assert rows == run_chats([json.loads(good)] * 2, qwen, keep="id")
+
+
 def test_skipping_every_conversation_is_an_error(run_chats, qwen):
     with pytest.raises(rf.DataError, match="No conversation could be used. Item 0 has no column"):
         run_chats([{"text": "a"}], qwen, on_error="skip")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from rowfeed._errors import DataError
 from rowfeed._formats.blocks import TextBlock
@@ -21,21 +21,34 @@ NAN_AS_NULL = json.JSONDecoder(parse_constant=_CONSTANTS.get)
 EXACT_FRACTIONS = json.JSONDecoder(parse_constant=_CONSTANTS.get, parse_float=Decimal)
 
 
+class BadLine(NamedTuple):
+    """Stands for a record that could not be parsed."""
+
+    reason: str  # it continues a sentence that starts with the line's place
+
+
 def parse_records(
     block: TextBlock, text_column: str = "text", decoder: json.JSONDecoder = _DECODER
 ) -> list[dict[str, Any]]:
     """Return the block's objects. A line that holds only a string is an object with it under `text_column`."""
-    return [{text_column: value} if isinstance(value, str) else value for _, value in _values(block, decoder)]
+    records = []
+    for index, record in numbered_records(block, text_column, decoder):
+        if isinstance(record, BadLine):
+            raise DataError(f"{block.place_of_line(index)} {record.reason}")
+        records.append(record)
+    return records
 
 
 def place_of_record(block: TextBlock, row: int) -> str:
     """Return the file and line of one of the block's records. This is slow, and only for messages."""
-    index, _ = next(islice(_values(block, _DECODER), row, None))
+    index, _ = next(islice(numbered_records(block), row, None))
     return block.place_of_line(index)
 
 
-def _values(block: TextBlock, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
-    """Yield each record with the index of its line."""
+def numbered_records(
+    block: TextBlock, text_column: str = "text", decoder: json.JSONDecoder = _DECODER
+) -> Iterator[tuple[int, dict[str, Any] | BadLine]]:
+    """Yield each record, or why there is none, with the index of its line."""
     for index, line in block.filled_lines():
         text = line.decode(errors="surrogateescape").rstrip()
         end = len(text) - len(text.lstrip())
@@ -47,18 +60,20 @@ def _values(block: TextBlock, decoder: json.JSONDecoder) -> Iterator[tuple[int, 
                     raise json.JSONDecodeError("Extra data", text, end)
             except json.JSONDecodeError as error:
                 problem = f"is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
-                raise _fault(block, index, text, problem) from None
+                yield index, _fault(block, index, text, problem)
+                break
             except (ValueError, RecursionError) as error:
-                raise _fault(block, index, text, f"cannot be parsed: {error}") from None
+                yield index, _fault(block, index, text, f"cannot be parsed: {error}")
+                break
             if not isinstance(value, dict | str):
-                raise _fault(block, index, text, "holds null" if value is None else f"holds a {type(value).__name__}")
-            yield index, value
+                value = _fault(block, index, text, "holds null" if value is None else f"holds a {type(value).__name__}")
+            yield index, {text_column: value} if isinstance(value, str) else value
             if end == len(text):
                 break
 
 
-def _fault(block: TextBlock, index: int, text: str, problem: str) -> DataError:
+def _fault(block: TextBlock, index: int, text: str, problem: str) -> BadLine:
     advice = "Repair or remove this one."
     if not block.origin and block.line + index == 1 and (text.startswith("[") or text == "{"):
         advice = f"If the file is one JSON document, convert it with: jq -c '{'.' if text == '{' else '.[]'}'"
-    return DataError(f"{block.place_of_line(index)} {problem}. JSON Lines has one whole object on each line. {advice}")
+    return BadLine(f"{problem}. JSON Lines has one whole object on each line. {advice}")

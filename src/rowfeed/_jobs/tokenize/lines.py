@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 
 from rowfeed._formats.blocks import TextBlock, read_lines
-from rowfeed._formats.json_lines import parse_records, place_of_record
+from rowfeed._formats.json_lines import numbered_records, parse_records, place_of_record
 from rowfeed._jobs.tokenize.records import Place, to_batch
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock
 from rowfeed._storage.files import StoredFile
@@ -54,4 +54,13 @@ def _place_of_line(block: TextBlock, row: int) -> str:
 
 
 def _json_batch(block: TextBlock, columns: Columns) -> Batch:
-    return to_batch(parse_records(block, columns.text), columns, partial(place_of_record, block))
+    if not columns.skips:
+        return to_batch(parse_records(block, columns.text), columns, partial(place_of_record, block))
+    numbered = list(numbered_records(block, columns.text))
+    # Many records may need their place, and to count the lines before a span would read the file again for each.
+    origin = f" after byte {block.origin:,}" if block.origin else ""
+
+    def place(row: int) -> str:
+        return f"{block.file}, line {block.line + numbered[row][0]}{origin}"
+
+    return to_batch([record for _, record in numbered], columns, place)

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date
 from functools import partial
 from itertools import chain
@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from rowfeed._errors import DataError, printable
+from rowfeed._formats.json_lines import BadLine
 from rowfeed._formats.values import Misfit, to_array
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBlock, TextSource, runs
 from rowfeed._runtime.arguments import suggestion
@@ -64,16 +65,9 @@ def to_batch(records: Sequence[Any], columns: Columns, place: Place) -> Batch:
     return Batch(Texts.of(value or b"" for value in values), values.count(None), kept, place, chats)
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    """Stands for a record that could not be parsed."""
-
-    reason: str  # it continues a sentence that starts with the record's place
-
-
 def _chat_of(record: Any, columns: Columns) -> dict[str, Any] | str:
     """Return the columns that make up a record's conversation, or why it has none."""
-    if isinstance(record, Unreadable):
+    if isinstance(record, BadLine):
         return record.reason
     record = record if isinstance(record, Mapping) else {columns.text: record}
     # A row with a prompt and a completion may have a null under "messages", where other rows have messages.
