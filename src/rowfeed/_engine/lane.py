@@ -17,7 +17,7 @@ from rowfeed._runtime.threads import Task, ThreadPool
 _WINDOWS = 2
 # Small parts are filled together up to this size, since each fill has a fixed cost.
 _WORTH_FILLING = 32 << 20
-# But each part is planned in Python, and tiny ones would delay the first batch.
+# But each part is planned in Python, and tiny ones would delay the first batch. So the first fills take few.
 _MOST_PARTS = 64
 
 
@@ -50,7 +50,7 @@ class LaneBuffer:
         self._pool, self._tally = pool, workspace.tally
         self._window_bytes, self._row_bytes, self._batch = window_bytes, source.window_row_bytes, batch
         self._most_rows = self._expected_rows = max(batch, int(window_bytes / self._row_bytes))
-        self._slack, self._most_windows = 2, _WINDOWS
+        self._slack, self._most_windows, self._most_parts = 2, _WINDOWS, 1
         # For each epoch: the parts that were looked at or put back, and the rest.
         self._epochs: deque[tuple[deque[Part], Iterator[Part]]] = deque()
         self._filling: Window | None = None
@@ -159,7 +159,7 @@ class LaneBuffer:
         seen, parts, rows = self._epochs[0][0], list[Part](), 0
         worth_filling = min(self._most_rows * 3 // 4, _WORTH_FILLING / self._row_bytes)
         while part := self._next_part():
-            if rows >= self._batch and (rows + part.rows > worth_filling or len(parts) >= _MOST_PARTS):
+            if rows >= self._batch and (rows + part.rows > worth_filling or len(parts) >= self._most_parts):
                 break
             if parts and part.is_earlier != parts[0].is_earlier:
                 break
@@ -175,6 +175,7 @@ class LaneBuffer:
                 seen.extendleft([rest] * (rest.rows > 0))
             parts.append(part)
             rows += part.rows
+        self._most_parts = min(2 * self._most_parts, _MOST_PARTS)
         return parts
 
     def _try_smaller(self, window: Window) -> None:

@@ -23,7 +23,7 @@ Saved states stand for this order: any change to it needs a new state version.
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from weakref import WeakValueDictionary
 
@@ -115,28 +115,49 @@ class _Draws:
     made: Integers  # [lanes]: by the plan's position
     planned: Integers  # [lanes]: by the cut's last step
 
+    @cached_property
+    def _totals(self) -> Integers:
+        """[lanes]: how many each would make if it gave all its rows."""
+        return self._among(self.interleaving.sizes)
+
     def before(self, draw: int) -> Integers:
         """[lanes]: how many each makes before this draw."""
-        count, sizes = max(draw - self.first, 0), self.interleaving.sizes
-        if len(sizes) == 1:
-            return np.array([count], sizes.dtype)
-        return self._by(bisect_left(range(int(sizes.sum())), count, key=lambda time: self._by(time).sum()))
+        sizes, total = self.interleaving.sizes, int(self._totals.sum())
+        count = min(max(draw - self.first, 0), total)
+        if len(sizes) == 1 or not count:
+            return np.full_like(sizes, count)
+        after = cache(lambda rounds: self._among(np.minimum(sizes, rounds)))
+        rounds = _least(lambda rounds: after(rounds).sum() >= count, guess=count * int(sizes[0]) // total)
+        low, high = after(rounds - 1), after(rounds)
+        # Within a round, the lanes draw in turn.
+        return np.where(np.cumsum(high - low) <= count - low.sum(), high, low)
 
     def number(self, lane: int, index: int) -> int:
         """The number of a lane's own draw `index`."""
-        lanes, size = len(self.interleaving.sizes), self.interleaving.sizes[lane]
-        if lanes == 1:
+        sizes = self.interleaving.sizes
+        if len(sizes) == 1:
             return self.first + index
-        row = bisect_right(range(size), index, key=lambda row: self.interleaving.drawn(self.source, row + 1, lane))
-        return self.first + int(self._by(row * lanes + lane).sum())
+        size = int(sizes[lane])
+        rounds = _least(
+            lambda rounds: self.interleaving.drawn(self.source, min(rounds, size), lane) > index,
+            guess=index * size // int(self._totals[lane]),
+        )
+        rows = np.full_like(sizes, rounds - 1)
+        rows[:lane] += 1
+        return self.first + int(self._among(rows).sum())
 
-    def _by(self, time: int) -> Integers:
-        """[lanes]: each one's draws, when all lanes together have given `time` rows."""
-        rounds, ahead = divmod(time, len(self.interleaving.sizes))
-        rows = np.full_like(self.interleaving.sizes, rounds)
-        rows[:ahead] += 1
+    def _among(self, rows: Integers) -> Integers:
+        """[lanes]: each one's draws among so many of its rows."""
         drawn: Integers = self.interleaving.drawn(self.source, rows)
         return drawn
+
+
+def _least(holds: Callable[[int], bool], guess: int) -> int:
+    """Return the least number for which something holds that does not for 0. A near guess makes this quick."""
+    reach = 1
+    while not holds(guess + reach) or holds(max(guess - reach, 0)):
+        reach *= 4
+    return bisect_left(range(guess + reach), True, max(guess - reach, 0) + 1, key=holds)
 
 
 @dataclass(frozen=True)
