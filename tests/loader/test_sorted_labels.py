@@ -22,7 +22,9 @@ SORTED = {
     "rare at the end": ("is_fraud", ROWS >= 39_600),
     "text": ("species", np.array(["cat", "dog", "emu"])[ROWS // 14_000]),
     "one class a group": ("kind", np.random.default_rng(2).integers(2, size=160)[ROWS // 250]),
-    "ids in no order": ("store_id", np.random.default_rng(3).permutation(40)[ROWS // 1000]),
+    "few ids": ("topic_id", ROWS // 4000),
+    "ids in no order": ("store_id", np.random.default_rng(3).permutation(80)[ROWS // 500]),
+    "months in no order": ("month", np.random.default_rng(4).permutation(12)[ROWS // 3400]),
     "sorted again and again": ("grade", ROWS % 5000 // 500),
     "drift": ("clicked", CHANCE < 0.2 + ROWS / 100_000),
 }
@@ -90,6 +92,7 @@ def test_ids_times_and_mixed_data_keep_their_order(tmp_path, row_group_size):
         "clock": 1.7e9 + ROWS / 3,
         "when": pa.array(ROWS // 400, pa.timestamp("s")),
         "day": ROWS // 4000,
+        "event_time": ROWS + 50 * CHANCE,
         "shipped": np.datetime_as_string(np.datetime64("2024-01-01") + ROWS // 4000),
         "name": [f"row {row:05}" for row in ROWS],
         "label": MIXED % 1000,

@@ -34,14 +34,16 @@ from rowfeed._storage.retries import StoreError
 Result = TypeVar("Result")
 
 _LABEL = re.compile(r"(^|[\W_])(labels?|targets?|class|category|y)($|[\W_])", re.IGNORECASE)
-_ID = re.compile(r"(^|[\W_])(id|index|idx|row|key|step|episode|t)s?($|[\W_])", re.IGNORECASE)
+_ID = re.compile(r"(^|[\W_])(id|index|idx|row|key|episode)s?($|[\W_])", re.IGNORECASE)
 _TIME = re.compile(
-    r"(^|[\W_])(time|timestamp|ts|dt|ds|date|year|month|week|day|hour|minute|second)s?($|[\W_])", re.IGNORECASE
+    r"(^|[\W_])(t|step|time|timestamp|ts|dt|ds|date|year|month|week|day|hour|minute|second)s?($|[\W_])", re.IGNORECASE
 )
 # Dates as text or as numbers, and seconds or less since 1970.
 _TIME_VALUE = re.compile(r"\d{4}-\d\d-\d\d.*|(19|20)\d{6}|\d{10,}(\.\d+)?")
 # Integers that count up through more values than this are ids, and longer text is no class.
 _MOST_CLASSES, _WIDEST_CLASS = 2500, 128
+# A column such as `topic_id` with no more values than this holds classes, whatever its name says.
+_FEWEST_IDS = 64
 
 # Windows that are as good as a uniform sample of the first size stay as they are. Stripes aim at the second.
 _GOOD_SAMPLE, _STRIPED_SAMPLE = 1024, 4096
@@ -85,7 +87,7 @@ def stripes_needed(selection: Selection, columns: Sequence[SourceColumn], window
 def _is_scalar(selection: Selection, column: SourceColumn) -> bool:
     """Whether a column has numbers or short text that are not times."""
     kind, table = types.plain(column.type), selection.table
-    if column.conflict or pa.types.is_temporal(kind) or (_TIME.search(column.name) and not _LABEL.search(column.name)):
+    if column.conflict or pa.types.is_temporal(kind):
         return False
     if types.is_string(kind):
         return table.extent(column).bytes <= _WIDEST_CLASS * table.rows
@@ -100,12 +102,15 @@ def _suspects(
     index, rows = selection.table.index, int(selection.edges[-1])
 
     def glance_bytes(column: SourceColumn) -> int:
-        return int(index.chunks(column.path)["raw_size"].sum()) * _GLANCES // max(len(index.rows), _GLANCES)
+        size = 0 if index.in_memory else int(index.chunks(column.path)["raw_size"].sum())
+        return size * _GLANCES // max(len(index.rows), _GLANCES)
 
-    # Of a large table, only some columns are affordable. Sorted classes are among the smallest.
-    columns = sorted(
-        columns, key=lambda each: (not _LABEL.search(each.name), each not in odd_groups, glance_bytes(each))
-    )
+    def rank(column: SourceColumn) -> tuple[bool, bool, bool, int]:
+        return not _LABEL.search(column.name), column not in odd_groups, column not in outermost, glance_bytes(column)
+
+    # Of a large table, only some columns are affordable. Labels are often first or last, and small once sorted.
+    outermost = columns[0], columns[-1]
+    columns = sorted(columns, key=rank)
     affordable = len(list(takewhile(lambda size: size <= _GLANCE_BYTES, accumulate(map(glance_bytes, columns)))))
     columns = columns[: min(max(affordable, _FEWEST_GLANCED), _MOST_GLANCED)]
     ranges = _spread(selection, _GLANCES, min(_GLANCE_ROWS, rows // _GLANCES))
@@ -126,16 +131,21 @@ def _counts_up(column: SourceColumn, pieces: Sequence[pa.Array], rows: int) -> b
     if not pieces or _LABEL.search(column.name):
         return False
     values = pa.concat_arrays(pieces)
-    rises, falls = (compare(values[1:], values[:-1]).true_count for compare in (pc.greater, pc.less))
-    # Ids start again with a file or an episode, and files need not be listed in the order of their ids.
-    if 4 * falls > rises:
-        return False
-    if _ID.search(column.name) or _TIME_VALUE.fullmatch(str(pc.min(values))):
+    if _TIME_VALUE.fullmatch(str(pc.min(values))):
         return True
-    if not pa.types.is_integer(values.type):
+    if _TIME.search(column.name) or (_ID.search(column.name) and len(values.unique()) > _FEWEST_IDS):
+        # Events are often logged a little out of order, so the trend is enough.
+        return _mostly_rises(values) or _mostly_rises(pa.concat_arrays([piece[:1] for piece in pieces]))
+    if not pa.types.is_integer(values.type) or not _mostly_rises(values):
         return False
-    within_pieces = sum(pc.greater(piece[1:], piece[:-1]).true_count for piece in pieces)
-    return bool(within_pieces / len(values) > min(_MOST_CLASSES / rows, 0.5))
+    rises = sum(pc.greater(piece[1:], piece[:-1]).true_count for piece in pieces)
+    return bool(rises / len(values) > min(_MOST_CLASSES / rows, 0.5))
+
+
+def _mostly_rises(values: pa.Array) -> bool:
+    """Ids start again with a file or an episode, and files need not be listed in the order of their ids."""
+    rises, falls = (compare(values[1:], values[:-1]).true_count for compare in (pc.greater, pc.less))
+    return bool(rises > 4 * falls)
 
 
 def _stripes(variance: "_Variance", most: int) -> int:
