@@ -176,7 +176,8 @@ def test_pandas_categoricals_and_indexes(tmp_path):
     frame.set_axis([7, 9, 4]).to_parquet(tmp_path / "data.parquet")
     batch = one_batch(tmp_path)
     assert (batch["kind"], batch["grade"].tolist()) == (["b", None, "a"], [3, 1, 3])
-    assert batch["__index_level_0__"].tolist() == [7, 9, 4]
+    assert list(batch) == ["kind", "grade", "v"]
+    assert one_batch(tmp_path, ["__index_level_0__"])["__index_level_0__"].tolist() == [7, 9, 4]
     assert one_batch(tmp_path, {"x": rf.Stack("*", exclude="kind")})["x"].tolist() == [[3, 0.5], [1, 0.5], [3, 0.5]]
 
 

@@ -90,9 +90,10 @@ def test_columns_in_the_files_win_over_what_folders_suggest(tmp_path):
     assert len(rf.ParquetDataset(tmp_path / "b", where=(DAY == 1) & pc.field("newer").is_null())) == 1
 
 
-def test_a_pattern_that_takes_in_a_key_warns(tmp_path):
+def test_a_pattern_that_takes_in_a_key_is_refused(tmp_path):
     write(tmp_path / "day=20240301/0.parquet", {"d0": [1.0], "d1": [2.0]})
-    with pytest.warns(rf.RowfeedWarning, match="exclude='day'"):
-        assert one_batch(tmp_path, {"x": rf.Stack("d*")})["x"].shape == (1, 3)
+    with pytest.raises(ValueError, match="exclude='day'"):
+        one_batch(tmp_path, {"x": rf.Stack("d*")})
+    assert one_batch(tmp_path, {"x": rf.Stack(["d*", "day"])})["x"].tolist() == [[1, 2, 20240301]]
     assert one_batch(tmp_path, {"x": rf.Stack("d*", exclude="day")})["x"].shape == (1, 2)
     assert one_batch(tmp_path, {"x": rf.Stack(["d?", "day"])})["x"].shape == (1, 3)

@@ -133,3 +133,10 @@ def test_vocabulary_refuses_what_category_cannot_take(tmp_path):
         dataset.vocabulary("chat")
     with pytest.raises(TypeError, match="one column"):
         dataset.vocabulary(["chat"])
+
+
+def test_a_vocabulary_of_whole_floats_has_integers_and_can_have_counts():
+    dataset = rf.ParquetDataset({"user": np.array([7, 3007, np.nan, 7]), "score": np.array([1, 0.5, np.inf, 1])})
+    counts = dataset.vocabulary("user", counts=True)
+    assert (repr(counts), repr(dataset.vocabulary("score"))) == ("{7: 2, 3007: 1}", "[0.5, 1.0, inf]")
+    assert dataset.vocabulary("user", max_size=1, counts=True) == {7: 2}

@@ -133,8 +133,95 @@ def test_hugging_face_features_are_read_as_they_are_stored(tmp_path):
     assert_as_parquet(dataset, tmp_path / "a.parquet")
     rf.reshard(dataset, tmp_path / "out", progress=False)
     assert b'"yes"' in pq.read_table(tmp_path / "out").schema.metadata[b"huggingface"]
-    with pytest.warns(rf.RowfeedWarning, match="with_transform"):
-        rf.ParquetDataset(dataset.with_transform(lambda batch: batch))
+
+
+def test_a_hugging_face_format_is_applied_or_refused():
+    dataset = datasets.Dataset.from_dict({"x": [1, 2], "y": [3, 4]})
+    assert list(one_batch(dataset.with_format("numpy", columns=["x"]))) == ["x"]
+    assert one_batch(dataset.with_format(None, columns=["x"]), {"m": rf.Stack("*")})["m"].tolist() == [[1], [2]]
+    assert list(one_batch(dataset.with_format("numpy", columns=["x"], output_all_columns=True))) == ["x", "y"]
+    for changed in dataset.with_transform(dict), dataset.with_format("numpy", dtype="float16"):
+        with pytest.raises(ValueError, match=r"with_format\(None\)"):
+            one_batch(changed)
+        assert one_batch(changed.with_format(None))["x"].tolist() == [1, 2]
+
+
+def labelled(*names):
+    label = datasets.ClassLabel(names=list(names))
+    features = datasets.Features(id=datasets.Value("int64"), y=label, box={"tags": datasets.Sequence(label)})
+    return datasets.Dataset.from_dict({"id": [0, 1], "y": [0, 1], "box": [{"tags": [0]}] * 2}, features)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_label_names_must_agree(tmp_path, stored):
+    def joined(*tables):
+        for number, table in enumerate(tables):
+            table.to_parquet(tmp_path / f"{number}.parquet")
+        return rf.ParquetDataset(tmp_path if stored else list(tables))
+
+    first, swapped = labelled("cat", "dog"), labelled("dog", "cat")
+    grown = joined(first, labelled("cat", "dog", "eel"))
+    assert grown.label_names("y") == grown.label_names("box.tags") == ["cat", "dog", "eel"]
+    with pytest.raises(ValueError, match="no column 'id' with label names"):
+        grown.label_names("id")
+    for name in "y", "box":
+        with pytest.raises(rf.DataError, match=r"label 0 is 'cat' in .*0.*, but 'dog' in .*1"):
+            one_batch(joined(first, swapped), [name])
+    assert ids([one_batch(joined(first, swapped), ["id"])]) == [0, 1, 0, 1]
+    aligned = swapped.align_labels_with_mapping({"cat": 0, "dog": 1}, "y")
+    assert one_batch(joined(first, aligned), ["y"])["y"].tolist() == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_pandas_index_is_no_feature(tmp_path, stored):
+    def source(frame):
+        frame.to_parquet(tmp_path / "a.parquet")
+        return rf.ParquetDataset(tmp_path if stored else frame)
+
+    frame = pd.DataFrame({"user": [9, 3, 4], "day": [5, 1, 2], "a": [0.5, 0, 1.5]})
+    indexed = source(frame.set_index(["user", "day"]))
+    assert list(one_batch(indexed)) == ["a", "user", "day"]
+    assert one_batch(indexed, {"x": rf.Stack(["*", "day"])})["x"].tolist() == [[0.5, 5], [0, 1], [1.5, 2]]
+    shuffled = source(frame.iloc[[2, 0, 1]])
+    assert list(one_batch(shuffled)) == list(shuffled.describe()) == shuffled.head().column_names == list(frame)
+
+
+@pytest.mark.parametrize("kind", [pa.ListViewArray, pa.LargeListViewArray])
+def test_list_views_in_any_order_and_at_any_depth(kind):
+    views = kind.from_arrays([3, 0, 1, 0, 2], [2, 1, 3, 0, 2], range(5), mask=pa.array([False] * 4 + [True]))
+    lists = pa.ListArray.from_arrays([0, 2, 2, 3, 4, 5], views)
+    table = pa.table({"views": views, "lists": lists, "structs": pa.StructArray.from_arrays([views], ["v"])})
+    for each in table, table[1:], rechunked(table, 2):
+        assert one_batch(each, output="arrow").to_pylist() == each.to_pylist()
+    assert one_batch(table, [rf.Ragged("views")])["views"].tolist() == [3, 4, 0, 1, 2, 3]
+
+
+def test_polars_wide_integers_are_no_fault_until_they_are_read(tmp_path):
+    wide = pl.Series([1, 2**100], dtype=pl.Int128)
+    pairs = pl.Series([[1, 2], [3, 4]], dtype=pl.Array(pl.Int32, 2))
+    frame = pl.DataFrame({"wide": wide, "lists": wide.reshape((2, 1)).arr.to_list(), "pairs": pairs})
+    frame.write_parquet(tmp_path / "a.parquet")
+    for source in frame, tmp_path:
+        assert one_batch(source, ["pairs"])["pairs"].tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(rf.DataError, match=r"'wide'.*Int128"):
+        one_batch(frame, ["wide"])
+    assert [int.from_bytes(each, "little") for each in one_batch(tmp_path, ["wide"])["wide"]] == [1, 2**100]
+
+
+def test_a_dict_of_arrays_is_a_table():
+    cube = np.arange(24, dtype="float32").reshape(4, 3, 2)
+    arrays = {
+        "cube": cube,
+        "matrix": cube[:, :, 0],
+        "y": np.arange(8)[::2],
+        "word": list("abcd"),
+        "s": pd.Series([7] * 4),
+    }
+    batch = one_batch(rf.ParquetDataset(arrays, where=pc.field("y") > 0))
+    for name, values in arrays.items():
+        assert np.array_equal(batch[name], values[1:])
+    with pytest.raises(ValueError, match="'y' has 4 and 'z' has 1"):
+        one_batch({"y": arrays["y"], "z": [1]})
 
 
 def test_a_dataset_on_disk_is_pickled_by_its_files(tmp_path):
@@ -154,7 +241,7 @@ def test_filters_and_splits_over_several_row_groups(tmp_path):
         for source in rechunked(table, 999, 70_000), backwards:
             ours = rf.ParquetDataset(source, where=where)
             assert ours.vocabulary("s") == theirs.vocabulary("s")
-            for by in None, "id":
+            for by in rf.RowIndex(), "id":
                 parts = [one_batch(each.split(0.3, by=by)[1], ["id"])["id"] for each in (ours, theirs)]
                 assert np.array_equal(*parts)
     assert state_of(backwards) == state_of(table)

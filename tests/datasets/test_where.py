@@ -293,3 +293,36 @@ def test_no_rows_and_all_rows(tmp_path):
 def test_a_wrong_filter_is_explained(tmp_path, where, error, message):
     with pytest.raises(error, match=message):
         rf.ParquetDataset(write_ids(tmp_path, [5]), where=where)
+
+
+LISTED = [*range(-5, 9000, 3), 4, 4]
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        pc.field("n").isin(LISTED),
+        ~pc.field("n").isin([*LISTED, None]) & (pc.field("id") > 9),
+        pc.is_in(pc.field("n"), value_set=pa.array([*LISTED, None]), skip_nulls=True),
+        pc.field("small").isin(LISTED),
+        pc.field("n").isin([number / 2 for number in LISTED]),
+        pc.field("x").isin([*(number / 4 for number in LISTED), float("nan")]),
+        pc.field("word").isin([f"w{number}" for number in LISTED]) | pc.field("n").isin([1]),
+        pc.utf8_upper(pc.field("word")).isin([f"W{number}" for number in LISTED]),
+    ],
+    ids=range(8),
+)
+def test_a_long_list_keeps_the_rows_that_pyarrow_does(tmp_path, where):
+    numbers = np.random.default_rng(0).integers(-9, 120, 600)
+    columns = {
+        "id": np.arange(600),
+        "n": pa.array(numbers, mask=numbers % 11 == 0),
+        "small": numbers.astype("int8"),
+        "x": np.where(numbers % 7, numbers / 2, np.nan).astype("float32"),
+        "word": [f"w{number}" for number in numbers],
+    }
+    table = pa.table(columns)
+    write(tmp_path / "0.parquet", table[:3])
+    write(tmp_path / "1.parquet", table[3:], row_group_size=100)
+    dataset = pickle.loads(pickle.dumps(rf.ParquetDataset(tmp_path, where=where)))
+    assert ids(loader(dataset, 99, columns=["id"])) == table.filter(where)["id"].to_pylist()

@@ -14,6 +14,7 @@ from support import ids, loader, write
 from token_support import write_lists, write_megatron
 
 import rowfeed as rf
+from rowfeed._datasets.value_hashes import hash_values
 from rowfeed._order.file_sets import FileSet
 
 SPAN = 100_000
@@ -261,6 +262,16 @@ def test_a_split_by_file_may_lose_files_but_not_have_them_renamed(folder):
     first.unlink()
     with pytest.warns(rf.RowfeedWarning, match="are skipped"):
         assert set() < set(ids(resumed(training_rows(folder), state))) < before
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_state_whose_split_fell_otherwise_is_refused(folder, monkeypatch, grows):
+    """Earlier releases hashed a whole float by its bits."""
+    with monkeypatch.context() as patch:
+        patch.setattr("rowfeed._datasets.split_hash.hash_values", lambda array: hash_values(array) + np.uint64(1))
+        state = state_after(training_rows(folder, "id"), 2)
+    with pytest.raises(rf.StateError, match=r"other rows selected.*whole floats"):
+        resumed(training_rows(folder.add("z", 7) if grows else folder, "id"), state)
 
 
 @pytest.mark.parametrize("in_mix", [False, True])

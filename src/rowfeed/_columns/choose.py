@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rowfeed._columns.specs import Category, Column, RowIndex, Spec, Stack
-from rowfeed._datasets.catalog import PANDAS_INDEX, Catalog, SourceColumn
-from rowfeed._errors import warn
+from rowfeed._datasets.catalog import Catalog, SourceColumn
 from rowfeed._runtime.arguments import suggestion
 
 Columns = Iterable[str | Spec] | Mapping[str, str | Spec] | None
@@ -18,12 +17,12 @@ _WILDCARD = re.compile(r"[*?\[]")
 def choices(catalog: Catalog, columns: Columns, keep_structs: bool) -> Iterator[tuple[str, SourceColumn | Spec]]:
     """Yield each key, with its spec or, where it has none, its column."""
     if columns is None:
-        for column in catalog.top_level if keep_structs else catalog.flattened(catalog.top_level):
+        for column in catalog.visible if keep_structs else catalog.flattened(catalog.visible):
             yield column.name, column
         return
     for key, choice in keyed(columns):
         if isinstance(choice, Stack):
-            _warn_of_partition_keys(catalog, choice)
+            _refuse_unseen_keys(catalog, choice)
         if isinstance(choice, Spec):
             yield key, choice
         elif (column := catalog.find(choice)).is_struct and not keep_structs:
@@ -58,37 +57,46 @@ def _own_key(item: Any) -> str:
     return name
 
 
-def _warn_of_partition_keys(catalog: Catalog, stack: Stack) -> None:
-    """Warn if a pattern takes in a partition key, which whoever looked at a file's columns did not see."""
-    given = [stack.names] if isinstance(stack.names, str) else [getattr(each, "name", each) for each in stack.names]
-    if keys := {column.name for column in catalog.top_level if column.by_file is not None}.difference(given):
-        for member in stack_members(catalog, stack):
-            if isinstance(member, Column) and member.name in keys:
-                warn(
-                    f"{stack!r} takes in {member.name!r}, which is a partition key from the folders' names. "
-                    f"Give exclude={member.name!r}, or list it by name to keep it."
-                )
+def _refuse_unseen_keys(catalog: Catalog, stack: Stack) -> None:
+    """Refuse a pattern that takes in a partition key. No file has that column, and it may well be the label."""
+    keys = {column.name for column in catalog.top_level if column.by_file is not None} - _listed_names(stack)
+    for member in stack_members(catalog, stack) if keys and not catalog.is_declared else ():
+        if isinstance(member, Column) and member.name in keys:
+            raise ValueError(
+                f"{stack!r} takes in {member.name!r}, which is a partition key from the folders' names. "
+                f"Give exclude={member.name!r}, or to keep it, list it by name beside the pattern."
+            )
+
+
+def _listed_names(stack: Stack) -> set[str]:
+    members = [stack.names] if isinstance(stack.names, str) else stack.names
+    return {member if isinstance(member, str) else getattr(member, "name", "") for member in members}
 
 
 def stack_members(catalog: Catalog, stack: Stack) -> list[Column | Category | RowIndex]:
-    flat = [column.name for column in catalog.flattened(catalog.top_level)]
+    flat, listed = {column.name: column for column in catalog.flattened(catalog.top_level)}, _listed_names(stack)
+    # An index is no feature, and a partition key that is listed by name comes only there.
+    features = [
+        name
+        for name, column in flat.items()
+        if not (column.is_index or (column.by_file is not None and name in listed))
+    ]
 
-    def named(name: str) -> list[str]:
+    def named(name: str, among: Iterable[str]) -> list[str]:
         # A column that really has this name wins over its reading as a pattern.
         if name in flat or not _WILDCARD.search(name):
             return [column.name for column in catalog.flattened([catalog.find(name)])]
-        # An index that pandas saved is no feature.
-        return [other for other in flat if fnmatch.fnmatchcase(other, name) and not PANDAS_INDEX.fullmatch(other)]
+        return [other for other in among if fnmatch.fnmatchcase(other, name)]
 
     members: list[Column | Category | RowIndex] = []
     for member in [stack.names] if isinstance(stack.names, str) else stack.names:
         if not isinstance(member, str):
             members.append(member)
-        elif matches := named(member):
+        elif matches := named(member, features):
             members += map(Column, matches)
         else:
-            raise ValueError(f"No column matches the pattern {member!r}.{suggestion(member, flat)}")
-    excluded = {name for pattern in stack.exclude for name in named(pattern)}
+            raise ValueError(f"No column matches the pattern {member!r}.{suggestion(member, features)}")
+    excluded = {name for pattern in stack.exclude for name in named(pattern, flat)}
     members = [member for member in members if getattr(member, "name", None) not in excluded]
     if not members:
         raise ValueError(f"{stack!r} leaves no column.")

@@ -1,8 +1,9 @@
 """A dataset's columns: matched by name across its files, with Hive partition keys among them."""
 
+import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -12,11 +13,12 @@ from rowfeed._datasets.matching import Matcher, with_wide_codes
 from rowfeed._errors import DataError, warn
 from rowfeed._parquet import types
 from rowfeed._parquet.index import Index
+from rowfeed._parquet.labels import LabelNames
 from rowfeed._parquet.schema import ColumnPath
 from rowfeed._parquet.widening import is_widening
 from rowfeed._runtime.arguments import suggestion
 
-PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,9 @@ class SourceColumn:
     conflict: str | None = None  # why its files' types do not fit together
     absence: str | None = None  # which file lacks it
     by_file: pa.Array | None = None  # a partition key's value for each file
+    is_index: bool = False  # pandas saved a frame's index in it, so it is no feature
     is_stray_index: bool = False  # pandas saved it in only some files, so it is read only by name
+    label_names: LabelNames = dataclasses.field(default_factory=dict)  # its own, and those of its fields
     narrow_type: pa.DataType | None = None  # before its dictionaries' codes were widened
 
     @property
@@ -48,9 +52,13 @@ class Catalog:
         index: The files.
         keys: The partition keys.
         declared: A table's schema as its log gives it, which overrules the files' own.
+        left_out: Columns that the user has put aside, which are read only by name.
     """
 
-    def __init__(self, index: Index, keys: Mapping[str, SourceColumn], declared: pa.Schema | None = None) -> None:
+    def __init__(
+        self, index: Index, keys: Mapping[str, SourceColumn], declared: pa.Schema | None, left_out: Collection[str]
+    ) -> None:
+        self.is_declared = declared is not None
         columns = _found(index, keys) if declared is None else _declared(index, keys, (), declared, False)
         self._by_path = {column.path: column for column in columns}
         # A column that is really called "a.b" wins over field b of struct a.
@@ -58,9 +66,11 @@ class Catalog:
         self._by_name = {column.name: column for column in deepest_first}
         self._children: dict[ColumnPath, list[SourceColumn]] = defaultdict(list)
         for path, column in self._by_path.items():
-            if not column.is_stray_index:
+            if not (column.is_stray_index or (len(path) == 1 and path[0] in left_out)):
                 self._children[path[:-1]].append(column)
         self.top_level = self.children(())
+        # What a user sees as the columns. A copy of the rows also keeps an index that has no name.
+        self.visible = [each for each in self.top_level if not _UNNAMED_INDEX.fullmatch(each.name)] or self.top_level
 
     def children(self, parent: ColumnPath) -> list[SourceColumn]:
         return self._children[parent]
@@ -85,7 +95,7 @@ class Catalog:
 
     def matching(self, patterns: Sequence[str] | None) -> list[SourceColumn]:
         """Return the columns that names or glob patterns stand for, or else all, with structs as their fields."""
-        flat, result = self.flattened(self.top_level), list[SourceColumn]()
+        flat, result = self.flattened(self.visible), list[SourceColumn]()
         for pattern in patterns or ():
             # A column that really has this name wins over its reading as a pattern.
             matches = pattern not in self._by_name and [each for each in flat if fnmatchcase(each.name, pattern)]
@@ -95,7 +105,7 @@ class Catalog:
     def find(self, name: str) -> SourceColumn:
         if name in self._by_name:
             return self._by_name[name]
-        names = [column.name for column in self.top_level]
+        names = [column.name for column in self.visible]
         listed = ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
         raise ValueError(f"There is no column {name!r}.{suggestion(name, self._by_name)} The columns are {listed}.")
 
@@ -116,14 +126,19 @@ def _found(index: Index, keys: Mapping[str, SourceColumn]) -> Iterator[SourceCol
             continue  # a field of a struct that was only a writer's guess
         kind, conflict = matcher.common_type(path)
         nullable = len(holders) < len(matcher.schemas) or any(schema.nodes[path].nullable for schema in holders)
-        column = SourceColumn(path, kind, nullable, conflict, matcher.absence(path))
+        labels, label_conflict = matcher.label_names(path)
+        column = SourceColumn(
+            path, kind, nullable, conflict or label_conflict, matcher.absence(path), label_names=labels
+        )
         if len(index.rows) > 1 and (wider := with_wide_codes(kind)) != kind:
             column = replace(column, type=wider, narrow_type=kind)
-        if PANDAS_INDEX.fullmatch(column.name):
-            column = replace(column, is_stray_index=bool(column.absence or conflict))
-        elif column.absence and all(column.name in schema.pandas_indexes for schema in holders):
-            warn(f"pandas saved the index {column.name!r} in only some files, so it is read only if it is named.")
-            column = replace(column, is_stray_index=True)
+        in_index = [column.name in schema.pandas_indexes for schema in holders]
+        if _UNNAMED_INDEX.fullmatch(column.name):
+            column = replace(column, is_index=True, is_stray_index=bool(column.absence or conflict))
+        elif any(in_index):
+            column = replace(column, is_index=True, is_stray_index=bool(column.absence) and all(in_index))
+            if column.is_stray_index:
+                warn(f"pandas saved the index {column.name!r} in only some files, so it is read only if it is named.")
         found[path] = column
     yield from found.values()
     # A column in the files wins over a folder's name, which only repeats it.

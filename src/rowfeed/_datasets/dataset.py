@@ -4,7 +4,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast, overload
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ from rowfeed._datasets.stored_splits import names_a_split, refuse_mixed_splits
 from rowfeed._datasets.table import FileTable
 from rowfeed._errors import printable, warn
 from rowfeed._parquet import int96
-from rowfeed._runtime.arguments import counted, one_of, whole_number
+from rowfeed._runtime.arguments import counted, flag, one_of, whole_number
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, Paths, list_paths
 
@@ -33,8 +33,8 @@ class ParquetDataset:
 
     Args:
         paths: Give a file, folder, glob pattern or URL, or a list of them, in which a repeated path is read again. A
-            folder may be a Delta table. A pandas or Polars frame, an Arrow table or a Hugging Face `Dataset` will also
-            do. So will another `ParquetDataset`, such as one side of a split, for `where` to narrow further.
+            folder may be a Delta table. A pandas or Polars frame, an Arrow table, a Hugging Face `Dataset` or a dict of
+            arrays will also do. So will another `ParquetDataset`, such as one side of a split, for `where` to narrow.
         where: Only the rows for which this `pyarrow.compute` expression is true are kept. They are counted now.
         filesystem: The paths lie in this fsspec or PyArrow filesystem.
         storage_options: These are the credentials, the endpoint and the timeouts for URLs.
@@ -98,7 +98,7 @@ class ParquetDataset:
     def schema(self) -> pa.Schema:
         """The columns' types over all files, with Hive partition keys last."""
         return pa.schema(
-            pa.field(column.name, column.type, column.nullable) for column in self._selection.table.catalog.top_level
+            pa.field(column.name, column.type, column.nullable) for column in self._selection.table.catalog.visible
         )
 
     @property
@@ -113,7 +113,7 @@ class ParquetDataset:
     def head(self, n: int = 5) -> pa.Table:
         """Return the first `n` rows as an Arrow table. A column that a file lacks is null there."""
         rows, selection = whole_number("n", n, minimum=0), self._selection
-        columns = [usable(column, absent_is_null=True) for column in selection.table.catalog.top_level]
+        columns = [usable(column, absent_is_null=True) for column in selection.table.catalog.visible]
         tables = list(selection.read(range(rows), columns, table_rows=rows))
         chunks = ([chunk for table in tables for chunk in table.column(at).chunks] for at in range(len(columns)))
         return pa.table(list(map(pa.chunked_array, chunks, self.schema.types)), schema=self.schema)
@@ -150,16 +150,49 @@ class ParquetDataset:
         """
         return summaries.describe(self._selection, columns)
 
-    def vocabulary(self, column: str, *, min_count: int = 1, max_size: int | None = None) -> list[Any]:
-        """Return a column's distinct values, or those of its lists, sorted and without null, for `Category`.
+    @overload
+    def vocabulary(
+        self, column: str, *, min_count: int = ..., max_size: int | None = ..., counts: Literal[False] = ...
+    ) -> list[Any]: ...
+
+    @overload
+    def vocabulary(
+        self, column: str, *, min_count: int = ..., max_size: int | None = ..., counts: Literal[True]
+    ) -> dict[Any, int]: ...
+
+    def vocabulary(
+        self, column: str, *, min_count: int = 1, max_size: int | None = None, counts: bool = False
+    ) -> list[Any] | dict[Any, int]:
+        """Return a column's distinct values, or those of its lists, sorted and without null or NaN, for `Category`.
 
         Args:
             column: Its name.
             min_count: Leave out values that occur less often.
             max_size: Keep only this many of the most frequent.
+            counts: Return a dict from each value to how often it occurs, in the same order.
         """
         max_size = None if max_size is None else whole_number("max_size", max_size, minimum=1)
-        return summaries.vocabulary(self._selection, column, whole_number("min_count", min_count, minimum=1), max_size)
+        min_count, counts = whole_number("min_count", min_count, minimum=1), flag("counts", counts)
+        found = summaries.vocabulary(self._selection, column, min_count, max_size)
+        return found if counts else list(found)
+
+    def label_names(self, column: str) -> list[str]:
+        """Return the names that Hugging Face's `ClassLabel` gives to a column's labels 0, 1 and so on.
+
+        Args:
+            column: Its name. It may hold lists of labels, or be `"a.b"` for a field of a struct or of a list of them.
+        """
+        found = {
+            ".".join(path): names
+            for each in self._selection.table.catalog.top_level
+            if f"{column}.".startswith(f"{each.name}.")
+            for path, names in usable(each, absent_is_null=True).label_names.items()
+        }
+        if column not in found:
+            raise ValueError(
+                f"There is no column {column!r} with label names. For a column's values, use vocabulary()."
+            )
+        return list(found[column])
 
     def __repr__(self) -> str:
         index = self._selection.table.index

@@ -7,7 +7,6 @@ rows match is always decided by PyArrow, from the expression itself.
 """
 
 import functools
-import struct
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -18,6 +17,7 @@ import pyarrow.compute as pc
 from rowfeed._datasets.catalog import SourceColumn
 from rowfeed._datasets.partitions import as_times
 from rowfeed._datasets.scan import computable
+from rowfeed._parquet.flatbuffers import FlatTable
 from rowfeed._parquet.schema import ColumnPath
 
 COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
@@ -78,25 +78,8 @@ def _unchained(function: str, arguments: list[Node]) -> Iterator[Node]:
 
 def _metadata_entries(message: bytes) -> Iterator[tuple[str, str]]:
     """Yield the metadata of a serialized schema. `Schema.metadata` is a dict, and so loses repeated keys."""
-
-    def number(at: int, form: str = "<i") -> int:
-        return int(struct.unpack_from(form, message, at)[0])
-
-    def follow(at: int) -> int:
-        return at + number(at)
-
-    def field(table: int, place: int) -> int:
-        """Return where a field of a FlatBuffers table points."""
-        return follow(table + number(table - number(table) + 4 + 2 * place, "<H"))
-
-    def string(at: int) -> str:
-        return message[at + 4 : at + 4 + number(at)].decode()
-
-    # After an 8-byte prefix: Message.header, and in that Schema.custom_metadata.
-    entries = field(field(follow(8), 2), 2)
-    for place in range(number(entries)):
-        entry = follow(entries + 4 + 4 * place)
-        yield string(field(entry, 0)), string(field(entry, 1))
+    for entry in FlatTable.schema_in(message).tables(2):
+        yield entry.string(0), entry.string(1)
 
 
 def references(node: Node) -> list[ColumnPath]:
@@ -153,7 +136,10 @@ def text(node: Node) -> str:
     if symbol := (COMPARISONS | CONNECTIVES).get(node.function):
         return f"({f' {symbol} '.join(parts)})"
     if "value_set" in node.options:
-        parts.append(f"[{', '.join(sorted(map(_literal_text, node.options['value_set'].values)))}]")
+        values = node.options["value_set"].values
+        has_times = pa.types.is_temporal(values.type)
+        texts = map(_literal_text, values) if has_times else map(ascii, values.to_pylist())
+        parts.append(f"[{', '.join(sorted(texts))}]")
     if "pattern" in node.options:
         parts.append(_literal_text(node.options["pattern"]).removeprefix("b"))
     return f"{node.function}({', '.join(parts)})"
@@ -178,8 +164,8 @@ def rebuild(node: Node) -> pc.Expression | None:
         return functools.reduce(getattr(pc, node.function), arguments)
     given = {name: value for name, value in node.options.items() if name != "_type_name"}
     options: dict[str, Any]
-    if node.function == "is_in" and not given["value_set"].values.null_count:
-        options = {"value_set": given["value_set"].values}
+    if node.function == "is_in":
+        options = {"value_set": given["value_set"].values, "skip_nulls": bool(given["null_matching_behavior"].as_py())}
     elif set(given) <= {"pattern", "ignore_case", "nan_is_null"}:
         options = {name: value.as_py() for name, value in given.items()}
     else:

@@ -1,7 +1,7 @@
 """Recognises tables in memory. A library that was never imported can have made none, so this imports no library."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 
@@ -12,7 +12,7 @@ class TableLike(Protocol):
     def shape(self) -> tuple[int, int]: ...
 
 
-Tables = TableLike | Sequence[TableLike]
+Tables = TableLike | Sequence[TableLike] | Mapping[str, Any]
 
 _TABLES = ("pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch", "datasets.Dataset")
 # What is easily taken for a table, and how to get one from it.
@@ -41,8 +41,17 @@ def is_table(value: Any) -> bool:
 
 
 def holds_tables(source: Any) -> bool:
-    """Return whether a source is a table in memory, or a list that starts with one."""
-    return is_table(source[0] if isinstance(source, list | tuple) and source else source)
+    """Return whether a source is a table in memory, a list that starts with one, or a dict of arrays."""
+    return _is_dict_of_arrays(source) or is_table(source[0] if isinstance(source, list | tuple) and source else source)
+
+
+def _is_dict_of_arrays(source: Any) -> bool:
+    if not isinstance(source, Mapping) or not source:
+        return False
+    return all(
+        isinstance(each, list | range) or (hasattr(each, "__array__") and not is_table(each))
+        for each in source.values()
+    )
 
 
 def tables_in(source: Any) -> list[Any]:
@@ -52,6 +61,8 @@ def tables_in(source: Any) -> list[Any]:
     for name, repair in _NEAR_MISSES.items():
         if items and is_instance(items[0], name):
             raise TypeError(f"The source is a {name}, which is not one table in memory. {repair}.")
+    if _is_dict_of_arrays(source):
+        return [source]
     tables = list(filter(is_table, items))
     if tables and isinstance(source, list | tuple) and len(tables) < len(source):
         raise TypeError("A list of sources must hold only tables or only paths. To read both, use a Mix.")

@@ -10,6 +10,7 @@ from rowfeed._errors import DataError
 from rowfeed._parquet import types
 from rowfeed._parquet.fallback import Allowance, ArrowReader
 from rowfeed._parquet.index import Index
+from rowfeed._parquet.labels import ALIGN_LABELS, LabelNames, first_difference
 from rowfeed._parquet.schema import ColumnPath, FileSchema
 from rowfeed._parquet.widening import widen
 
@@ -52,6 +53,23 @@ class Matcher:
             options = (widen(kind, own[schema], mix_numbers=False), widen(kind, proven[schema]), kind)
             kind = next(option for option in options if option is not None)
         return kind, None
+
+    def label_names(self, path: ColumnPath) -> tuple[LabelNames, str | None]:
+        """Return the names of the labels in a column, and the message of a conflict if files disagree on them."""
+        found: dict[ColumnPath, FileSchema] = {}  # the one with the most names
+        for schema in self.schemas:
+            for inner, names in schema.label_names.items():
+                if inner[: len(path)] != path:
+                    continue
+                known, first_file = found.setdefault(inner, schema).label_names[inner], self._index.first_file_with
+                if (number := first_difference(known, names)) is not None:
+                    return {}, (
+                        f"In column {'.'.join(inner)!r}, label {number} is {known[number]!r} in "
+                        f"{first_file(found[inner])}, but {names[number]!r} in {first_file(schema)}. {ALIGN_LABELS}"
+                    )
+                if len(names) > len(known):
+                    found[inner] = schema
+        return {inner: schema.label_names[inner] for inner, schema in found.items()}, None
 
     def absence(self, path: ColumnPath) -> str | None:
         """Return a message if some file lacks the column. A field that a struct gained is null in older files."""

@@ -1,6 +1,7 @@
 """Reads the rows of a table in memory where they lie. Only the few that are asked for are ever copied."""
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 
 from rowfeed._datasets.frames import is_instance
 from rowfeed._datasets.matching import with_wide_codes
-from rowfeed._errors import printable, warn
+from rowfeed._errors import printable
 from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._parquet.index import Index
@@ -28,9 +29,9 @@ class MemoryRows:
     def __init__(self, source: Any) -> None:
         self.problems: dict[str, str] = {}  # by name: why a column cannot be read
         self._frame = self._indices = None
+        self.left_out: Collection[str] = ()  # the columns that a Hugging Face dataset's format hides
         if is_instance(source, "datasets.Dataset"):
-            if source.format["type"] == "custom":
-                warn("rowfeed reads a Hugging Face dataset's stored rows, without the function of with_transform.")
+            self.left_out = _left_out_by_format(source)
             # These two pickle as the names of their files, if they are memory-mapped.
             self._data, self._indices = source.data, source._indices
         elif is_instance(source, "pandas.DataFrame"):
@@ -38,11 +39,10 @@ class MemoryRows:
             self._frame = source.copy(deep=False)
             self._data = self._from_pandas(self._frame)
         elif is_instance(source, "polars.DataFrame"):
-            objects = [name for name, kind in source.schema.items() if kind.is_object()]
-            for name in objects:
-                self._refuse(name, "it holds Python objects")
-            source = source.drop(objects)
+            source = self._without_polars_types(source)
             self._data = pa.table(source)
+        elif isinstance(source, Mapping):
+            self._data = _from_arrays(source)
         else:
             self._data = source if isinstance(source, pa.Table) else pa.Table.from_batches([source])
         # Polars holds text as views, and writes it as large strings.
@@ -95,6 +95,19 @@ class MemoryRows:
             except errors as error:
                 self._refuse(str(name), error.args[0])
         return pa.Table.from_pandas(frame[[name for name in frame.columns if str(name) not in self.problems]])
+
+    def _without_polars_types(self, frame: Any) -> Any:
+        """Drop the columns that Arrow cannot hold, such as Int128. They are no fault until they are read."""
+        empty = frame.clear()
+        for name, kind in frame.schema.items():
+            try:
+                if kind.is_object():
+                    self._refuse(name, "it holds Python objects")
+                else:
+                    empty[name].to_frame().to_arrow()
+            except pa.ArrowException:
+                self._refuse(name, f"Arrow has no type like {kind}")
+        return frame.drop(list(self.problems))
 
     def _can_be_stored(self, field: pa.Field) -> bool:
         try:
@@ -203,6 +216,42 @@ class ChunkedColumn:
             return None
         size = int((starts + np.diff(self.edges)).max()) * width
         return np.frombuffer(pa.foreign_buffer(int(addresses.min()), size, self.values), f"u{width}"), starts
+
+
+def _left_out_by_format(dataset: Any) -> set[str]:
+    """Return the columns that `with_format` hides. A format that changes values is refused."""
+    form = dataset.format
+    if form["type"] == "custom" or form["format_kwargs"]:
+        what = "a transform" if form["type"] == "custom" else f"the format options {sorted(form['format_kwargs'])}"
+        raise ValueError(
+            f"The Hugging Face dataset has {what}, but rowfeed reads its stored rows. Give dataset.with_format(None), "
+            "and do that work in dataset.map(), or in the loader's columns= or transform=."
+        )
+    return set() if form["output_all_columns"] else set(dataset.column_names) - set(form["columns"])
+
+
+def _from_arrays(columns: Mapping[str, Any]) -> pa.Table:
+    """Return a dict's arrays as a table. One of several dimensions becomes a column of tensors."""
+    arrays = {}
+    for name, values in columns.items():
+        if not isinstance(name, str):
+            raise TypeError(f"The keys of a dict of arrays must be strings, not {name!r}.")
+        try:
+            if getattr(values, "ndim", 1) > 1:
+                dense = np.ascontiguousarray(values)
+                values = pa.FixedSizeListArray.from_arrays(dense.reshape(-1), math.prod(dense.shape[1:]))
+                if dense.ndim > 2:
+                    kind = pa.fixed_shape_tensor(values.type.value_type, dense.shape[1:])
+                    values = pa.ExtensionArray.from_storage(kind, values)
+            elif hasattr(values, "__dlpack__") and not isinstance(values, pa.Array):
+                values = np.asarray(values)
+            arrays[name] = pa.table({name: values}).column(0)
+        except (pa.ArrowException, TypeError, OverflowError) as error:
+            raise ValueError(f"source[{name!r}] cannot be a column: {printable(str(error))}") from None
+    if len(lengths := {len(array): name for name, array in arrays.items()}) > 1:
+        found = " and ".join(f"{name!r} has {length:,}" for length, name in lengths.items())
+        raise ValueError(f"The arrays of a dict must have one number of rows, but {found}.")
+    return pa.table(arrays)
 
 
 def _plain(field: pa.Field) -> pa.Field:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from rowfeed._datasets import bitmaps, expressions
 from rowfeed._datasets.catalog import SourceColumn, usable
+from rowfeed._datasets.long_sets import ShortenedFilter
 from rowfeed._datasets.pruning import Pruner
 from rowfeed._datasets.scan import scan_run
 from rowfeed._datasets.split_hash import SplitSide
@@ -57,13 +58,14 @@ class Where:
         unsigned = {path for path, column in self._columns.items() if column.type == pa.uint64()}
         if unsigned and (rebuilt := expressions.rebuild(expressions.compare_unsigned(tree, unsigned))) is not None:
             tree, expression = expressions.parse(rebuilt), rebuilt
-        self._table, self._expression = table, expression
+        self._table = table
         self.columns: Sequence[SourceColumn] = list(self._columns.values())
         try:
             nothing = {path: pa.nulls(0, column.type) for path, column in self._columns.items()}
             kind = expressions.evaluate(expression, nothing or {("",): pa.nulls(0)}).type
             if not pa.types.is_boolean(kind):
                 raise ValueError(f"where must be a condition, but {printable(self.text)} gives {kind}.")
+            self._filter = ShortenedFilter(tree, expression, nothing)
             outcomes = Pruner(table, self._columns, reader).outcomes(tree, expression)
         except pa.ArrowException as error:
             kinds = ", ".join(f"{column.name!r} is {column.type}" for column in self._columns.values())
@@ -72,7 +74,7 @@ class Where:
 
     def bits(self, reader: ColumnReader, run: Sequence[int]) -> list[Array]:
         steps = (dict(zip(self._columns, step, strict=True)) for step in scan_run(reader, run, self.columns))
-        masks = (expressions.evaluate(self._expression, step).fill_null(False).to_numpy() for step in steps)
+        masks = (self._filter.evaluate(step).fill_null(False).to_numpy() for step in steps)
         try:
             return bitmaps.pack_each(masks, self._table.index.rows[run].tolist())
         except pa.ArrowException as error:

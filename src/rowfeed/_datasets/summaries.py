@@ -62,13 +62,14 @@ def describe(selection: Selection, columns: str | Iterable[str] | None) -> Descr
     return Description({column.name: total.report() for column, total in zip(chosen, totals, strict=True)})
 
 
-def vocabulary(selection: Selection, name: str, min_count: int, max_size: int | None) -> list[Any]:
+def vocabulary(selection: Selection, name: str, min_count: int, max_size: int | None) -> dict[Any, int]:
+    """Return a column's distinct values in order, each with its count."""
     if not isinstance(name, str):
         raise TypeError(f"vocabulary takes the name of one column, not {name!r}.")
     column, reader = usable(selection.table.catalog.find(name), absent_is_null=True), ColumnReader(selection.table)
     element = types.element(column.type)
     if pa.types.is_null(element):
-        return []
+        return {}
     if not can_hash(element):
         raise ValueError(f"vocabulary takes strings, bytes or numbers, but column {name!r} holds {column.type}.")
 
@@ -80,11 +81,23 @@ def vocabulary(selection: Selection, name: str, min_count: int, max_size: int | 
         counts = counts.filter(pc.greater_equal(counts["count"], min_count))
         if max_size is not None:
             counts = counts.sort_by([("count", "descending"), ("value", "ascending")])[:max_size]
+        counts = counts.sort_by("value")
         try:
-            return list(counts["value"].sort().to_pylist())
+            return dict(zip(_as_python(counts["value"]), counts["count"].to_pylist(), strict=True))
         except UnicodeDecodeError:
             raise DataError(f"Column {name!r} holds a string that is not UTF-8. Rewrite it as bytes.") from None
-    return []
+    return {}
+
+
+def _as_python(values: pa.ChunkedArray) -> list[Any]:
+    """Return the values, as integers if they are all whole floats, such as the ids that pandas wrote beside a null."""
+    if pa.types.is_floating(values.type):
+        numbers = values.to_numpy()
+        # Beyond this, a float stands for several integers.
+        exact = 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
+        if ((np.abs(numbers) <= exact) & (numbers == np.floor(numbers))).all():
+            return list(numbers.astype(np.int64).tolist())
+    return list(values.to_pylist())
 
 
 def _selected_values(selection: Selection, reader: ColumnReader, group: int, column: SourceColumn) -> Iterator[Any]:

@@ -40,7 +40,8 @@ class FileTable:
         # For each file, if they stand for tables in memory.
         self.memory_rows = [listed.memory_rows[file] for file in files if listed.memory_rows]
         self.index.in_memory = bool(self.memory_rows)
-        self.catalog = Catalog(self.index, keys, delta.schema if delta else None)
+        left_out = {name for rows in self.memory_rows for name in rows.left_out}
+        self.catalog = Catalog(self.index, keys, delta.schema if delta else None, left_out)
         # The unit of INT96 times, unless it is the default or a log's.
         self.chosen_unit = None if delta or listed.int96_unit == "ns" else listed.int96_unit
         # All files, if some were excluded.

@@ -27,6 +27,10 @@ _BY_POSITION = (
     "If it was saved with a split by position, as earlier releases made by default, give split(..., by=RowIndex()) to "
     "go on. Under another split, the run would be evaluated on rows that it has trained on."
 )
+_BY_FLOATS = (
+    "If an earlier release saved it with a split by whole floats, which now go where integers do, finish the run with "
+    "that release: going on would train on held-out rows."
+)
 
 
 def save(
@@ -175,11 +179,14 @@ class _Change:
             return cycle
         if _are_same(cycle, present):
             return replace(cycle, files=None)
-        if present.sums.startswith(saved.sums) and (cycle.start or (rows.sides and cycle.rows != size)):
-            problem = "has the same files, but in another order or with other rows selected"
-            self.refusals.append(f"{subject} {problem}. {_SAME_ARGUMENTS}.")
-            return cycle
         kept, earlier = _earlier_rows(saved, rows)
+        has_same_files = present.sums.startswith(saved.sums)
+        has_other_rows = cycle.rows != size if has_same_files else bool(kept) and earlier is None
+        if (has_same_files and cycle.start) or (rows.sides and has_other_rows):
+            problem = "has the same files, but in another order or with other rows selected"
+            floats = f" {_BY_FLOATS}" if any(side.columns for side in rows.sides) else ""
+            self.refusals.append(f"{subject} {problem}. {_SAME_ARGUMENTS}.{floats}")
+            return cycle
         counts = f"{subject} had {counted(saved.count, 'file')} and now has {present.count:,}"
         if earlier is not None:
             first_new = next(file for at, file in enumerate(rows.files) if at >= len(kept) or kept[at] != at)
@@ -190,7 +197,7 @@ class _Change:
             self.refusals.append(
                 f"{subject} is split by the rows' positions, and its files have changed so that held-out rows would "
                 "be trained on. Keep the old files in their order, and put new ones after them: list them last, or "
-                "give them names that sort last."
+                f"give them names that sort last. If no row has moved, you can also {self._other_way}."
             )
             return cycle
         if any(side.by_file for side in rows.sides) and earlier is None and not saved.contains(present):
@@ -283,10 +290,10 @@ def _are_same(cycle: Cycle, files: FileSet) -> bool:
 
 
 def _earlier_rows(saved: FileSet, rows: SourceRows) -> tuple[list[int], SourceRows | None]:
-    """Return the numbers of the saved files among a source's own, and the rows that they gave."""
-    signatures = rows.signatures
+    """Return the numbers of the saved files among a source's own, and their rows if those are still the same."""
+    signatures, kept = rows.signatures, list[int]()
     for kept in saved.find_among(signatures, [file.modified for file in rows.files]):
         earlier = rows.among(kept)
         if check_of([signatures[number] for number in kept], earlier.group_rows) == saved.check:
             return kept, earlier
-    return [], None
+    return kept, None

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from rowfeed._errors import DataError, printable
 from rowfeed._kernels import footer as kernels
 from rowfeed._kernels.tables import Array, Damaged
+from rowfeed._parquet.labels import label_names
 from rowfeed._parquet.schema import FileSchema, check_nesting, pandas_indexes
 from rowfeed._parquet.stored_schema import with_plain_types
 from rowfeed._runtime.arguments import size_text
@@ -89,7 +90,8 @@ class FooterReader:
         described = _as_parquet_file(footer, self._int96_unit)
         arrow = described.schema_arrow
         # pandas notes each file's row range in the Arrow schema, which changes nothing for us.
-        key = stored + arrow.remove_metadata().serialize().to_pybytes() + ascii(pandas_indexes(arrow)).encode()
+        notes = ascii([pandas_indexes(arrow), label_names(arrow)])
+        key = stored + arrow.remove_metadata().serialize().to_pybytes() + notes.encode()
         if key not in self._by_meaning:
             self._by_meaning.setdefault(key, FileSchema(arrow, described.schema, elements))
         return self._by_meaning[key]

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from rowfeed._kernels.tables import Array, Damaged
 from rowfeed._parquet import types
+from rowfeed._parquet.labels import label_names
 
 BOOLEAN, INT32, INT64, INT96, FLOAT, DOUBLE, BYTE_ARRAY, FIXED_LEN_BYTE_ARRAY = range(8)
 _OPTIONAL, _REPEATED = 1, 2
@@ -56,7 +57,7 @@ class FileSchema:
     """The columns of all files whose footers describe them alike."""
 
     def __init__(self, arrow: pa.Schema, parquet: pq.ParquetSchema, elements: Array) -> None:
-        self.pandas_indexes = pandas_indexes(arrow)
+        self.pandas_indexes, self.label_names = pandas_indexes(arrow), label_names(arrow)
         levels = list(_leaf_levels(elements))
         if len(levels) > len(parquet):
             raise Damaged(_NOT_ARROW)

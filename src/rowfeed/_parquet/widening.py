@@ -191,7 +191,9 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
         keys, items = array.values[edges[0] : edges[-1]].flatten()
         keys, items = _cast(keys, kind.key_type), _cast(items, kind.item_type)
         return pa.MapArray.from_arrays(edges - edges[0], keys, items, kind, mask=nulls)
-    if types.is_list(array.type) and isinstance(kind, pa.ListType | pa.LargeListType):
+    # Arrow's own cast of a list view gives wrong values.
+    is_view = isinstance(array.type, pa.ListViewType | pa.LargeListViewType)
+    if (is_view or types.is_list(array.type)) and isinstance(kind, pa.ListType | pa.LargeListType):
         edges = np.concatenate([[0], np.cumsum(array.value_lengths().fill_null(0), dtype=np.int64)])
         build = pa.LargeListArray if pa.types.is_large_list(kind) else pa.ListArray
         return build.from_arrays(edges, _cast(array.flatten(), kind.value_type), kind, mask=nulls)

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._columns.specs import Column, RowIndex, Spec, Stack
-from rowfeed._datasets.catalog import PANDAS_INDEX
 from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._errors import DataError
 from rowfeed._loader.loader import Loader
@@ -36,7 +35,7 @@ class ParquetFrames:
     def __init__(self, dataset: ParquetDataset, batch_size: int, index: FrameIndex | None, **options: Any) -> None:
         self._dataset, self._batch_size, self._index = dataset, batch_size, index
         table = selection_of(dataset).table
-        columns = [column for column in table.catalog.top_level if not PANDAS_INDEX.fullmatch(column.name)]
+        columns = table.catalog.visible
         extents = [table.extent(column) for column in columns]
         batch_bytes = max(1, batch_size * sum(extent.bytes for extent in extents) // table.rows)
         self._names = [column.name for column in columns]
