@@ -9,6 +9,7 @@ import lzma
 import cramjam
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 from support import write
 from text_support import documents, expected, read_ids, read_table, tokenize, write_jsonl
@@ -278,3 +279,22 @@ def test_text_in_another_encoding(tmp_path, encoding, lines):
     assert found == expected(texts if lines else ["\n".join(texts)])
     with pytest.raises(rf.JobError, match="encoding"):
         tokenize(tmp_path / "a.txt", tmp_path / "out", encoding="latin-1", lines=lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [("a.txt", b""), ("a.jsonl", b"\xef\xbb\xbf\r\n"), ("a.jsonl.gz", gzip.compress(b"", mtime=0)), ("a.parquet", b"")],
+)
+def test_files_with_no_documents_are_no_complete_job(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    if name == "a.parquet":
+        pq.write_table(pa.table({"text": pa.array([], pa.string())}), tmp_path / name)
+    with pytest.raises(rf.DataError, match="is empty"):
+        ids_of(tmp_path / name, tmp_path)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_kept_object_may_be_always_empty(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a", "meta": {}}\n')
+    ids_of(tmp_path / "a.jsonl", tmp_path, format="parquet", keep=["meta"])
+    assert read_table(tmp_path / "out")["meta"].to_pylist() == [None]

@@ -15,7 +15,8 @@ from rowfeed._datasets.frames import has_own_format, holds_tables, is_instance, 
 from rowfeed._datasets.job_output import JOB, Record, finished_files, read_record
 from rowfeed._errors import DataError, printable
 from rowfeed._formats.suffixes import Format, format_of
-from rowfeed._formats.text import is_splittable
+from rowfeed._formats.text import is_blank, is_splittable
+from rowfeed._formats.values import types_in
 from rowfeed._jobs.inputs import list_inputs
 from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._jobs.options import JobOptions
@@ -65,6 +66,8 @@ def open_source(
             raise ValueError("encoding does not apply to the input, whose format is Parquet.")
         return _parquet_source(found, output, columns, options)
     files = [file for listing in listings for file in listing.files]
+    if all(is_blank(file, encoding) for file in files):
+        raise _empty(files)
     if kind is Format.TEXT and columns.is_chat:
         raise DataError(f"{files[0]} is plain text, but conversations come as Parquet or JSON Lines.")
     return _text_source(kind, files, relative_names(listings, files), columns, lines, encoding)
@@ -76,22 +79,21 @@ def begun_job(output: PathLike, options: JobOptions) -> Record:
     return {} if options.overwrite else read_record(store, posixpath.join(folder, JOB), "job") or {}
 
 
+def _empty(files: Sequence[StoredFile]) -> DataError:
+    others = f", and so are the {len(files) - 1:,} other file(s)" if len(files) > 1 else ""
+    return DataError(f"{files[0]} is empty{others}. There is nothing to tokenize: check the step that wrote it.")
+
+
 def _is_read_as_parquet(source: Any, columns: Columns) -> bool:
     """Return whether a table is read as a dataset. One table of text is an iterable, on which begun jobs depend."""
     if not is_table(source):
         return holds_tables(source)
     if is_instance(source, "datasets.Dataset"):
         # Only its own items have its transform applied, and its JSON decoded.
-        kinds = (leaf for kind in source.data.schema.types for leaf in _types_in(kind))
+        kinds = (leaf for kind in source.data.schema.types for leaf in types_in(kind))
         if has_own_format(source) or any(isinstance(kind, pa.BaseExtensionType) for kind in kinds):
             return False
     return columns.is_chat
-
-
-def _types_in(kind: pa.DataType) -> Iterator[pa.DataType]:
-    yield kind
-    for place in range(kind.num_fields):
-        yield from _types_in(kind.field(place).type)
 
 
 def _are_paths(items: Sequence[Any], options: JobOptions) -> bool:
@@ -166,6 +168,8 @@ def _parquet_source(listings: Sequence[Listing], output: PathLike, columns: Colu
     from rowfeed._jobs.tokenize.parquet import DATASET, dataset_source, files_source
 
     selection = open_selection(listings)
+    if not selection.table.rows:
+        raise _empty([file for listing in listings for file in listing.files])
     # A job goes on in the way that it began.
     if selection.table.live_rows or begun_job(output, options).get("inputs", {}).get("source") == DATASET:
         return dataset_source(selection, columns)
