@@ -114,6 +114,28 @@ def test_checkpoint_holds_the_loaders_state(data, tmp_path):
     assert json.loads((tmp_path / "checkpoint-2" / "rowfeed_state.json").read_text()) == loader.state_dict()
 
 
+@pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.parametrize("update", [0, 2, 4])
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+def test_a_checkpoint_at_sigterm_loses_no_rows(data, tmp_path, event, update, accumulated):
+    settings = {"gradient_accumulation_steps": accumulated, "save_strategy": "no"}
+    whole = trainer(tmp_path / "whole", shuffled(data), **settings)
+    whole.train()
+    stopped = trainer(tmp_path, shuffled(data), enable_jit_checkpoint=True, **settings)
+    callbacks = stopped.callback_handler.callbacks
+    (manager,) = (each.jit_manager for each in callbacks if hasattr(each, "jit_manager"))
+
+    def as_its_signal_handler_does(self, arguments, state, control, **_):
+        manager.is_checkpoint_requested = state.global_step == update + (event == "on_step_end")
+
+    callbacks.insert(0, type("Signal", (transformers.TrainerCallback,), {event: as_its_signal_handler_does})())
+    stopped.train()
+    resumed = trainer(tmp_path, shuffled(data), **settings)
+    resumed.train(True)
+    assert resumed.model.weight == whole.model.weight
+    assert resumed.model.seen == whole.model.seen[-len(resumed.model.seen) :]
+
+
 def test_checkpoints_that_do_not_fit(data, tmp_path):
     with pytest.raises(ValueError, match="No valid checkpoint"):
         trainer(tmp_path, shuffled(data)).train(True)
@@ -151,6 +173,44 @@ def test_evaluation_on_two_ranks_counts_each_row_once(data, tmp_path):
             assert metrics["eval_a_ids"] == list(range(rows))
             assert metrics["eval_a_loss"] == pytest.approx(np.mean(np.arange(rows) ** 2))
             assert predicted.predictions[:, 0].tolist() == predicted.label_ids.tolist() == list(range(rows))
+
+
+def evaluate_in_one_tensor_parallel_group(data, output):
+    evaluator = trainer(output)
+    evaluator.model._tp_size = 2  # as from_pretrained(tp_plan=) sets it
+    with pytest.raises(ValueError, match="Give it rank=process_index // 2 and world_size=1"):
+        evaluator.evaluate(rf.Loader(data, 10))
+    return evaluator.predict(rf.Loader(data, 10, rank=evaluator.args.process_index // 2, world_size=1))
+
+
+def test_evaluation_under_tensor_parallelism_counts_each_row_once(data, tmp_path):
+    for predicted in on_ranks(2, evaluate_in_one_tensor_parallel_group, data, tmp_path):
+        assert predicted.label_ids.tolist() == list(range(ROWS))
+        assert predicted.metrics["test_loss"] == pytest.approx(np.mean(np.arange(ROWS) ** 2))
+
+
+class UlyssesTrainer(Trainer):
+    """Stands in for DeepSpeed, which needs GPUs: it calls `iter` once, and makes two steps of each batch."""
+
+    def get_sp_size(self):
+        return 2
+
+    def _prepare_for_training(self, *arguments):
+        model, batches = super()._prepare_for_training(*arguments)
+        return model, (batch for batch in iter(batches) for _ in range(2))
+
+
+@pytest.mark.parametrize("accumulated", [1, 2, 3])
+def test_under_ulysses_each_process_is_a_rank_and_a_resume_loses_no_batch(data, tmp_path, accumulated):
+    arguments = trainer(tmp_path, gradient_accumulation_steps=accumulated).args
+    whole = UlyssesTrainer(Model(), arguments, train_dataset=shuffled(data))
+    whole.train()
+    assert whole.model.seen == [batch["id"].tolist() for batch in shuffled(data).steps(10) for _ in range(2)]
+    for update in 1, 2, 3:
+        resumed = UlyssesTrainer(Model(), arguments, train_dataset=shuffled(data))
+        resumed.args.save_strategy = "no"
+        resumed.train(str(tmp_path / f"checkpoint-{update}"))
+        assert resumed.model.seen == whole.model.seen[update * accumulated // 2 * 2 :]
 
 
 def test_evaluation_between_steps_and_batch_by_batch(data, tmp_path):
@@ -195,5 +255,9 @@ def test_mistakes_are_named(data, tmp_path):
         trainer(tmp_path, loader, loader, eval_strategy="steps", eval_steps=1).train()
     collating = trainer(tmp_path, loader, max_steps=1)
     collating.data_collator = lambda rows: rows
-    with pytest.warns(rf.RowfeedWarning, match="data_collator is not called"):
+    with pytest.raises(ValueError, match="data_collator takes rows.*Leave it out"):
         collating.train()
+    with pytest.raises(ValueError, match="not by data_seed. Give it seed=7"):
+        trainer(tmp_path, shuffled(data), data_seed=7).train()
+    for loader in shuffled(data, seed=7), rf.Loader(data, 10):
+        trainer(tmp_path, loader, data_seed=7, max_steps=1).train()

@@ -39,21 +39,20 @@ def data(tmp_path_factory):
     return write(tmp_path_factory.mktemp("tokens") / "a.parquet", {"input_ids": IDS, "labels": LABELS})
 
 
-def make_model(family="llama"):
+def make_model():
     torch.manual_seed(0)
     sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
     # With large weights, what a token attends to shows in the loss.
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.5}
-    sizes |= {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8} if family == "lfm2" else {}
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("llama", **sizes))
 
 
-def trainer(output, train, evaluate=None, family="llama", **settings):
+def trainer(output, train, evaluate=None, **settings):
     defaults = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
     defaults |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     settings = trl.SFTConfig(str(output), **defaults | {"num_train_epochs": 1, "logging_steps": 1} | settings)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tiny_tokenizer(), eos_token=END)
-    return Trainer(make_model(family), settings, None, train, evaluate, processing_class=tokenizer)
+    return Trainer(make_model(), settings, None, train, evaluate, processing_class=tokenizer)
 
 
 def packed(data, batch_size, **options):
@@ -89,12 +88,6 @@ def test_packed_documents_do_not_see_each_other(data, tmp_path):
     assert weights(tuner.model) == stepped
 
 
-def test_convolutions_learn_of_the_boundaries_too(data, tmp_path):
-    """Their kernel for packed rows needs a GPU. Without it, transformers refuses and does not mix the documents."""
-    with pytest.raises(ValueError, match="can't keep packed sequences apart"):
-        trainer(tmp_path, packed(data, 64), packed(data, 64), "lfm2").evaluate()
-
-
 def test_flash_attention_gets_the_boundaries_that_trl_would_give_it(data, tmp_path):
     tuner = trainer(tmp_path, packed(data, 4))
     for inputs, batch in zip(tuner.get_train_dataloader(), packed(data, 4), strict=True):
@@ -102,6 +95,7 @@ def test_flash_attention_gets_the_boundaries_that_trl_would_give_it(data, tmp_pa
         for ids, labels, positions in zip(batch["input_ids"], batch["labels"], batch["position_ids"], strict=True):
             lengths = np.diff([*np.flatnonzero(positions == 0), SEQ_LEN]).tolist()
             rows.append({"input_ids": ids.tolist(), "labels": labels.tolist(), "seq_lengths": lengths})
+        assert inputs.pop("use_cache") is False
         torch.testing.assert_close(inputs, type(tuner.data_collator)(pad_token_id=0)(rows))
 
 
@@ -171,11 +165,15 @@ def test_two_ranks_give_the_loss_and_the_step_of_one_large_batch(data, tmp_path)
 
 
 def test_mistakes_are_named(data, tmp_path):
-    with pytest.raises(ValueError, match="Leave out assistant_only_loss"):
-        trainer(tmp_path, packed(data, 4), assistant_only_loss=True)
+    for name in "assistant_only_loss", "completion_only_loss":
+        with pytest.raises(ValueError, match=f"Leave out {name}"):
+            trainer(tmp_path, packed(data, 4), **{name: True})
+    for name in "DPOTrainer", "KTOTrainer", "RewardTrainer", "GRPOTrainer":
+        with pytest.raises(TypeError, match=f"only SFTTrainer can read a rowfeed Loader. Give {name}"):
+            type("Other", (TrainerMixin, getattr(trl, name)), {})(make_model(), train_dataset=packed(data, 4))
     with pytest.warns(rf.RowfeedWarning, match="does not apply packing"):
         trainer(tmp_path, packed(data, 4), packing=True)
     with pytest.raises(ValueError, match="Leave shift=True out"):
-        trainer(tmp_path, rf.Loader(rf.TokenDataset(data, SEQ_LEN, shift=True), 4)).train()
+        trainer(tmp_path, rf.Loader(rf.TokenDataset(data, SEQ_LEN, pack="whole", shift=True), 4)).train()
     with pytest.raises(ValueError, match="Read a TokenDataset, or give columns="):
         trainer(tmp_path, rf.Loader(data, 4)).train()

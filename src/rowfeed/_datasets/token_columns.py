@@ -24,7 +24,8 @@ ATTENTION_MASK, POSITION_IDS, SEQ_LENGTHS = "attention_mask", "position_ids", "s
 # Masks have 0 where no loss is wanted. TRL makes its labels from its own two, so a column of labels replaces those.
 _TRL_MASKS = ("completion_mask", "assistant_masks")
 _OTHER_MASKS = ("loss_mask", "loss_masks", "label_mask", "labels_mask", "assistant_mask")
-_MASKS = (ATTENTION_MASK, *_TRL_MASKS, *_OTHER_MASKS)
+LOSS_MASKS = _TRL_MASKS + _OTHER_MASKS
+_MASKS = (ATTENTION_MASK, *LOSS_MASKS)
 # Tokenizers and packers put these beside the ids.
 _NEVER_TOKENS = (LABELS, *_MASKS, POSITION_IDS, SEQ_LENGTHS, "token_type_ids", "special_tokens_mask")
 
@@ -56,12 +57,12 @@ class TokenColumns:
             # Only the default may be absent, or be something else, such as a class for each document.
             if LABELS in others and (_holds_integer_lists(others[LABELS]) or _is_mask(others[LABELS], tokens, rows)):
                 labels = usable(others[LABELS])
-            wanted = _OTHER_MASKS if labels else _TRL_MASKS + _OTHER_MASKS
+            wanted = _OTHER_MASKS if labels else LOSS_MASKS
             loss_masks = [others[name] for name in wanted if name in others]
         elif names.labels:
             labels = usable(catalog.find(names.labels))
         if labels and _is_mask(labels, tokens, rows):
-            labels, loss_masks = None, [labels, *loss_masks]
+            loss_masks, labels = [labels, *loss_masks], None
         labels = labels and _checked(labels)
         padding = others.get(ATTENTION_MASK)
         padding = padding if padding and not is_within(rows, padding, 1, math.inf) else None

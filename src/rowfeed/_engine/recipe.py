@@ -26,7 +26,7 @@ class Recipe:
     ) -> None:
         columns = list(columns) if isinstance(columns, Iterator) else columns
         self._arguments = mixture, columns, options, earlier
-        self.mixture, self.identity = mixture, mixture.identity
+        self.mixture, self.identity, self.columns = mixture, mixture.identity, columns
         named = _open_all(mixture, columns, options)
         _check_keys(named)
         _check_stacks(mixture, columns)

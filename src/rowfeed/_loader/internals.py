@@ -3,7 +3,9 @@
 import copy
 from typing import Any
 
+from rowfeed._columns.choose import keyed
 from rowfeed._columns.keys import Dense, Present, RowSources
+from rowfeed._columns.specs import Padded
 from rowfeed._datasets.token_rows import PackedRows
 from rowfeed._loader.loader import Loader
 
@@ -26,6 +28,26 @@ class Internals:
     def pads(self) -> bool:
         """Whether the last batch of an epoch is padded, and batches have the key `valid`."""
         return self._loader._tail == "pad"
+
+    @property
+    def padded_keys(self) -> dict[str, Padded]:
+        """The spec of each key that holds padded lists."""
+        columns = self._loader._recipe.columns
+        return {key: spec for key, spec in keyed(columns) if isinstance(spec, Padded)} if columns else {}
+
+    @property
+    def has_transform(self) -> bool:
+        return self._loader._transform.function is not None
+
+    @property
+    def shuffle_seed(self) -> int | None:
+        """The seed of the order, or None if the loader does not shuffle."""
+        return self._loader._seed if self._loader._shuffle else None
+
+    @property
+    def packs(self) -> bool:
+        """Whether a source is a TokenDataset."""
+        return any(isinstance(rows, PackedRows) for rows in self._loader._recipe.mixture.sources.values())
 
     @property
     def shifts_labels(self) -> bool:

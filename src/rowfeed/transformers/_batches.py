@@ -1,7 +1,8 @@
 """A loader in the role of a Trainer's dataloader."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
@@ -9,15 +10,8 @@ from accelerate.utils import find_batch_size, recursively_apply
 
 from rowfeed._loader.internals import Internals
 from rowfeed._loader.loader import Loader
-
-Inputs = dict[str, Any]
-
-
-class InputsMaker(NamedTuple):
-    """Turns a batch into a model's arguments, in two steps."""
-
-    by_row: Callable[[Any], Inputs]  # each tensor of its result has a value for each row
-    finish: Callable[[Inputs], Inputs] = dict
+from rowfeed.transformers._documents import Inputs
+from rowfeed.transformers._inputs import InputsMaker
 
 
 class TrainerBatches:
@@ -36,20 +30,38 @@ class TrainerBatches:
         return map(self._maker.finish, map(self._maker.by_row, self.loader))
 
 
+class UlyssesBatches(TrainerBatches):
+    """DeepSpeed's Ulysses takes a batch from each rank of a group, and then makes one step of each on all of them.
+
+    It calls `iter` only once, so the batches go on from epoch to epoch.
+    """
+
+    state_before_last: Any = None
+
+    def __iter__(self) -> Iterator[Inputs]:
+        batches = self.loader.steps()
+        while True:
+            self.state_before_last = self.loader.state_dict()
+            yield self._maker.finish(self._maker.by_row(next(batches)))
+
+
 class EvaluationBatches(TrainerBatches, DataLoaderStateMixin):  # type: ignore[misc]
     """Counts each row once in the metrics. Accelerate's gather would need batches of one size on all ranks."""
 
     def __init__(self, loader: Loader, maker: InputsMaker, accelerator: Any) -> None:
         super().__init__(loader, maker)
         self._accelerator, self.gradient_state = accelerator, accelerator.gradient_state
-        self._counts: list[list[int]] = []  # [steps, ranks]: the real rows
+        self._counts: list[list[int]] = []  # [steps, processes]: the real rows, or 0 where another process has the same
+        self._weight, self._losses = 0, list[tuple[float, int]]()
 
     @property
     def rows_seen(self) -> int:
         return sum(map(sum, self._counts))
 
     def __iter__(self) -> Iterator[Inputs]:
-        self._counts, steps = [], len(self)
+        self._counts, self._losses, steps = [], [], len(self)
+        ranks = self._of_all(self.loader.rank)
+        is_first = ranks.index(self.loader.rank) == self._accelerator.process_index
         # From this, Trainer learns which batch is the last, for batch_eval_metrics.
         self.begin()
         for step, batch in enumerate(self.loader, 1):
@@ -60,10 +72,25 @@ class EvaluationBatches(TrainerBatches, DataLoaderStateMixin):  # type: ignore[m
             # A batch that is all padding still goes through the model, which may exchange data among ranks.
             if valid is not None and 0 < rows < len(valid):
                 inputs = recursively_apply(lambda tensor, keep: tensor[keep], inputs, valid)
-            count = torch.tensor([rows], device=self._accelerator.device)
-            self._counts.append(self._accelerator.gather(count).tolist())
+            self._counts.append(self._of_all(rows if is_first else 0))
+            self._weight = self._maker.rows_with_a_loss(inputs, rows)
             yield self._maker.finish(inputs)
         self.end()
+
+    def add_loss(self, loss: float) -> None:
+        """Note the mean loss of the batch that was last handed over."""
+        if self._weight:
+            self._losses.append((loss, self._weight))
+
+    def mean_loss(self, only_finite: bool) -> float:
+        """Return the mean of all processes' losses, each weighted by its rows that have something to predict."""
+        losses = [(loss, rows) for loss, rows in self._losses if math.isfinite(loss) or not only_finite]
+        total = sum(self._of_all(float(sum(loss * rows for loss, rows in losses))))
+        weight = sum(self._of_all(sum(rows for _, rows in losses)))
+        return float(total / weight) if weight else math.nan
+
+    def _of_all(self, number: float) -> list[Any]:
+        return list(self._accelerator.gather(torch.tensor([number], device=self._accelerator.device)).tolist())
 
     def gather(self, results: Any) -> Any:
         """This step's results for the real rows of all ranks."""

@@ -10,24 +10,37 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
-from rowfeed._errors import StateError, printable, warn
+from rowfeed._errors import StateError, printable
 from rowfeed._loader.internals import Internals
 from rowfeed._loader.loader import Loader
 from rowfeed._storage.locate import locate
-from rowfeed.transformers import _sft as sft
-from rowfeed.transformers._batches import EvaluationBatches, Inputs, InputsMaker, TrainerBatches
+from rowfeed.transformers import _trl as trl
+from rowfeed.transformers._batches import EvaluationBatches, TrainerBatches, UlyssesBatches
+from rowfeed.transformers._inputs import InputsMaker
 
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
 
 _STATE_FILE = "rowfeed_state.json"
-_OVERRIDDEN = ("get_resumed_dataloader", "_init_training_state", "_run_epoch", "_save_rng_state")
+_OVERRIDDEN = (
+    "get_resumed_dataloader",
+    "_init_training_state",
+    "_run_epoch",
+    "_save_rng_state",
+    "_get_num_items_in_batch",
+)
+# These only pad and stack rows, which a loader has done.
+_PADDING_COLLATORS = (
+    transformers.DefaultDataCollator,
+    transformers.DataCollatorWithPadding,
+    transformers.DataCollatorForSeq2Seq,
+    transformers.DataCollatorForTokenClassification,
+)
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
@@ -41,6 +54,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     _saved_position: tuple[int, Any] | None = None
     # What SFTTrainer's constructor gets in place of a loader.
     _stand_in: Any = None
+    # While training: the updates that were made when batches were last fetched, and the loader's state before that.
+    _fetched_from: tuple[int, Any] | None = None
+    _steps_fetched = 0
+    _training_batches: Any = None
+    _evaluation_batches: EvaluationBatches | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -56,16 +74,20 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         parameters = inspect.signature(super().__init__).parameters
         given = dict(zip(parameters, arguments, strict=False)) | options
-        if not (sft.is_sft(self) and isinstance(loader := given.get("train_dataset"), Loader)):
+        held_out = given.get("eval_dataset")
+        datasets = [given.get("train_dataset"), *(held_out.values() if isinstance(held_out, dict) else [held_out])]
+        if any(isinstance(dataset, Loader) for dataset in datasets):
+            trl.refuse_other_trainers(self)
+        if not (trl.is_sft(self) and isinstance(loader := datasets[0], Loader)):
             super().__init__(*arguments, **options)
             return
-        sft.check_settings(given.get("args"), given.get("formatting_func"))
-        self._stand_in = sft.stand_in()
+        trl.check_settings(given.get("args"), given.get("formatting_func"))
+        self._stand_in = trl.stand_in()
         super().__init__(**given | {"train_dataset": self._stand_in})
         self.train_dataset = loader
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
-        self._saved_position = None
+        self._saved_position, self._fetched_from, self._steps_fetched = None, None, 0
         if isinstance(self.train_dataset, Loader) and resume_from_checkpoint and not self.args.ignore_data_skip:
             if resume_from_checkpoint is True:
                 # With none to be found, Trainer raises its own error.
@@ -79,21 +101,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if not isinstance(loader, Loader):
             return super().get_train_dataloader()
         self.args.per_device_train_batch_size = self._train_batch_size = loader.batch_size
-        ranks = self.get_total_train_batch_size(self.args) // loader.batch_size // self.args.gradient_accumulation_steps
-        if ranks != (world_size := loader.world_size):
-            raise ValueError(
-                f"The Trainer has {ranks} data-parallel rank(s), but the loader has world_size={world_size}. "
-                "Leave out rank= and world_size=, or under tensor parallelism give the data-parallel group=."
-            )
-        maker = self._inputs_maker(loader, "Training")
-        # For SFTTrainer, rows of padding get no labels.
-        keeps_padding = Internals(loader).pads and not sft.is_sft(self)
-        if keeps_padding and self.args.remove_unused_columns and "valid" not in self._signature_columns:
-            raise ValueError("The model takes no `valid`, so it would train on padding. Use tail='short' or 'drop'.")
-        return TrainerBatches(loader, maker)
+        self._check_ranks(loader)
+        if None not in (seeds := (self.args.data_seed, Internals(loader).shuffle_seed)) and seeds[0] != seeds[1]:
+            raise ValueError(f"The loader shuffles with seed={seeds[1]}, not by data_seed. Give it seed={seeds[0]}.")
+        kind = UlyssesBatches if self.get_sp_size() > 1 else TrainerBatches
+        self._training_batches = kind(loader, self._inputs_maker(loader, "Training"))
+        return self._training_batches
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, TrainerBatches):
+        if isinstance(self.train_dataset, Loader):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
@@ -112,20 +128,51 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return Internals(dataloader.loader).rows
         return super().num_examples(dataloader)
 
-    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(dataloader, EvaluationBatches):
-            return super().evaluation_loop(dataloader, *arguments, **options)
-        usual_gather: Any = getattr(self, "gather_function")  # noqa: B009
-        self.gather_function = dataloader.gather
+            return super().evaluation_loop(*arguments)
+        usual: Any = getattr(self, "gather_function"), self.args.average_tokens_across_devices  # noqa: B009
+        # Each batch's loss is then its own mean, whatever the other ranks' batches hold.
+        self.gather_function, self.args.average_tokens_across_devices = dataloader.gather, False
+        self._evaluation_batches = dataloader
         try:
-            output = super().evaluation_loop(dataloader, *arguments, **options)
+            output = super().evaluation_loop(*arguments)
         finally:
-            self.gather_function = usual_gather
+            self.gather_function, self.args.average_tokens_across_devices = usual
+            self._evaluation_batches = None
             dataloader.end()
+        if (name := f"{metric_key_prefix}_loss") in output.metrics:
+            output.metrics[name] = dataloader.mean_loss(self.args.logging_nan_inf_filter)
         if self.args.eval_do_concat_batches:
             in_order = dataloader.rank_by_rank
             output = output._replace(predictions=in_order(output.predictions), label_ids=in_order(output.label_ids))
         return output._replace(num_samples=dataloader.rows_seen)
+
+    def prediction_step(self, *arguments: Any, **options: Any) -> Any:
+        results = super().prediction_step(*arguments, **options)
+        if self._evaluation_batches is not None and results[0] is not None:
+            self._evaluation_batches.add_loss(results[0].item())
+        return results
+
+    def _get_num_items_in_batch(self, *arguments: Any, **options: Any) -> Any:
+        count = super()._get_num_items_in_batch(*arguments, **options)
+        # Trainer divides by the ranks that share a batch even when it has not summed over them.
+        return count if count is None or self._evaluation_batches is None else count * self.get_tp_size()
+
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+        if isinstance(self.train_dataset, Loader):
+            self._fetched_from = self.state.global_step, self._state_after_fetched()
+        batches, count = super().get_batch_samples(*arguments, **options)
+        self._steps_fetched += len(batches)
+        return batches, count
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         values = super().set_initial_training_values(args, dataloader)
@@ -134,7 +181,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         epochs, epoch_updates, *unchanged, max_steps = values
         loader, (updates_done, state) = dataloader.loader, self._saved_position
         loader.load_state_dict(state)
-        updates_left = math.ceil((len(loader) - Internals(loader).steps_done) / args.gradient_accumulation_steps)
+        steps, done = self._steps_of_epoch()
+        updates_left = math.ceil((steps - done) / args.gradient_accumulation_steps)
         # How many more updates there are up to this epoch's end than if all had been made with today's settings.
         surplus = updates_done + updates_left - epoch_updates * (loader.epoch + 1)
         if args.max_steps > 0:
@@ -148,15 +196,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         place = super()._init_training_state(*arguments, **options)
         if self._saved_position is None:
             return place
-        return self.train_dataset.epoch, Internals(self.train_dataset).steps_done
+        return self.train_dataset.epoch, self._steps_of_epoch()[1]
 
     def _run_epoch(self, **options: Any) -> Any:
-        if isinstance(batches := options["train_dataloader"], TrainerBatches):
-            loader, accumulated = batches.loader, self.args.gradient_accumulation_steps
-            loader.set_epoch(options["epoch"])
+        if isinstance(self.train_dataset, Loader):
+            self.train_dataset.set_epoch(options["epoch"])
+            accumulated, (steps, done) = self.args.gradient_accumulation_steps, self._steps_of_epoch()
             # Trainer counts on having stopped at a whole update, but the accumulation may have changed since.
-            done = Internals(loader).steps_done
-            steps = len(loader) - done % accumulated
+            steps -= done % accumulated
             options.update(
                 steps_in_epoch=steps,
                 num_update_steps_per_epoch=math.ceil(steps / accumulated),
@@ -168,64 +215,65 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # Unlike a callback's on_save, this comes before trainer_state.json and before old checkpoints are deleted.
         super()._save_rng_state(output_dir)
         if isinstance(self.train_dataset, Loader) and self.args.should_save:
+            # A checkpoint at SIGTERM may come before the update whose batches have been fetched.
+            updates, earlier = self._fetched_from or (None, None)
+            state = earlier if updates == self.state.global_step else self._state_after_fetched()
             store, path = locate(os.path.join(output_dir, _STATE_FILE))
             with store.write(path) as file:
-                file.write(json.dumps(self.train_dataset.state_dict()).encode())
+                file.write(json.dumps(state).encode())
+
+    def _state_after_fetched(self) -> Any:
+        """The loader's state. If Ulysses has made only some of its last batches' steps, it is that before them."""
+        if self._steps_fetched % self.get_sp_size():
+            return self._training_batches.state_before_last
+        return self.train_dataset.state_dict()
+
+    def _steps_of_epoch(self) -> tuple[int, int]:
+        """How many steps the current epoch has and how many are done, as Trainer counts them."""
+        loader, steps_of_batch = self.train_dataset, self.get_sp_size()
+        return len(loader) * steps_of_batch, Internals(loader).steps_done * steps_of_batch
+
+    def _check_ranks(self, loader: Loader) -> None:
+        """The processes of a tensor- or context-parallel group must get the same batches. Those of Ulysses must not."""
+        copies = self.get_tp_size() * self.get_cp_size()
+        if (ranks := self.args.world_size // copies) != loader.world_size:
+            repair = f"Give it rank=process_index // {copies} and world_size={ranks}, or the data-parallel group=."
+            raise ValueError(
+                f"The Trainer has {ranks} data-parallel rank(s), but the loader has world_size={loader.world_size}. "
+                + (repair if copies > 1 else "Leave out rank=, world_size= and group=.")
+            )
 
     def _evaluation(self, loader: Loader) -> EvaluationBatches:
         if loader is self.train_dataset and self.is_in_train:
             raise ValueError("A loader has one position, so it cannot evaluate while it trains. Make a second one.")
+        # Every process may also evaluate all rows.
+        if loader.world_size > 1:
+            self._check_ranks(loader)
         self.args.per_device_eval_batch_size = loader.batch_size
         return EvaluationBatches(loader, self._inputs_maker(loader, "Evaluation"), self.accelerator)
 
-    def _inputs_maker(self, loader: Loader, description: str) -> InputsMaker:
-        """What Trainer does to the rows of other datasets, done to a batch."""
+    def _inputs_maker(self, loader: Loader, purpose: str) -> InputsMaker:
+        trl.refuse_other_trainers(self)
         collator = self.data_collator
-        if not (
-            collator is transformers.default_data_collator
-            or type(collator) is transformers.DataCollatorWithPadding
-            or sft.is_usual_collator(collator)
-        ):
-            warn("data_collator is not called on a Loader's batches. Do its work in the loader's transform=.")
-        if sft.is_sft(self):
-            return self._sft_inputs_maker(loader)
-        without_unused = self._get_collator_with_removed_columns(list, description)
-
-        def by_row(batch: Any) -> Inputs:
-            inputs: Inputs = without_unused([_as_dict(batch)])[0]
-            if "label" in inputs and "labels" not in inputs:
-                inputs["labels"] = inputs.pop("label")
-            return inputs
-
-        return InputsMaker(by_row)
-
-    def _sft_inputs_maker(self, loader: Loader) -> InputsMaker:
-        if Internals(loader).shifts_labels:
-            raise ValueError("SFTTrainer shifts the labels itself. Leave shift=True out of the TokenDataset.")
-        wanted = sft.model_arguments(self) if self.args.remove_unused_columns else None
-
-        def by_row(batch: Any) -> Inputs:
-            inputs = sft.with_labels(_as_dict(batch))
-            return {name: value for name, value in inputs.items() if wanted is None or name in wanted}
-
-        return InputsMaker(by_row, partial(sft.with_boundaries, self.model.config))
+        only_pads = collator is transformers.default_data_collator or type(collator) in _PADDING_COLLATORS
+        if not (only_pads or trl.is_usual_collator(collator)):
+            raise ValueError(
+                "A data_collator takes rows, so it cannot be called on a Loader's batches. Leave it out. A "
+                "TokenDataset makes a language model's labels, and the loader's transform= can do other work."
+            )
+        return InputsMaker(self, loader, purpose)
 
     # SFTTrainer calls these two, in its constructor and in `evaluate`.
 
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(dataset, Loader) or dataset is self._stand_in:
+            trl.refuse_other_trainers(self)
             return dataset
         return super()._prepare_dataset(dataset, *arguments, **options)
 
     def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, Any], *arguments: Any) -> None:
         others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, Loader)}
         super()._reject_skip_prepare_without_labels(others, *arguments)
-
-
-def _as_dict(batch: Any) -> Inputs:
-    if not isinstance(batch, Mapping):
-        raise TypeError(f"Trainer needs each batch as a dict of tensors, not a {type(batch).__name__}.")
-    return dict(batch)
 
 
 def _read_position(checkpoint: Path) -> tuple[int, Any]:
