@@ -7,14 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from rowfeed._runtime import cores
+from rowfeed._runtime import cgroups, cores, pages
 
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """Sets the launcher's variables, and the affinity of this process and of those in `others`."""
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN_GROUPS", tmp_path / "own")
 
     def describe(own, variables, others=None):
         monkeypatch.setattr(os, "environ", variables)
@@ -70,3 +71,46 @@ def test_pinned_ranks_divide_only_what_they_share(machine, monkeypatch, tmp_path
         others = {rank.pid: range(start, start + 8) for rank, start in zip([first, second, third], starts, strict=True)}
         machine(range(8), {"LOCAL_WORLD_SIZE": "4"}, others)
         assert cores.share_of_cores() == share
+
+
+V1 = "4:memory:/pod/job\n2:cpu,cpuacct:/pod/job\n0::/\n"
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "limits"),
+    [
+        ("0::/\n", {"cpu.max": "250 100", "memory.max": "5000"}, (3, 5000)),
+        (
+            "0::/pod/job\n",
+            {
+                "pod/job/cpu.max": "max 100",
+                "pod/cpu.max": "400 100",
+                "other/cpu.max": "100 100",
+                "pod/job/memory.max": "7000",
+                "pod/memory.max": "6000",
+                "memory.max": "max",
+            },
+            (4, 6000),
+        ),
+        (
+            V1,
+            {
+                "cpu/pod/job/cpu.cfs_quota_us": "200",
+                "cpu/pod/job/cpu.cfs_period_us": "100",
+                "cpu/cpu.cfs_quota_us": "-1",
+                "cpu/cpu.cfs_period_us": "100",
+                "memory/pod/job/memory.limit_in_bytes": "5000",
+                "memory/memory.limit_in_bytes": "9223372036854771712",
+            },
+            (2, 5000),
+        ),
+        # Docker mounts the container's own group as the top one.
+        (V1, {"memory/memory.limit_in_bytes": "5000"}, (64, 5000)),
+    ],
+)
+def test_the_lowest_limit_of_a_process_and_the_groups_above_it_holds(machine, tmp_path, own, files, limits):
+    machine(range(64), {})
+    for name, text in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (cores.usable_cores(), pages.physical_memory()) == limits

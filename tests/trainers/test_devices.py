@@ -1,6 +1,8 @@
 """`device=` with torch. The "meta" device stands in where a test needs only some device that is not the CPU."""
 
 import threading
+import time
+import weakref
 from collections import OrderedDict, namedtuple
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from support import run_python, write
 
 import rowfeed as rf
 from rowfeed._loader import devices
+from rowfeed._loader.copies import Copies
 
 torch = pytest.importorskip("torch")
 
@@ -131,6 +134,71 @@ def test_a_transform_gets_the_consumers_current_gpu(data, monkeypatch, device):
         assert set(loader) == {3}
 
 
+class Graph:
+    """Moves itself, as PyTorch Geometric's graphs do, and notes each copy."""
+
+    def __init__(self, number, copied, error=None):
+        self.number, self.copied, self.error, self.nodes = number, copied, error, torch.empty(1 << 18)
+
+    def to(self, device):
+        if self.error:
+            raise self.error
+        self.copied.add(self.number)
+        return self
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_few_large_steps_are_ahead_on_the_device_but_all_threads_transform(data, device):
+    made, copied = set(), set()
+
+    def graph(batch):
+        made.add(number := int(batch["id"][0]) // 100)
+        time.sleep(0.005)  # so that a run is one step
+        return Graph(number, copied)
+
+    # A quarter of `memory` has room for two steps.
+    loader = rf.Loader(data, 100, columns=["id"], transform=graph, threads=8, memory="8MiB", device=device)
+    most_made = 0
+    for number, step in enumerate(loader):
+        assert step.number == number in copied
+        time.sleep(0.02)
+        assert len(copied) - (number + 1) <= 3
+        most_made = max(most_made, len(made) - (number + 1))
+    assert len(copied) == 40
+    assert most_made > 3
+
+
+def test_a_step_beyond_the_room_is_copied_a_step_ahead_and_fails_at_its_own_place():
+    copies, copied = Copies(devices.open_device("meta", "torch"), room=1), set()
+    steps = [copies.add(n, Graph(n, copied, OSError("full") if n == 2 else None), size=2) for n in range(3)]
+    assert not copied
+    assert (copies.hand_over(steps[0]).number, copied) == (0, {0, 1})
+    assert copies.hand_over(steps[1]).number == 1
+    with pytest.raises(OSError, match="full"):
+        copies.hand_over(steps[2])
+
+
+def test_few_steps_are_made_ahead_if_the_transform_puts_them_on_the_device(data):
+    made = []
+
+    def on_device(batch):
+        made.append(None)
+        return torch.empty(1 << 20, device="meta")
+
+    loader = rf.Loader(data, 200, columns=["id"], transform=on_device, threads=8, memory="8MiB", device="meta")
+    for number, _ in enumerate(loader):
+        time.sleep(0.005)
+        assert len(made) <= number + 2
+
+
+def test_an_array_that_a_transform_drops_is_kept_until_the_device_is_done(data):
+    def drop(batch):
+        watcher = weakref.ref(batch.pop("id").base)
+        return watcher() is not None
+
+    assert set(rf.Loader(data, 500, columns=["id"], output="numpy", transform=drop, device="meta")) == {True}
+
+
 @pytest.fixture
 def mps_copies(monkeypatch):
     """The threads that copy to MPS. Where there is none, the copies go to "meta"."""
@@ -208,6 +276,30 @@ def test_cuda_transform_may_work_on_the_gpu(data):
     with torch.cuda.stream(torch.cuda.Stream()):
         doubled = [step.tolist() for step in rf.Loader(data, 500, transform=slow_double, device="cuda")]
     assert np.ravel(doubled).tolist() == list(range(0, 2 * ROWS, 2))
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    "wrap", [lambda ids: ids, lambda ids: torch.nn.utils.rnn.PackedSequence(ids, torch.ones(1).long())]
+)
+def test_cuda_pinned_batch_outlives_the_transforms_copy(data, wrap):
+    def late_copy(batch):
+        torch.cuda._sleep(5_000_000)
+        batch["id"] = batch["id"].cuda(non_blocking=True)
+        return wrap(batch["id"])
+
+    steps = rf.Loader(data, 50, columns=["id"], transform=late_copy, threads=4, device="cuda")
+    assert torch.cat([step.data for step in steps]).tolist() == list(range(ROWS))
+
+
+@needs_cuda
+def test_cuda_passes_share_their_memory(data):
+    loader, reserved = rf.Loader(data, ROWS, transform=lambda _: torch.ones(1 << 24), device="cuda"), []
+    for _ in range(8):
+        assert len(list(loader)) == 1
+        torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[2]
 
 
 @needs_cuda

@@ -2,14 +2,16 @@
 
 import copy
 import dataclasses
+import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from rowfeed._datasets.frames import is_instance
 from rowfeed._errors import DataError
 from rowfeed._loader.outputs import framework
 from rowfeed._loader.shardings import ShapeCheck, row_sharding
@@ -28,8 +30,6 @@ class Device:
     """Leaves batches where they are. Like its subclasses, it is made on the consumer's thread."""
 
     allocate: Callable[[int], Bytes] = staticmethod(reserve)
-    # If set, it is called on the consumer's thread with each step, and its result is handed over.
-    hand_over: Callable[[Any], Any] | None = None
 
     def __init__(self) -> None:
         cuda = sys.modules.get("torch.cuda")
@@ -43,8 +43,20 @@ class Device:
         with sys.modules["torch.cuda"].device(self._gpu):
             return function(*arguments)
 
+    def prepare(self, step: Any) -> Any:
+        """Make a step ready to be copied, without taking the device's memory. This runs on a worker thread."""
+        return step
+
     def move(self, step: Any) -> Any:
-        """Copy a step's arrays to the device. This runs on a worker thread."""
+        """Start to copy a prepared step's arrays to the device. This runs on any thread."""
+        return step
+
+    def fence(self) -> Callable[[], None]:
+        """Return a function that waits until the copies so far no longer read their sources."""
+        return lambda: None
+
+    def claim(self, step: Any) -> Any:
+        """Return what is handed over for a moved step. This runs on the consumer's thread."""
         return step
 
 
@@ -101,50 +113,50 @@ def _jax_device(asked: Any) -> Any:
 
 
 class TorchDevice(Device):
-    """Copies with `Tensor.to`, on a worker thread."""
+    """Copies with `Tensor.to`."""
 
     def __init__(self, device: Any) -> None:
         super().__init__()
         self._torch, self._device = framework("torch", "device="), device
 
+    def prepare(self, step: Any) -> Any:
+        return map_leaves(step, self._prepare_leaf)
+
     def move(self, step: Any) -> Any:
         return map_leaves(step, self._move_leaf)
 
-    def _move_leaf(self, leaf: Any) -> Any:
+    def _prepare_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            leaf = self._torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
-        if isinstance(leaf, self._torch.Tensor):
-            return self._copy(leaf)
-        return leaf.to(self._device) if _moves_itself(leaf) else leaf
+            return self._torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+        return leaf
 
-    def _copy(self, tensor: Any) -> Any:
-        return tensor.to(self._device)
+    def _move_leaf(self, leaf: Any) -> Any:
+        return leaf.to(self._device) if _moves_itself(leaf) else leaf
 
 
 class MpsDevice(TorchDevice):
     """Copies on the consumer's thread, since torch's backend for Apple's GPUs is not safe from several threads."""
 
-    def __init__(self, device: Any) -> None:
-        super().__init__(device)
-        self.hand_over = super().move
-
     def move(self, step: Any) -> Any:
         return step
 
-    def _copy(self, tensor: Any) -> Any:
-        if tensor.dtype in (self._torch.float64, self._torch.complex128):
+    def claim(self, step: Any) -> Any:
+        return super().move(step)
+
+    def _move_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, self._torch.Tensor) and leaf.dtype in (self._torch.float64, self._torch.complex128):
             raise DataError(
-                f"MPS has no float64, but a batch has a tensor of {tensor.dtype} and shape {tuple(tensor.shape)}. "
+                f"MPS has no float64, but a batch has a tensor of {leaf.dtype} and shape {tuple(leaf.shape)}. "
                 "Give dtype='float32' to its Column, Stack, Padded or Ragged, or cast it in the transform."
             )
-        return super()._copy(tensor)
+        return super()._move_leaf(leaf)
 
 
 class CudaDevice(TorchDevice):
     """Gathers into pinned memory and copies on a side stream, so that copies overlap the step.
 
-    The worker waits for its copy to end. So a pinned buffer is never reused early, and whichever
-    stream the step runs on can read the batch without waiting for an event.
+    The host waits for a transform's kernels and for each copy. So a pinned buffer is never reused early,
+    and whichever stream the step runs on can read the batch without waiting for an event.
     """
 
     def __init__(self, device: Any) -> None:
@@ -152,55 +164,114 @@ class CudaDevice(TorchDevice):
         self._cuda = cuda = self._torch.cuda
         if device.index is None:
             self._device = self._torch.device("cuda", cuda.current_device())
-        self._gpu, self._stream = self._device.index, cuda.Stream(self._device)
-        self.allocate, self.hand_over = self._pinned, self._claim
+        self._gpu, self._stream = self._device.index, _copy_stream(self._device.index)
+        self.allocate = self._pinned
 
-    def move(self, step: Any) -> Any:
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return super().run(function, *arguments)
+        finally:
+            # The transform may have queued copies from its pinned batch, and kernels that make its result.
+            self._event_on(self._cuda.current_stream(self._device)).synchronize()
+
+    def prepare(self, step: Any) -> Any:
         # A new thread's device is GPU 0, where any call would make a context for this rank.
         with self._cuda.device(self._device):
-            moved = super().move(step)
-            # A blocking event sleeps where the default one would spin on a core.
-            copied = self._cuda.Event(blocking=True)
-            copied.record(self._stream)
-            copied.synchronize()
+            return super().prepare(step)
+
+    def move(self, step: Any) -> Any:
+        with self._cuda.device(self._device):
+            return super().move(step)
+
+    def fence(self) -> Callable[[], None]:
+        wait: Callable[[], None] = self._event_on(self._stream).synchronize
+        return wait
+
+    def claim(self, step: Any) -> Any:
+        # Without this, torch would give a dropped batch's memory to the next copy while the step's kernels read it.
+        stream = self._cuda.current_stream(self._device)
+        for array in _arrays_in(step, {}):
+            if getattr(array, "is_cuda", False):
+                array.record_stream(stream)
+        return step
+
+    def _prepare_leaf(self, leaf: Any) -> Any:
+        leaf, torch = super()._prepare_leaf(leaf), self._torch
+        is_plain = isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided
+        if is_plain and not (leaf.is_nested or leaf.is_pinned()):
+            # Unlike pin_memory(), this takes expanded tensors.
+            return torch.empty_like(leaf, pin_memory=True).copy_(leaf)
+        return leaf
+
+    def _move_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, self._torch.Tensor):
+            with self._cuda.stream(self._stream):
+                return leaf.to(self._device, non_blocking=True)
+        if not _moves_itself(leaf):
+            return leaf
+        # `claim` may not find all of an object's tensors, so they stay off the side stream. The fence covers them.
+        moved = leaf.to(self._device)
+        self._stream.wait_stream(self._cuda.current_stream(self._device))
         return moved
 
-    def _copy(self, tensor: Any) -> Any:
-        if tensor.is_cuda:
-            # The transform made it, perhaps with kernels that are still queued.
-            self._stream.wait_stream(self._cuda.current_stream(tensor.device))
-        elif tensor.layout == self._torch.strided and not (tensor.is_nested or tensor.is_pinned()):
-            # Unlike pin_memory(), this takes expanded tensors. torch keeps it from reuse until the copy has ended.
-            tensor = self._torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-        with self._cuda.stream(self._stream):
-            return tensor.to(self._device, non_blocking=True)
+    def _event_on(self, stream: Any) -> Any:
+        with self._cuda.device(self._device):
+            # A blocking event sleeps where the default one would spin on a core.
+            event = self._cuda.Event(blocking=True)
+            event.record(stream)
+        return event
 
     def _pinned(self, size: int) -> Bytes:
         with self._cuda.device(self._device):
             block: Bytes = self._torch.empty(size, dtype=self._torch.uint8, device="cpu", pin_memory=True).numpy()
         return block
 
-    def _claim(self, step: Any) -> Any:
-        # Without this, torch would give a dropped batch's memory to the next copy while the step's kernels read it.
-        stream = self._cuda.current_stream(self._device)
 
-        def record(leaf: Any) -> Any:
-            for tensor in dense_tensors(leaf):
-                if tensor.is_cuda:
-                    tensor.record_stream(stream)
-            return leaf
-
-        return map_leaves(step, record)
+@functools.cache
+def _copy_stream(index: int) -> Any:
+    """torch keeps freed memory for the stream that took it, so a new stream for each pass would strand some."""
+    return sys.modules["torch.cuda"].Stream(index)
 
 
-def dense_tensors(leaf: Any) -> Iterator[Any]:
-    """The dense tensors that hold a leaf's memory. `record_stream` takes no sparse ones."""
-    if isinstance(leaf, tuple):
-        for item in leaf:
-            yield from dense_tensors(item)
-    elif isinstance(leaf, sys.modules["torch"].Tensor):
-        parts = _TENSOR_PARTS.get(str(leaf.layout))
-        yield from [getattr(leaf, part)() for part in parts] if parts else [leaf]
+def bytes_by_place(step: Any) -> tuple[int, int]:
+    """Return the bytes of a step's arrays that are on the host, and of those that are on a device."""
+    on_host = on_device = 0
+    for array in _arrays_in(step, {}):
+        if isinstance(array, np.ndarray) or getattr(array, "is_cpu", False):
+            on_host += array.nbytes
+        else:
+            on_device += array.nbytes
+    return on_host, on_device
+
+
+def _arrays_in(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """Yield the dense arrays in containers, and in the attributes of objects that are moved with them."""
+    if type(value) in _PLAIN_TYPES or id(value) in seen:
+        return
+    seen[id(value)] = value  # kept, since another object could get its id
+    if is_instance(value, "torch.Tensor"):
+        yield from dense_tensors(value)
+    elif isinstance(value, np.ndarray) or is_instance(value, "jax.Array"):
+        yield value
+    elif not _PLAIN_TYPES.issuperset(map(type, members := _members(value))):
+        for member in members:
+            yield from _arrays_in(member, seen)
+
+
+def _members(value: Any) -> Collection[Any]:
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return getattr(value, "__dict__", {}).values() if _moves_itself(value) or type(value) is SimpleNamespace else ()
+
+
+def dense_tensors(tensor: Any) -> list[Any]:
+    """Return the dense tensors that hold a tensor's memory. `record_stream` and `nbytes` take no sparse ones."""
+    parts = _TENSOR_PARTS.get(str(tensor.layout))
+    return [getattr(tensor, part)() for part in parts] if parts else [tensor]
 
 
 class JaxDevice(Device):

@@ -1,12 +1,13 @@
 """What happens to a batch after its gather: `output`, then `transform`, then `device`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rowfeed._columns.keys import Key, ObjectKey
 from rowfeed._engine.pipeline import Run
 from rowfeed._errors import DataError
-from rowfeed._loader.devices import open_device
+from rowfeed._loader.copies import Copies
+from rowfeed._loader.devices import bytes_by_place, open_device
 from rowfeed._loader.outputs import converter, framework, is_quick
 from rowfeed._loader.transforms import WRAPPED_IN_WORKERS, Transform
 from rowfeed._order import hashing
@@ -18,7 +19,14 @@ class BatchFinisher:
     """Serves one pipeline. Make it on the consumer's thread."""
 
     def __init__(
-        self, keys: Mapping[str, Key], output: str, transform: Transform, device: Any, seed: int, tally: Tally
+        self,
+        keys: Mapping[str, Key],
+        output: str,
+        transform: Transform,
+        device: Any,
+        memory: int,
+        seed: int,
+        tally: Tally,
     ) -> None:
         self._transform, self._seed, self._tally = transform, seed, tally
         self.transforms, self.processes = transform.function is not None, transform.processes
@@ -35,7 +43,10 @@ class BatchFinisher:
         self._converts_late = not self.is_slow and is_quick(output, keys)
         self.finishes_late = self._converts_late and any(isinstance(key, ObjectKey) for key in keys.values())
         # If set, it is called on the consumer's thread with each step, and its result is handed over.
-        self.hand_over = self._convert if self._converts_late else self._device.hand_over
+        self.hand_over: Callable[[Any], Any] | None = self._convert if self._converts_late else None
+        self._copies = Copies(self._device, memory // 4)
+        if self._moves:
+            self.hand_over = self._copies.hand_over
         self._tasks = transform.open()
 
     def finish(self, values: Sequence[Sequence[Any]], run: Run) -> Iterator[Any]:
@@ -49,14 +60,17 @@ class BatchFinisher:
                 batches.append(self._tally.time("convert", self._convert, step))
         except DataError as fault:
             error = fault
-        return self._transform_and_move(batches, run, error)
+        return self._transform_and_move(values, batches, run, error)
 
     def abandon(self) -> None:
         """Free the threads that wait for processes. The processes stay, for the next pass."""
         if self._tasks:
             self._tasks.abandon()
 
-    def _transform_and_move(self, batches: list[Any], run: Run, error: DataError | None) -> Iterator[Any]:
+    def _transform_and_move(
+        self, values: Sequence[Sequence[Any]], batches: list[Any], run: Run, error: DataError | None
+    ) -> Iterator[Any]:
+        """`values` are only kept from reuse: a transform may drop an array that the GPU has yet to read."""
         steps, plan = iter(batches), run.plan
         if self.transforms and batches:
             # A batch that is all padding takes a place beyond the epoch's.
@@ -70,12 +84,20 @@ class BatchFinisher:
             )
         for number in range(len(batches)):
             step = self._transformed(steps, run, number) if self.transforms else next(steps)
-            yield self._tally.time("device", self._device.move, step) if self._moves else step
+            yield self._tally.time("device", self._to_device, step, run, number) if self._moves else step
         if error:
             raise error
 
+    def _to_device(self, step: Any, run: Run, number: int) -> Any:
+        on_host, on_device = bytes_by_place(step)
+        # What a transform has put on the device can only be bounded by making fewer steps ahead.
+        run.size += on_device
+        return self._copies.add(run.first_step + number, step, on_host)
+
     def _transformed(self, steps: Iterator[Any], run: Run, number: int) -> Any:
         try:
+            if self.processes:
+                return self._tally.time("transform", next, steps)
             return self._tally.time("transform", self._device.run, next, steps)
         except Exception as error:
             position = run.plan.position

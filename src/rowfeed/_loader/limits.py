@@ -14,5 +14,5 @@ def check_batch_bytes(recipe: Recipe, rows: int) -> None:
         repair = "Lower batch_size=, or leave out tail='pad'" if rows > 1 else "Choose fewer or shorter columns"
         raise ValueError(
             f"A batch of {rows:,} row(s) takes {size_text(size)}, beyond the limit of {size_text(limit)}, "
-            f"which is this machine's memory. {repair}."
+            f"which is the memory of this machine or container. {repair}."
         )

@@ -269,7 +269,9 @@ class Loader:
             sharding.check_shapes(plan, self._batch_size, varying, self._transform.function is not None)
         self._window.warn_once(plan)
         threads = default_threads(self._memory) if self._threads is None else self._threads
-        finisher = BatchFinisher(recipe.keys, self._output, self._transform, self._device, self._seed, statistics.tally)
+        finisher = BatchFinisher(
+            recipe.keys, self._output, self._transform, self._device, self._memory, self._seed, statistics.tally
+        )
         window_need = 0 if self._stores else self._window.rows * recipe.window_row_bytes
         budget = Budget(self._memory, len(plan.share.lanes), threads, window_need)
         seed = self._seed if self._shuffle else None

@@ -3,16 +3,16 @@
 Too many threads slow every rank of a machine, so where it is unclear who shares the cores, all its ranks are counted.
 """
 
-import math
 import os
 import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+from rowfeed._runtime.cgroups import core_limit
+
 # Each launcher's variable for the number of ranks that it started on this machine.
 _LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
@@ -32,18 +32,9 @@ def _share(local_ranks: int, ranks_on_these_cores: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     share = cores // max(1, ranks_on_these_cores)
     # A container's quota is for all its ranks, however they are pinned.
-    if quota := _quota():
+    if quota := core_limit():
         share = min(share, quota // local_ranks)
     return max(1, share)
-
-
-def _quota() -> int | None:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((_CGROUPS / name).read_text() for name in files).split())
-            if quota > 0:
-                return math.ceil(quota / period)
-    return None
 
 
 def _ranks_by_launcher() -> int | None:

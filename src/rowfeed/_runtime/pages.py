@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowfeed._runtime.arguments import size_text
+from rowfeed._runtime.cgroups import memory_limit
 
 Bytes = NDArray[np.uint8]
 
@@ -33,10 +34,11 @@ def reserve(size: int) -> Bytes:
 
 
 def physical_memory() -> int:
-    """Return the size of this machine's memory, or a guess where the system does not say."""
+    """Return the size of this machine's memory, or the container's limit if that is less."""
+    size = 1 << 40  # where the system does not say
     with suppress(AttributeError, OSError, ValueError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return 1 << 40
+        size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(size, memory_limit() or size)
 
 
 def _aligned(whole: Bytes, size: int, alignment: int) -> Bytes:

@@ -166,7 +166,7 @@ def _call(given: Any, number: int) -> dict[str, Any]:
     function = decoded(call["function"], "tool_calls") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadConversation(f"has a call with no name in message {number}: {given!r:.60}.")
-    arguments = next((function[key] for key in ("arguments", "args", "parameters") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "args", "parameters") if function.get(key)), {})
     if not isinstance(arguments, dict):
         arguments = _parse_arguments(str(arguments), number)
     return {"type": "function", **call, "function": {**function, "arguments": arguments}}
