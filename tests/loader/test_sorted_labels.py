@@ -75,6 +75,12 @@ def test_a_partition_key_can_be_the_label(tmp_path):
     assert_well_mixed(tmp_path, ROWS // 2000)
 
 
+def test_one_positive_in_a_thousand_reaches_every_rank(tmp_path):
+    path = write(tmp_path / "a.parquet", {"fraud": np.arange(2_000_000) >= 1_998_000}, write_statistics=False)
+    batches, _ = on_ranks(path, 4, 100_000, shuffle=True)
+    assert all(60 < batch["fraud"].sum() < 140 for its in batches for batch in its)
+
+
 def test_the_footers_show_a_rare_class_in_the_middle_of_a_wide_table(tmp_path):
     is_rare = ROWS // 100 == 201
     columns = {"id": ROWS, **{f"c{number}": np.zeros(len(ROWS), bool) for number in range(70)}, "fraud": is_rare}

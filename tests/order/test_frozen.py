@@ -25,6 +25,7 @@ SOURCES = {
 }
 CASES = json.loads((FROZEN / "version-1.json").read_text())
 CHANGES = json.loads((FROZEN / "version-2.json").read_text())
+CHANGES |= json.loads((FROZEN / "version-3.json").read_text())
 
 
 def ids_and_noise(batch, rng):
@@ -67,7 +68,8 @@ def test_each_saved_state_leads_to_the_frozen_batches_and_the_next_state(name):
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_each_state_leads_through_the_next_change_to_the_frozen_batches(name):
-    case, state = CHANGES[name], None
+    case = CHANGES[name]
+    state = case.get("start")
     for stage in case["stages"]:
         assert run(case, stage["job"], state, changed_source(stage)) == (stage["batches"], stage["state"])
         state = stage["state"]

@@ -3,7 +3,7 @@
 import json
 import random
 from collections import Counter
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 
 import numpy as np
 import pytest
@@ -45,18 +45,20 @@ def rows_in(parts, group_rows):
     return result
 
 
-def plain_lanes(group_rows, seed, window_rows):
-    return lambda plan: [rows_in(parts, group_rows) for parts in plan.parts(group_rows, seed, window_rows)]
+def plain_lanes(group_rows, seed, window_rows, stripes=0):
+    return lambda plan: [
+        rows_in(parts, group_rows) for parts in plan.parts(group_rows, seed, window_rows, stripes=stripes)
+    ]
 
 
-def mix_epoch(sources, weights, seed, window_rows, plan):
+def mix_epoch(sources, weights, seed, window_rows, plan, stripes=0):
     proportions = Proportions(plan.rows, [int(groups.sum()) for groups in sources], weights)
-    return MixEpoch(proportions, sources, {}, seed, window_rows, plan)
+    return MixEpoch(proportions, sources, {}, seed, window_rows, plan, [stripes] * len(sources))
 
 
-def mixed_lanes(sources, weights, seed, window_rows):
+def mixed_lanes(sources, weights, seed, window_rows, stripes=0):
     def lanes(plan):
-        epoch, result = mix_epoch(sources, weights, seed, window_rows, plan), []
+        epoch, result = mix_epoch(sources, weights, seed, window_rows, plan, stripes), []
         for lane in plan.share.lanes:
             rows = [iter(rows_in(epoch.parts(source, lane), groups)) for source, groups in enumerate(sources)]
             pattern = epoch.interleaving.sources(lane, plan.taken(lane, 0), plan.taken(lane, plan.steps)).tolist()
@@ -105,10 +107,13 @@ def resized_epoch(rng, rows, lanes, epoch, tails=TAILS):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_each_row_comes_once_through_any_resizes(seed):
-    rng = random.Random(seed)
+    rng, stripes = random.Random(seed), [0, 0, 4, 64][seed % 4]
     for _ in range(50):
         group_rows = random_groups(rng)
-        rows, lanes = int(group_rows.sum()), plain_lanes(group_rows, rng.choice([None, 0, 5]), rng.choice([1, 7, 90]))
+        rows, lanes = (
+            int(group_rows.sum()),
+            plain_lanes(group_rows, rng.choice([None, 0, 5]), rng.choice([1, 7, 90]), stripes),
+        )
         batches, cut = resized_epoch(rng, rows, lanes, rng.randrange(3))
         seen = [row for batch in batches for row in batch]
         assert len(set(seen)) == len(seen)
@@ -142,6 +147,16 @@ def test_windows_fit_their_size_and_span_eight_row_groups():
             assert all(len(part.pieces) >= min(8, len(in_lane)) - slivers for part in parts)
 
 
+def test_a_striped_window_takes_as_much_of_each_stripe_and_the_next_goes_on_from_there():
+    group_rows = np.array([1000, 0, 37, 5363])
+    plan = EpochPlan(6400, Share.of(0, 1, 2, 2, "pad"), Position())
+    for parts in plan.parts(group_rows, 0, 640, stripes=64):
+        windows = [set(rows_in([part], group_rows)) for part in parts]
+        assert all(Counter(row // 100 for row in rows) == dict.fromkeys(range(64), 10) for rows in windows)
+        for rows, following in pairwise(windows):
+            assert {row // 100 * 100 + (row + 10) % 100 for row in rows} == following
+
+
 def test_only_row_groups_on_a_cut_are_opened_by_two_lanes():
     group_rows = np.random.default_rng(0).integers(1, 1000, 500)
     plan = EpochPlan(int(group_rows.sum()), Share.of(0, 1, 64, 64, "pad"), Position())
@@ -157,13 +172,13 @@ def test_a_hundred_billion_rows_are_only_counted():
     assert sum(part.rows for part in resized.parts(group_rows, 0, 1 << 20)[0]) == left // 1000
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_mix_uses_up_each_source_before_any_row_comes_again(seed):
+@pytest.mark.parametrize(("seed", "stripes"), [(0, 0), (1, 0), (2, 4), (3, 64)])
+def test_a_mix_uses_up_each_source_before_any_row_comes_again(seed, stripes):
     rng = random.Random(seed)
     for _ in range(8):
         sources = [np.append(random_groups(rng), rng.randint(1, 9)) for _ in range(rng.randint(1, 5))]
         weights, rows = [rng.choice([1, 3, 10, 99]) for _ in sources], rng.choice([1, 40, 257, 600])
-        lanes = mixed_lanes(sources, weights, rng.choice([None, 0, 5]), rng.choice([1, 7, 90]))
+        lanes = mixed_lanes(sources, weights, rng.choice([None, 0, 5]), rng.choice([1, 7, 90]), stripes)
         counts = [np.zeros(groups.sum(), int) for groups in sources]
         for epoch in range(4):
             for batch in resized_epoch(rng, rows, lanes, epoch, ("short", "pad"))[0]:

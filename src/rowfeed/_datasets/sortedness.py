@@ -13,14 +13,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, groupby, takewhile
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._datasets.scan import computable, map_reads
+from rowfeed._datasets.scan import computable
 from rowfeed._datasets.selection import Selection
 from rowfeed._datasets.table import ColumnReader
 from rowfeed._errors import DataError
@@ -29,6 +29,7 @@ from rowfeed._order import hashing
 from rowfeed._order.windows import GROUPS_PER_WINDOW
 from rowfeed._parquet import types
 from rowfeed._parquet.bounds import Bounds, read_bounds
+from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.retries import StoreError
 
 Result = TypeVar("Result")
@@ -47,6 +48,7 @@ _FEWEST_IDS = 64
 
 # Windows that are as good as a uniform sample of the first size stay as they are. Stripes aim at the second.
 _GOOD_SAMPLE, _STRIPED_SAMPLE = 1024, 4096
+_NEARLY_ALL = 0.999
 _FEWEST_STRIPES, _MOST_STRIPES = 64, 1024
 # Each stripe costs a window a page of each column, so a table with more columns than this gets fewer.
 _NARROW_COLUMNS, _MOST_WIDE_STRIPES = 32, 256
@@ -75,10 +77,14 @@ def stripes_needed(selection: Selection, columns: Sequence[SourceColumn], window
         for column in _suspects(sampler, columns, odd_groups):
             ranges = _spread(selection, min(_PIECES, rows // piece_rows), piece_rows, odd_groups.get(column, ()))
             (samples,) = sampler.read([column], ranges, _COUNTED_ROWS)
-            if _counts_up(column, [head for head, _ in samples], rows):
+            runs = [sample.run for sample in samples]
+            if _counts_up(column, runs, rows):
                 continue
-            if _Variance([picked for _, picked in samples]).between * _GOOD_SAMPLE > pieces:
-                needed[column.name] = _stripes(_Variance([head for head, _ in samples]), most)
+            of_runs, of_pieces = _Variance(runs), _Variance([sample.picks for sample in samples])
+            # The picks may miss a very rare class. Sorting puts it at an end, and a run lies there.
+            between = of_runs.between if of_pieces.commonest > _NEARLY_ALL else of_pieces.between
+            if between * _GOOD_SAMPLE > pieces:
+                needed[column.name] = max(_stripes(of_runs, most), _stripes(of_pieces, most))
     finally:
         sampler.close()
     return needed
@@ -116,11 +122,11 @@ def _suspects(
     ranges = _spread(selection, _GLANCES, min(_GLANCE_ROWS, rows // _GLANCES))
     ranks = {}
     for column, samples in zip(columns, sampler.read(columns, ranges, _GLANCE_ROWS), strict=True):
-        heads = [head for head, _ in samples]
-        if not _counts_up(column, heads, rows):
-            variance = _Variance(heads)
-            # One value all over the glance may hide a rare class.
-            if variance.between or variance.classes == 1 or column in odd_groups:
+        runs = [sample.run for sample in samples]
+        if not _counts_up(column, runs, rows):
+            variance = _Variance(runs)
+            # A glance at one value may have missed a rare class.
+            if variance.between or variance.commonest > _NEARLY_ALL or column in odd_groups:
                 ranks[column] = not _LABEL.search(column.name), -variance.between, column not in odd_groups
     return sorted(ranks, key=ranks.__getitem__)[:_MOST_SAMPLED]
 
@@ -175,14 +181,24 @@ def _random(count: int, key: int = 0) -> Array:
     return (hashing.draws(hashing.key(key), np.arange(count)) >> np.uint64(1)).astype(np.int64)
 
 
+class _Sample(NamedTuple):
+    """Some of the values in a range of rows."""
+
+    run: pa.Array  # consecutive ones: its first, or its last if the dataset ends with it
+    picks: pa.Array  # as many, from all over it
+
+
 class _Sampler:
     """Reads footers and rows here and there, and passes over what is damaged."""
 
     def __init__(self, selection: Selection) -> None:
         self.selection, self._table, self._reader = selection, selection.table, ColumnReader(selection.table)
+        # Each thread holds some megabytes of pages. More threads help only to wait for a server.
+        self._threads = 2 if selection.table.index.is_local else 8
 
     def close(self) -> None:
         self._reader.keep_only(())
+        pa.default_memory_pool().release_unused()
 
     def odd_groups(self, columns: Sequence[SourceColumn]) -> dict[SourceColumn, list[int]]:
         """Return the columns whose bounds set some row groups apart, with those row groups, the rarest kind last."""
@@ -197,7 +213,7 @@ class _Sampler:
         files = files[:: -(-len(files) // max(count, 1))].tolist()
         read = partial(_unless_damaged, partial(read_bounds, index, kinds=kinds, footer=self._reader.footer))
         bounds: dict[SourceColumn, dict[int, Bounds]] = {column: {} for column in columns}
-        for file, found in zip(files, map_reads(self._table, read, files), strict=True):
+        for file, found in zip(files, ordered_map(read, files, self._threads), strict=True):
             first = int(np.searchsorted(index.file, file))
             for column in columns:
                 bounds[column].update(enumerate((found or {}).get(column.path, ()), first))
@@ -211,18 +227,17 @@ class _Sampler:
         }
         return {column: groups for column, its in known.items() if (groups := _set_apart(its))}
 
-    def read(
-        self, columns: Sequence[SourceColumn], ranges: Sequence[range], most: int
-    ) -> list[list[tuple[pa.Array, pa.Array]]]:
-        """Return for each column and range at most `most` of its first values, and as many from all over it."""
+    def read(self, columns: Sequence[SourceColumn], ranges: Sequence[range], most: int) -> list[list[_Sample]]:
+        """Return for each column a sample of at most `most` values from each range."""
 
-        def sample(column: SourceColumn, rows: range) -> tuple[pa.Array, pa.Array]:
+        def sample(column: SourceColumn, rows: range) -> _Sample:
             values = pa.concat_tables(self.selection.read(rows, [column], reader=self._reader)).column(0)
             step = -(-len(rows) // most)
             picks = np.arange(len(rows) // step) * step + _random(len(rows) // step, rows.start) % step
-            return _comparable(values[:most]), _comparable(values.take(picks))
+            run = np.arange(len(rows))[-most:] if rows.stop == self.selection.edges[-1] else np.arange(len(rows))[:most]
+            return _Sample(_comparable(values.take(run)), _comparable(values.take(picks)))
 
-        def of_chunk(task: tuple[SourceColumn, list[range]]) -> list[tuple[pa.Array, pa.Array]]:
+        def of_chunk(task: tuple[SourceColumn, list[range]]) -> list[_Sample]:
             column, some = task
             found = [_unless_damaged(partial(sample, column), rows) for rows in some]
             self._reader.close_cursor(self.selection.group_of(some[-1].stop - 1), column)
@@ -230,7 +245,7 @@ class _Sampler:
 
         # One thread reads a chunk, so that it goes on from where it was.
         by_group = [list(some) for _, some in groupby(ranges, lambda rows: self.selection.group_of(rows.start))]
-        found = list(map_reads(self._table, of_chunk, [(column, some) for some in by_group for column in columns]))
+        found = list(ordered_map(of_chunk, [(column, some) for some in by_group for column in columns], self._threads))
         return [[each for some in found[number :: len(columns)] for each in some] for number in range(len(columns))]
 
 
@@ -274,24 +289,25 @@ class _Variance:
     """
 
     def __init__(self, pieces: Sequence[pa.Array]) -> None:
-        self.pieces, self.classes, self.between, self.adjacent = len(pieces), 0, 0.0, 0.0
+        self.pieces, self.between, self.adjacent = len(pieces), 0.0, 0.0
+        self.commonest = 0.0  # the share of the rows that have the commonest value
         if len(pieces) < 2:
             return
         values = pa.concat_arrays(pieces)
         # [pieces, rows]: each value's number among the distinct ones, in their order. Null is one of them.
         codes = pc.rank(values, tiebreaker="dense").to_numpy().astype(np.int64).reshape(len(pieces), -1) - 1
         counts = np.bincount(codes.ravel())
-        self.classes = len(counts)
-        if self.classes == 1:
+        classes, self.commonest = len(counts), counts.max() / codes.size
+        if classes == 1:
             return
         if not types.is_string(values.type):
             ranks = (np.cumsum(counts) - counts / 2)[codes]
             self._add(((ranks - ranks.mean()) / ranks.std()).mean(axis=1, keepdims=True), 1, codes.shape[1])
-        if self.classes <= min(codes.size // 2, _COUNTED_ROWS * _PIECES // 4):
-            cells = (codes + self.classes * np.arange(len(pieces))[:, None]).ravel()
-            found = np.bincount(cells, minlength=len(pieces) * self.classes).reshape(len(pieces), -1) / codes.shape[1]
+        if classes <= min(codes.size // 2, _COUNTED_ROWS * _PIECES // 4):
+            cells = (codes + classes * np.arange(len(pieces))[:, None]).ravel()
+            found = np.bincount(cells, minlength=len(pieces) * classes).reshape(len(pieces), -1) / codes.shape[1]
             shares = counts / codes.size
-            self._add((found - shares) / np.sqrt(shares), self.classes - 1, codes.shape[1])
+            self._add((found - shares) / np.sqrt(shares), classes - 1, codes.shape[1])
 
     def _add(self, means: Array, freedom: int, rows: int) -> None:
         """Take in [pieces, features]: the means of centred features, whose variances add up to `freedom`."""
