@@ -3,7 +3,6 @@
 The images are made up: each is its class's pattern under heavy noise.
 """
 
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -51,10 +50,8 @@ def main() -> None:
     report("torch's DataLoader, with all rows in memory", theirs, "%")
     full = np.mean([accuracy(rf.Loader(path, BATCH, shuffle="full", seed=seed, memory="2GiB"), seed) for seed in seeds])
     report('shuffle="full"', full, "%", least=round(theirs - 2))
-    with warnings.catch_warnings(record=True, action="always", category=rf.RowfeedWarning) as warned:
-        windowed = np.mean([accuracy(rf.Loader(path, BATCH, shuffle=True, seed=seed), seed) for seed in seeds])
-    report("shuffle=True", windowed, "%")
-    print(*{f"  Warned: {each.message}" for each in warned}, sep="\n")
+    windowed = np.mean([accuracy(rf.Loader(path, BATCH, shuffle=True, seed=seed), seed) for seed in seeds])
+    report("shuffle=True", windowed, "%", least=round(full - 2, 1))
 
 
 if __name__ == "__main__":

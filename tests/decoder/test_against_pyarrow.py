@@ -12,7 +12,6 @@ import rowfeed as rf
 from rowfeed._parquet import codecs
 
 # Random files have long runs of one value.
-pytestmark = pytest.mark.filterwarnings("ignore:Batches are poorly mixed")
 
 
 def as_numbers(array):

@@ -11,7 +11,6 @@ from support import comparable, loader, rows_of
 import rowfeed as rf
 
 # Some of these files are sorted.
-pytestmark = pytest.mark.filterwarnings("ignore:Batches are poorly mixed")
 
 
 def single_files(corpus):
