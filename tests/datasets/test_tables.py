@@ -172,6 +172,18 @@ def test_label_names_must_agree(tmp_path, stored):
     assert one_batch(joined(first, aligned), ["y"])["y"].tolist() == [0, 1, 1, 0]
 
 
+def test_label_names_must_agree_in_a_mix_unless_its_sources_are_other_tasks():
+    def mixed(names, columns):
+        return one_batch(rf.Mix([(labelled("cat", "dog"), 1), (labelled(*names), 1)], rows=4), columns)
+
+    with_source = {"y": "y", "source": rf.SourceIndex()}
+    for names, columns in (["dog", "cat"], with_source), (["bad", "good"], ["y"]):
+        with pytest.raises(rf.DataError, match="label 0 is 'cat' in source 0"):
+            mixed(names, columns)
+    assert sorted(mixed(["bad", "good"], with_source)["y"]) == [0, 0, 1, 1]
+    assert sorted(mixed(["dog", "cat"], ["id"])["id"]) == [0, 0, 1, 1]
+
+
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_pandas_index_is_no_feature(tmp_path, stored):
     def source(frame):
@@ -220,6 +232,9 @@ def test_a_dict_of_arrays_is_a_table():
     batch = one_batch(rf.ParquetDataset(arrays, where=pc.field("y") > 0))
     for name, values in arrays.items():
         assert np.array_equal(batch[name], values[1:])
+    for shape in (2,), (1, 2):
+        masked = np.ma.array([1.0, 2.0], mask=[False, True]).reshape(shape)
+        assert np.array_equal(one_batch({"x": masked})["x"], masked.filled(np.nan), equal_nan=True)
     with pytest.raises(ValueError, match="'y' has 4 and 'z' has 1"):
         one_batch({"y": arrays["y"], "z": [1]})
 

@@ -238,13 +238,13 @@ def _from_arrays(columns: Mapping[str, Any]) -> pa.Table:
             raise TypeError(f"The keys of a dict of arrays must be strings, not {name!r}.")
         try:
             if getattr(values, "ndim", 1) > 1:
-                dense = np.ascontiguousarray(values)
-                values = pa.FixedSizeListArray.from_arrays(dense.reshape(-1), math.prod(dense.shape[1:]))
+                dense = np.asanyarray(values)
+                values = pa.FixedSizeListArray.from_arrays(pa.array(dense.reshape(-1)), math.prod(dense.shape[1:]))
                 if dense.ndim > 2:
                     kind = pa.fixed_shape_tensor(values.type.value_type, dense.shape[1:])
                     values = pa.ExtensionArray.from_storage(kind, values)
             elif hasattr(values, "__dlpack__") and not isinstance(values, pa.Array):
-                values = np.asarray(values)
+                values = np.asanyarray(values)
             arrays[name] = pa.table({name: values}).column(0)
         except (pa.ArrowException, TypeError, OverflowError) as error:
             raise ValueError(f"source[{name!r}] cannot be a column: {printable(str(error))}") from None

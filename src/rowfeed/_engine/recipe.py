@@ -8,11 +8,12 @@ from rowfeed._columns.arrow_keys import ArrowKey
 from rowfeed._columns.choose import Columns, stack_members
 from rowfeed._columns.keys import Key
 from rowfeed._columns.resolve import BatchOptions
-from rowfeed._columns.specs import Stack
+from rowfeed._columns.specs import SourceIndex, Stack
 from rowfeed._datasets.mix import Mixture, SourceName, SourceRows
 from rowfeed._datasets.selection import Selection
-from rowfeed._engine.sources import Source, open_source
+from rowfeed._engine.sources import Source, TableSource, open_source
 from rowfeed._errors import DataError
+from rowfeed._parquet.labels import refuse_other_labels
 
 
 class Recipe:
@@ -30,6 +31,7 @@ class Recipe:
         named = _open_all(mixture, columns, options)
         _check_keys(named)
         _check_stacks(mixture, columns)
+        _check_labels(named, columns)
         if len({_buffers_of(source) for source in named.values()}) > 1:
             options = replace(options, general=True)
             named = _open_all(mixture, columns, options)
@@ -100,6 +102,13 @@ def _check_stacks(mixture: Mixture, columns: Columns) -> None:
             if len(matched) > 1:
                 found = " and ".join(f"{list(names)} in source {label!r}" for names, label in matched.items())
                 raise ValueError(f"In the Mix, batch[{name!r}] would stack {found}. Give Stack a list of names.")
+
+
+def _check_labels(sources: Mapping[SourceName, Source], columns: Columns) -> None:
+    tables = {name: source for name, source in sources.items() if isinstance(source, TableSource)}
+    labels = ((name, column.label_names) for name, source in tables.items() for column in source.columns)
+    specs = columns.values() if isinstance(columns, Mapping) else ()
+    refuse_other_labels(labels, are_told_apart=any(isinstance(spec, SourceIndex) for spec in specs))
 
 
 def _for_all(keys: list[Key]) -> Key:
