@@ -20,6 +20,7 @@ from support import ids, loader, loader_threads, run_python, write
 from token_support import rows_in, write_lists, write_megatron
 
 import rowfeed as rf
+from rowfeed._runtime.progress import Progress
 
 ROWS = 20_000
 SMALL = {"shuffle": "full", "memory": "256KiB"}
@@ -192,8 +193,55 @@ def test_ranks_that_start_together_build_it_once(path, store):
     assert [batches for batches, _ in results] == [list(map(plain, batches)) for batches in expected]
 
 
+@pytest.mark.parametrize("hosts", ["ab", "aa"])
+def test_hosts_that_are_both_granted_the_lock_get_the_right_rows(path, store, monkeypatch, hosts):
+    expected, advance, names = epoch(path)[0], Progress.advance, iter(hosts)
+    arrivals, first_began, second_began, first_ended = [], threading.Event(), threading.Event(), threading.Event()
+
+    def overlapping(progress, *arguments):
+        if progress not in arrivals:
+            arrivals.append(progress)
+            began, awaited = [(first_began, second_began), (second_began, first_ended)][len(arrivals) - 1]
+            began.set()
+            assert awaited.wait(60)
+        advance(progress, *arguments)
+
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr("socket.gethostname", lambda: next(names))
+    monkeypatch.setattr(Progress, "advance", overlapping)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(epoch, path, store=store, **SMALL)
+        first.add_done_callback(lambda _: first_ended.set())
+        assert first_began.wait(60)
+        second = pool.submit(epoch, path, store=store, **SMALL)
+    assert first.result()[0] == second.result()[0] == expected
+    assert epoch(path, store=store, **SMALL) == (expected, 0)
+    assert sorted(each.suffix for each in store.iterdir()) == [".lock", ".rows"]
+
+
+@pytest.mark.parametrize("has_lock", [True, False])
+def test_a_finished_store_opens_in_a_read_only_folder(path, store, has_lock):
+    epoch(path, store=store, **SMALL)
+    if not has_lock:
+        next(store.glob("*.lock")).unlink()
+    # Permissions would not stop root.
+    script = """
+        import errno, os, sys, rowfeed as rf
+
+        def refuse_writes(event, arguments):
+            if event == "open" and str(arguments[0]).startswith(sys.argv[2]) and arguments[2] & os.O_ACCMODE:
+                raise OSError(errno.EROFS, "Read-only file system")
+
+        sys.addaudithook(refuse_writes)
+        rows = rf.MapDataset(sys.argv[1], output="numpy", memory="256KiB", store=sys.argv[2])
+        print(rows[[7, 19_999]]["id"].tolist())
+    """
+    assert run_python(script, path, store).stdout == "[7, 19999]\n"
+
+
 def test_close_ends_the_wait_for_another_ranks_build(path, store):
     epoch(path, store=store, **SMALL)
+    next(store.glob("*.rows")).unlink()
     with next(store.glob("*.lock")).open("rb") as lock, loader(path, 500, store=store, **SMALL) as waiting:
         fcntl.flock(lock, fcntl.LOCK_EX)
         threading.Timer(0.2, waiting.close).start()

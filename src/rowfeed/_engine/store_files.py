@@ -1,7 +1,8 @@
 """Stores in a local folder, which processes share and later runs use again.
 
 A store's name is a digest of all that its bytes depend on, so other files or columns never find it. It is
-built under another name, by whoever holds its lock, and renamed when it is whole and on the disk.
+built under a name of its builder's own, and renamed when it is whole and on the disk. Its lock only saves work:
+some shared disks grant one lock to every host, and then each host builds the same bytes.
 
 Kernels trust the offsets in a store, so a damaged one must never be mapped. Reading all of it at each start
 would be slow. The lock file therefore notes the times and the inode that the store had when its checksum
@@ -15,11 +16,13 @@ import hashlib
 import json
 import mmap
 import os
+import secrets
+import socket
 import struct
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -37,6 +40,7 @@ _MAGIC = b"rowfeed.store"
 _HEADER = struct.Struct("<16sQ16sQQ8x")
 _READ_BYTES = 1 << 20
 _LOCK_POLL_SECONDS = 0.05
+_ABANDONED_SECONDS = 24 * 3600
 
 # Fills the memory that its argument gives, and returns the size of the store.
 Build = Callable[[Callable[[int], Bytes]], int]
@@ -48,6 +52,7 @@ class StoreFile:
     def __init__(self, folder: Path, description: Any, check: Callable[[], None]) -> None:
         self._digest = hashlib.sha256(json.dumps([VERSION, description], sort_keys=True).encode()).digest()[:16]
         self._path, self._check = folder / f"rowfeed-{self._digest.hex()}.rows", check
+        self._lock = self._path.with_suffix(".lock")
 
     def exists(self) -> bool:
         return os.path.exists(self._path)
@@ -56,13 +61,10 @@ class StoreFile:
         """Return the whole and undamaged store, which is built first if need be."""
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._locked() as lock:
-                if not (self.exists() and self._is_sound(lock)):
-                    self._build(build)
-                file = self._path.open("rb")
-                lock.truncate(0)
-                lock.write(_stamp(os.fstat(file.fileno())))
+            if file := self._if_sound():
                 return file
+            with self._locked():
+                return self._if_sound() or self._build(build)
         except OSError as error:
             if error.errno is None:  # from reading the source
                 raise
@@ -73,11 +75,11 @@ class StoreFile:
             raise OSError(error.errno, f"The rows cannot be kept in {folder}: {error.strerror}. {repair}") from error
 
     @contextmanager
-    def _locked(self) -> Iterator[BinaryIO]:
+    def _locked(self) -> Iterator[None]:
         """The system frees the lock if its holder dies. A wait inside `flock` could not be ended."""
         import fcntl
 
-        with self._path.with_suffix(".lock").open("a+b", buffering=0) as lock:
+        with self._lock.open("ab") as lock:
             while True:
                 with suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -85,33 +87,62 @@ class StoreFile:
                 self._check()
                 time.sleep(_LOCK_POLL_SECONDS)
             try:
-                yield lock
+                yield
             finally:
                 # Closing would not free it, if a child was forked meanwhile.
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
-    def _is_sound(self, lock: BinaryIO) -> bool:
-        with self._path.open("rb") as file:
-            lock.seek(0)
-            if lock.read(256) == _stamp(os.fstat(file.fileno())) or file.read(HEADER_BYTES) == self._header(file):
-                return True
-        warn(f"{printable(str(self._path))} is damaged, so its rows are decoded again.")
-        self._path.unlink()
+    def _if_sound(self) -> BinaryIO | None:
+        """Open the store, unless it is missing or damaged. This works in a folder that cannot be written."""
+        with suppress(FileNotFoundError), ExitStack() as closing:
+            file = closing.enter_context(self._path.open("rb"))
+            if self._was_sound(file) or file.read(HEADER_BYTES) == self._header(file):
+                self._note_sound(file)
+                closing.pop_all()
+                return file
+        return None
+
+    def _was_sound(self, file: BinaryIO) -> bool:
+        with suppress(OSError), self._lock.open("rb") as lock:
+            return lock.read(256) == _stamp(file)
         return False
 
-    def _build(self, build: Build) -> None:
-        unfinished = self._path.with_suffix(".unfinished")
-        # That of a killed build may still be mapped by its children, so it is not written again.
-        unfinished.unlink(missing_ok=True)
+    def _note_sound(self, file: BinaryIO) -> None:
+        if not self._was_sound(file):
+            with suppress(OSError):
+                self._lock.write_bytes(_stamp(file))
+
+    def _build(self, build: Build) -> BinaryIO:
+        if self.exists():
+            warn(f"{printable(str(self._path))} is damaged, so its rows are decoded again.")
+            self._path.unlink(missing_ok=True)
+        # The lock shows that this host's earlier builders are dead. Another host's may be at work.
+        prefix = f"{self._path.stem}.{zlib.crc32(socket.gethostname().encode()):08x}"
+        for abandoned in self._path.parent.glob(f"{prefix}.*.unfinished"):
+            abandoned.unlink(missing_ok=True)
+        unfinished = self._path.with_name(f"{prefix}.{secrets.token_hex(8)}.unfinished")
         try:
             with unfinished.open("x+b") as file:
                 _grow(file, size := build(partial(_room, file)))
                 file.truncate(size)
                 os.pwrite(file.fileno(), self._header(file), 0)
                 os.fsync(file.fileno())
-            unfinished.replace(self._path)
+                # Another builder may have removed the name. The open file is still whole.
+                with suppress(FileNotFoundError):
+                    if not self.exists():  # NFS would take a replaced store away from its readers
+                        unfinished.replace(self._path)
+                        self._note_sound(file)
+                self._remove_leftovers()
+                return os.fdopen(os.dup(file.fileno()), "rb")
         finally:
             unfinished.unlink(missing_ok=True)
+
+    def _remove_leftovers(self) -> None:
+        """Remove what builders that were killed on other hosts have left."""
+        for path in self._path.parent.glob(f"{self._path.stem}*.unfinished"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
 
     def _header(self, file: BinaryIO) -> bytes:
         """Return the header that belongs to a file's contents."""
@@ -150,5 +181,6 @@ def _grow(file: BinaryIO, size: int) -> None:
         file.flush()
 
 
-def _stamp(status: os.stat_result) -> bytes:
+def _stamp(file: BinaryIO) -> bytes:
+    status = os.fstat(file.fileno())
     return b"%d %d %d %d\n" % (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
