@@ -200,7 +200,7 @@ def test_a_path_that_stayed_when_the_script_moved_is_no_change(tmp_path):
     assert load_project(tmp_path / "b", *edit).changes(load_project(tmp_path / "a", *edit).fingerprints) == []
 
 
-@pytest.mark.parametrize("look_up", ["globals()[name]", "getattr(sys.modules[__name__], name)"])
+@pytest.mark.parametrize("look_up", ["globals()[name]", "getattr(sys.modules[__name__], name)", "eval('LIMIT')"])
 def test_a_global_that_is_looked_up_by_name_is_followed(look_up):
     old, new = {}, {}
     for space, limit in ((old, 1), (new, 2)):
@@ -277,30 +277,45 @@ def test_the_error_names_the_change_and_both_repairs_work(tmp_path):
         assert column(out, "tag") == [expected] * 2
 
 
-@pytest.mark.parametrize(
-    ("value", "message"),
-    [
-        (threading.Lock(), "holds a lock"),
-        ((each for each in ()), "holds a generator"),
-        (list(range(1 << 14)), "is so large that only a sample is compared"),
-        (lambda: eval("1"), "calls eval"),
-    ],
-)
-def test_what_cannot_be_compared_is_named_when_work_is_reused(tmp_path, monkeypatch, value, message):
-    monkeypatch.setattr(values, "_BUDGET", 1000)
+def holding(value):
     dataset = Squares(2)
     dataset.extra = value
-    preprocess(dataset, tmp_path, num_workers=2)
-    for _ in range(2):
-        with pytest.warns(rf.RowfeedWarning, match=rf"(dataset\.extra|<lambda>\(\)) {message}"):
-            preprocess(dataset, tmp_path)
-    preprocess(dataset, tmp_path, allow_changes=True)
+    return dataset
+
+
+@pytest.mark.parametrize("value", [threading.Lock(), threading.Event(), sys.__stderr__, lambda: eval("1")])
+def test_what_holds_no_data_does_not_keep_work_from_being_reused(tmp_path, value):
+    assert [preprocess(holding(value), tmp_path).tasks_run for _ in range(2)] == [2, 0]
+
+
+def test_what_cannot_be_compared_is_refused_when_work_is_reused_and_the_repairs_work(tmp_path):
+    source, out = write(tmp_path / "a.parquet", {"id": [1]}), tmp_path / "out"
+    dataset = holding(each for each in ())
+    preprocess(dataset, out, num_workers=2)
+    with pytest.raises(rf.JobError, match=r"dataset\.extra holds a generator.*depends_on=.*allow_changes=True"):
+        preprocess(dataset, out)
+    assert preprocess(dataset, out, depends_on=source).tasks_run == 1
+    assert preprocess(dataset, out, allow_changes=True).complete
+
+
+@pytest.mark.parametrize("make", [list, np.array, pa.array])
+def test_a_large_value_is_compared_in_full_unless_its_record_has_only_a_sample(monkeypatch, make):
+    monkeypatch.setattr(values, "_BUDGET", 1)
+    old, new = ({"fn": make([0] * 1_000_001 + [value] + [0] * 1_000_000)} for value in (0, 1))
+    assert UserCode(new).changes(UserCode(old).fingerprints) == ["fn"]
+    assert UserCode(old).changes({"<version>": "2", **CodeWalk(old, is_thorough=False).digests}) == []
 
 
 def test_a_run_that_did_nothing_says_so(tmp_path, capsys):
     assert "2 tasks run" in str(preprocess(Squares(2), tmp_path))
     assert "nothing was run" in str(preprocess(Squares(2), tmp_path, progress=True))
     assert "nothing to do, since the job in" in capsys.readouterr().err
+
+
+def test_a_summary_says_whether_the_job_is_finished(tmp_path):
+    summaries = [str(preprocess(Squares(2), tmp_path, worker_id=worker, num_workers=2)) for worker in (0, 1, 0)]
+    assert ["finished" in each for each in summaries] == [False, True, True]
+    assert summaries[1].startswith("complete: 2 items, 2 rows; the job is finished")
 
 
 @pytest.fixture

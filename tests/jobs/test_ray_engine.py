@@ -42,6 +42,23 @@ def test_parquet_jobs_write_the_same_bytes_as_on_one_machine(tmp_path):
 
 
 @pytest.mark.usefixtures("cluster")
+def test_what_workers_read_is_compared_where_they_run(tmp_path):
+    def run(offset):
+        options = {"engine": "ray", "ray_options": {"runtime_env": {"env_vars": {"OFFSET": offset}}}}
+        return preprocess(source, tmp_path / "out", fn=shifted, **options)
+
+    def shifted(batch):
+        return {"id": batch["id"] + int(os.environ["OFFSET"]) + int(step.read_text())}
+
+    source, step = write_ids(tmp_path / "in", [3]), tmp_path / "step.txt"
+    step.write_text("1")
+    assert [run("1").tasks_run for _ in range(2)] == [1, 0]
+    step.write_text("2")
+    with pytest.raises(rf.JobError, match=r"step\.txt, the variable OFFSET changed"):
+        run("2")
+
+
+@pytest.mark.usefixtures("cluster")
 def test_a_failing_item_is_named_and_a_killed_worker_is_retried(tmp_path):
     (tmp_path / "fail-2").touch()
     with pytest.raises(rf.JobError, match="Item 2 failed with ValueError") as caught:

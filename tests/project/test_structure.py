@@ -1,4 +1,5 @@
 import ast
+import graphlib
 from collections import Counter
 
 from support import ROOT
@@ -31,6 +32,23 @@ def test_imports_point_one_way():
                 if other != own and LAYER_OF[other] >= LAYER_OF[own]:
                     backwards.append(f"{path.relative_to(PACKAGE)} imports {node.module}")
     assert backwards == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and for type checkers count too."""
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    imports = {module: set() for module in paths}
+    for module, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imports[module].update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                members = (f"{node.module}.{alias.name}" for alias in node.names)
+                imports[module].update(member if member in paths else node.module for member in members)
+    graphlib.TopologicalSorter(imports).prepare()  # its error lists the circle
 
 
 def test_each_class_name_has_one_meaning():

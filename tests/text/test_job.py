@@ -120,14 +120,14 @@ def test_a_disagreement_redoes_all_that_the_backend_wrote(tmp_path, monkeypatch,
     assert "xyzzy xyzzy" in summary.details["disagreement"]
 
 
-def test_a_disagreement_on_an_iterator_says_what_could_not_be_redone(tmp_path, monkeypatch):
+def test_a_disagreement_on_an_iterator_keeps_the_job_from_finishing(tmp_path, monkeypatch):
     break_backend(monkeypatch, "xyzzy")
     texts = [text for text in UNLUCKY if text != "xyzzy"]
-    with pytest.warns(rf.RowfeedWarning) as caught:
-        summary = tokenize(iter(texts), tmp_path, processes=0)
-    assert "cannot be read again" in str(caught[-1].message)
-    assert read_ids(tmp_path)[-150:] == expected(texts[-150:])
-    assert summary.details["backend"] == "gigatoken+tokenizers"
+    with pytest.warns(rf.RowfeedWarning), pytest.raises(rf.JobError, match="cannot be read again"):
+        tokenize(iter(texts), tmp_path, processes=0)
+    assert not (tmp_path / "_manifest.json").exists()
+    tokenize(iter(texts), tmp_path, processes=0, backend="tokenizers", overwrite=True)
+    assert read_ids(tmp_path) == expected(texts)
 
 
 @pytest.mark.parametrize(

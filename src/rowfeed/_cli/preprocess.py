@@ -18,7 +18,8 @@ from rowfeed._jobs.preprocess.job import preprocess
 from rowfeed._jobs.preprocess.options_file import Entry, read_options_file
 from rowfeed._jobs.preprocess.registry import find_dataset_type, import_module
 
-_JOB_KEYS = ("output", "checkpoint")
+_FOLDER_KEYS = ("output", "checkpoint")
+_JOB_KEYS = (*_FOLDER_KEYS, "depends_on")
 _SHOWN_FAILURES = 10
 _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxother, _brief.maxlist, _brief.maxdict, _brief.maxlevel = 200, 200, 16, 16, 3
@@ -29,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="FOLDER", help="receipts of datasets with no output go here, by key")
     parser.add_argument("--task-size", type=int, metavar="N", help="items in a task")
     parser.add_argument("--on-error", choices=("raise", "skip"), default="raise", help="for an item that fails")
+    parser.add_argument(
+        "--depends-on", nargs="+", action="extend", default=[], metavar="PATH", help="files that are read unseen"
+    )
     parser.add_argument("--allow-changes", action="store_true", help="keep finished work although code has changed")
     parser.add_argument("--devices", nargs="+", metavar="DEVICE", help="one worker for each, such as cuda:0,cuda:1")
     add_job_flags(parser)
@@ -49,6 +53,8 @@ def run(options: argparse.Namespace) -> int:
     # Every entry is checked before the first one runs for hours.
     calls = [_constructor_call(entry) for entry in file.datasets]
     targets = _targets(file.datasets, options.checkpoint)
+    for entry, target in zip(file.datasets, targets, strict=True):
+        target["depends_on"] = _depends_on(entry) + options.depends_on
     if options.engine == "ray":
         _send_by_value(sys.modules.keys() - before, folders)
     for entry, call, target in zip(file.datasets, calls, targets, strict=True):
@@ -101,7 +107,7 @@ def _targets(entries: list[Entry], checkpoints: str | None) -> list[dict[str, An
     """Return each dataset's `output` and `checkpoint`."""
     targets, users = [], dict[str, Entry]()
     for entry in entries:
-        target = {key: entry.settings[key] for key in _JOB_KEYS if entry.settings.get(key) is not None}
+        target = {key: entry.settings[key] for key in _FOLDER_KEYS if entry.settings.get(key) is not None}
         if checkpoints and not target:
             target["checkpoint"] = f"{checkpoints}/{''.join(c if c.isalnum() or c in '-_' else '_' for c in entry.key)}"
         for key, folder in target.items():
@@ -111,6 +117,14 @@ def _targets(entries: list[Entry], checkpoints: str | None) -> list[dict[str, An
                 raise ValueError(f"{entry.place}: {other.key} writes to {folder} too. Give each a folder of its own.")
         targets.append(target)
     return targets
+
+
+def _depends_on(entry: Entry) -> list[str]:
+    paths = entry.settings.get("depends_on") or []
+    paths = [paths] if isinstance(paths, str) else paths
+    if not isinstance(paths, list | tuple) or not all(isinstance(path, str) for path in paths):
+        raise ValueError(f"{entry.place}: depends_on must be a path or a list of paths, not {_brief.repr(paths)}.")
+    return list(paths)
 
 
 def _print_settings(entry: Entry, size: int) -> None:

@@ -14,14 +14,16 @@ from rowfeed._storage.listing import Listing, natural_order
 JOB = "_rowfeed_job.json"
 MANIFEST = "_manifest.json"
 INPUTS = "_inputs"
-VERSION = 1
+READS = "_reads"
+_VERSIONS = {"job": 1, "inputs": 2, "reads": 1, "receipt": 1, "manifest": 1}
 PART_NAME = re.compile(r"part-[0-9]{5,}\.[^/]*")
 
 Record = dict[str, Any]
 
 _FIELDS: dict[str, dict[str, type]] = {
     "job": {"kind": str, "inputs": dict, "settings": dict, "code": dict, "suffixes": list},
-    "inputs": {"job": str, "first_task": int, "digits": int, "settings": dict, "blocks": int, "files": list},
+    "inputs": {"job": str, "first_task": int, "digits": int, "settings": dict, "files": list},
+    "reads": {"job": str, "reads": list},
     "receipt": {"job": str, "task": int, "input": dict, "files": dict, "counts": dict, "details": dict},
     "manifest": {"job": str, "kind": str, "settings": dict, "parts": list, "totals": dict, "details": dict},
 }
@@ -33,7 +35,7 @@ class UnfinishedOutput(DataError, JobError):
 
 
 def encode_record(form: str, fields: Record) -> bytes:
-    return json.dumps({"format": f"rowfeed-{form}", "version": VERSION, **fields}, indent=1).encode() + b"\n"
+    return json.dumps({"format": f"rowfeed-{form}", "version": _VERSIONS[form], **fields}, indent=1).encode() + b"\n"
 
 
 def read_record(store: Store, path: str, form: str) -> Record | None:
@@ -44,13 +46,17 @@ def read_record(store: Store, path: str, form: str) -> Record | None:
         return None
     if not isinstance(record, dict) or record.pop("format", None) != f"rowfeed-{form}":
         return None
-    if (version := record.pop("version", None)) != VERSION:
+    if (version := record.pop("version", None)) not in range(1, (newest := _VERSIONS[form]) + 1):
         raise JobError(
-            f"{printable(path)} has format version {version!r}, but this rowfeed reads {VERSION}. Upgrade rowfeed."
+            f"{printable(path)} has format version {version!r}, but this rowfeed reads {newest}. Upgrade rowfeed."
         )
     if not _has_fields(record, _FIELDS[form]):
         return None
     if form == "inputs" and not all(_has_fields(file, _FILE_FIELDS) for file in record["files"]):
+        return None
+    if form == "inputs" and not isinstance(record.get("blocks", 0), int):
+        return None
+    if form == "reads" and not all(map(_is_read, record["reads"])):
         return None
     parts = {"receipt": [record], "manifest": record.get("parts", [])}.get(form, [])
     return record if all(map(_is_part, parts)) else None
@@ -118,6 +124,10 @@ def _read(store: Store, path: str) -> bytes:
 
 def _has_fields(record: Any, fields: dict[str, type]) -> bool:
     return isinstance(record, dict) and all(isinstance(record.get(name), kind) for name, kind in fields.items())
+
+
+def _is_read(read: Any) -> bool:
+    return isinstance(read, list) and [type(field) for field in read] == [str] * 5
 
 
 def _is_part(part: Any) -> bool:

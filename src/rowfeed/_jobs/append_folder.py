@@ -20,8 +20,9 @@ from typing import Self
 
 from rowfeed._datasets.job_output import PART_NAME, Record, inputs_path
 from rowfeed._errors import JobError
-from rowfeed._jobs.changes import check_may_append, check_same
-from rowfeed._jobs.folder import JobFolder, Place, are_there, as_receipt, file_sizes, identity
+from rowfeed._jobs.changes import check_may_append, check_reuse, check_same
+from rowfeed._jobs.folder import JobFolder, Place, are_there, as_receipt, identity
+from rowfeed._jobs.folder_files import file_sizes
 from rowfeed._jobs.job import Job, Receipt, Task, Work
 
 
@@ -49,8 +50,8 @@ class AppendFolder(JobFolder):
         check_same(str(self), "settings", settings, job.settings)
         if not self.manifest():
             job.follow(earlier := self._earlier())
-            if earlier and job.code and not job.allow_changes:
-                job.code.warn_if_unchecked(str(self))
+            if earlier:
+                check_reuse(str(self), job)
 
     def check_claim(self) -> None:
         super().check_claim()

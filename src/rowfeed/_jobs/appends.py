@@ -57,9 +57,9 @@ class Appends:
         manifest = folder.valid_manifest()
         if new and manifest and appends_in(manifest) >= len(lists) - 1:
             check_may_append(str(folder), self._record, job := self._job_for(new))
-            described = describe_files(self._inputs, new)
+            described = describe_files(self._inputs, folder.scratch, new)
             listed = folder.begin_append(len(lists), manifest, {"settings": job.settings, **described})
-            if listed["files"] != described["files"]:
+            if _without_stamps(listed) != _without_stamps(described):
                 raise JobError(f"Another worker has begun to append other files to {folder}. Run the job again.")
             yield job, folder.of_append(len(lists), listed, None)
         elif new and finished == len(lists):
@@ -96,6 +96,7 @@ class Appends:
     def _job_for(self, places: Sequence[int]) -> Job:
         if list(places) == list(range(len(self._inputs.files))):
             return self._job
+        assert self._inputs.job_for
         return self._inputs.job_for([self._inputs.files[place] for place in places])
 
     def _first_list(self) -> Record:
@@ -112,9 +113,14 @@ class Appends:
             digests = content_digest([files[place] for place in places]), (released or {}).get("content", "")
             if self._record["inputs"].get("content") in digests:
                 check_may_append(str(folder), self._record, self._job_for(places))
-                return folder.write_inputs(0, describe_files(self._inputs, places))
+                return folder.write_inputs(0, describe_files(self._inputs, folder.scratch, places))
         raise JobError(
             f"{folder} has no list of its input files, as an earlier rowfeed wrote none, and the oldest files of the "
             "input are not the ones that it read. Run the job once with append=True on just those files, which "
             f"writes the list and redoes nothing. {START_OVER}"
         )
+
+
+def _without_stamps(listed: Record) -> list[Record]:
+    """Workers that read their own copies of the input see other stamps."""
+    return [entry | {"stamp": ""} for entry in listed["files"]]

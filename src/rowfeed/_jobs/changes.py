@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from rowfeed._datasets.job_output import Record
-from rowfeed._errors import JobError, printable
+from rowfeed._errors import JobError, printable, warn
 from rowfeed._jobs.job import Job
 
 START_OVER = "To start over, pass overwrite=True (--overwrite)."
@@ -21,7 +21,8 @@ def check_same_job(folder: str, record: Record, job: Job) -> None:
     inputs = job.inputs
     if _differences(record["inputs"], inputs) and (released := job.released_inputs()):
         inputs = inputs if _differences(record["inputs"], inputs | released) else inputs | released
-    advice = " If the only change is that files were added, pass append=True (--append)." if job.input_files else ""
+    can_append = job.input_files and job.input_files.job_for
+    advice = " If the only change is that files were added, pass append=True (--append)." if can_append else ""
     check_same(folder, "inputs", record["inputs"], inputs, advice=advice)
     check_same(folder, "settings", record["settings"], job.settings)
     _check_code(folder, record, job)
@@ -46,6 +47,31 @@ def check_same(folder: str, what: str, old: Record, new: Record, but: Collection
         raise JobError(f"{folder} holds a job with other {what}: {printable(told)}. {START_OVER}{advice}")
 
 
+def check_reuse(folder: str, job: Job) -> None:
+    """Raise a JobError if finished work would be kept although it cannot be known to be that of this job's code."""
+    if not job.code or job.allow_changes:
+        return
+    if job.code.unchecked:
+        raise JobError(
+            f"{folder} holds finished work, but it is not known whether that is still right: "
+            f"{printable(listed(job.code.unchecked, '; '))}. Name the files that it is made from in depends_on= "
+            f"(--depends-on), or keep the work unchecked with allow_changes=True (--allow-changes). {START_OVER}"
+        )
+    if job.code.was_partly_recorded:
+        warn(
+            f"The finished work in {folder} is kept, but the earlier rowfeed that began the job noted only some of "
+            "what its code uses. If that has changed, pass overwrite=True (--overwrite)."
+        )
+
+
+def code_changed(folder: str, names: Sequence[str]) -> JobError:
+    return JobError(
+        f"{folder} holds the work of other code or values: {printable(listed(names))} changed. "
+        "If that changes the results, start over with overwrite=True (--overwrite). If the finished work is "
+        "still right, as after a fix for a crash, keep it with allow_changes=True (--allow-changes)."
+    )
+
+
 def listed(names: Sequence[str], separator: str = ", ") -> str:
     return separator.join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
 
@@ -62,11 +88,7 @@ def _check_kind(folder: str, record: Record, job: Job) -> None:
 
 def _check_code(folder: str, record: Record, job: Job) -> None:
     if job.code and not job.allow_changes and (changed := job.code.changes(record["code"])):
-        raise JobError(
-            f"{folder} holds the work of other code or values: {printable(listed(changed))} changed. "
-            "If that changes the results, start over with overwrite=True (--overwrite). If the finished work is "
-            "still right, as after a fix for a crash, keep it with allow_changes=True (--allow-changes)."
-        )
+        raise code_changed(folder, changed)
 
 
 def _differences(old: Record, new: Record) -> list[str]:

@@ -1,18 +1,16 @@
 """Runs a job's tasks on this thread, on threads, in processes or on Ray."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
+from rowfeed._jobs.job import Setup, not_portable
 from rowfeed._jobs.options import JobOptions
 from rowfeed._runtime.parallel import FOREVER, in_background, pause, until
 from rowfeed._runtime.threads import ThreadPool
-
-# Called once in each process, with its device if there are any. What it returns is called for each task.
-Setup = Callable[..., Callable[..., Any]]
 
 _CLOSING_SECONDS = 0.25
 
@@ -40,13 +38,6 @@ def start_engine(setup: Setup, options: JobOptions, on_threads: bool, most_tasks
     if on_threads or not size:
         return _ThreadEngine(partial(setup, *devices), size)
     return _ProcessEngine(setup, size, devices)
-
-
-def not_portable(error: Exception) -> TypeError:
-    return TypeError(
-        f"The job cannot be sent to its workers: {error}. Open files, locks and connections on first use, "
-        "or in setup. Or pass processes=0 to run it in this process."
-    )
 
 
 class _ThreadEngine:

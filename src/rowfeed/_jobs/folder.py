@@ -1,7 +1,8 @@
 """A job's files, and the order of writes that makes it safe to kill at any moment.
 
     _rowfeed_job.json        first: what the job is. From here on, readers ask for the manifest.
-    _inputs/00000.json       the input files, so that an append can tell which are new
+    _inputs/00000.json       the input files, so that a later run can tell which are rewritten or new
+    _reads/....json          the files and variables that the user's code has read
     _receipts/00007.json     what task 7 read, and the names and sizes of its files
     part-00007.parquet       each appears whole or not at all
     _manifest.json           last
@@ -27,6 +28,7 @@ from rowfeed._datasets.job_output import (
     JOB,
     MANIFEST,
     PART_NAME,
+    READS,
     Record,
     encode_record,
     inputs_path,
@@ -35,8 +37,10 @@ from rowfeed._datasets.job_output import (
 )
 from rowfeed._errors import JobError, printable
 from rowfeed._jobs.changes import START_OVER, as_json, check_same_job
-from rowfeed._jobs.input_files import describe_files
+from rowfeed._jobs.folder_files import all_sizes, file_sizes, write_file
+from rowfeed._jobs.input_files import describe_files, first_rewritten
 from rowfeed._jobs.job import Job, Receipt, Task, Work
+from rowfeed._jobs.read_records import ReadRecords
 from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import Store
 from rowfeed._storage.local import LocalStore, is_unfinished
@@ -83,7 +87,7 @@ class JobFolder:
         if overwrite:
             self._clear(names, job.suffixes)
         if overwrite or not was_a_job:
-            _write(self.store, self._join(JOB), encode_record("job", {**wanted, "suffixes": job.suffixes}))
+            write_file(self.store, self._join(JOB), encode_record("job", {**wanted, "suffixes": job.suffixes}))
         record = read_record(self.store, self._join(JOB), "job")
         if record is None:
             raise JobError(f"{self}/{JOB} is damaged, so it is not known what the folder holds. {START_OVER}")
@@ -91,8 +95,19 @@ class JobFolder:
         check_same_job(str(self), record, job)
         self._record = record
         self._id = self._receipt_id = identity(record)
-        if job.input_files and (overwrite or MANIFEST not in names) and not self.read_inputs(0):
-            self.write_inputs(0, describe_files(job.input_files))
+        if job.input_files and (listed := self.read_inputs(0)):
+            if file := first_rewritten(listed, job.input_files.files):
+                raise JobError(f"{self} holds a job with other inputs: {file} has changed. {START_OVER}")
+        elif job.input_files and (overwrite or MANIFEST not in names):
+            self.write_inputs(0, describe_files(job.input_files, self.scratch))
+
+    @property
+    def scratch(self) -> Place:
+        return self.store, self._join(SCRATCH)
+
+    @property
+    def reads(self) -> ReadRecords:
+        return ReadRecords(self.store, self.path, self._id)
 
     def read_inputs(self, number: int) -> Record | None:
         record = read_record(self.store, inputs_path(self.path, number), "inputs")
@@ -101,7 +116,7 @@ class JobFolder:
     def write_inputs(self, number: int, fields: Record) -> Record:
         """Write a list of input files, and return it as it will be read back. Only an append's has all fields."""
         record: Record = as_json({"job": self._id, "first_task": 0, "digits": 0, "settings": {}, **fields})
-        _write(self.store, inputs_path(self.path, number), encode_record("inputs", record))
+        write_file(self.store, inputs_path(self.path, number), encode_record("inputs", record))
         return record
 
     def check_claim(self) -> None:
@@ -142,11 +157,13 @@ class JobFolder:
                 sizes = {name: file.seek(0, os.SEEK_END) for name, file in files.items()}
                 receipt = Receipt(number, *as_json([task.input, sizes, dict(result.counts), result.details]))
                 self.check_claim()
+                if result.reads:
+                    self.reads.add(result.reads)
                 # Work that draws random numbers writes other bytes each time, so the first to finish wins.
                 if not again and self._finished(receipt_path):
                     raise _FinishedElsewhere
                 record = encode_record("receipt", {"job": self._receipt_id, **asdict(receipt)})
-                _write(self._receipt_store, receipt_path, record)
+                write_file(self._receipt_store, receipt_path, record)
         except (_FinishedElsewhere, FileNotFoundError):
             # The worker that finishes the job also removes the temporary files of any that still run.
             if theirs := self._finished(receipt_path):
@@ -182,18 +199,18 @@ class JobFolder:
         parts = [{"task": each.task, "files": each.files, "counts": each.counts} for each in receipts]
         about = {name: self._record[name] for name in ("kind", "inputs", "settings")}
         manifest = {"job": self._id, **about, "totals": totals, "details": details, "parts": parts}
-        _write(self.store, self._join(MANIFEST), encode_record("manifest", manifest))
+        write_file(self.store, self._join(MANIFEST), encode_record("manifest", manifest))
 
     def tidy(self) -> None:
         """Remove temporary files: the job's own, and those that killed workers left."""
         scratch = self._join(SCRATCH)
-        for path in _walk(self.store, scratch):
+        for path in all_sizes(self.store, scratch):
             self.store.delete(path)
         if isinstance(self.store, LocalStore):
             for folder in (posixpath.join(scratch, _RECEIPTS), scratch):
                 with suppress(OSError):
                     os.rmdir(folder)
-        own = (self.store, self.path), (self.store, self._join(INPUTS))
+        own = [(self.store, folder) for folder in (self.path, self._join(INPUTS), self._join(READS))]
         for store, folder in (*own, (self._receipt_store, self._receipt_path)):
             for name in filter(is_unfinished, file_sizes(store, folder)):
                 store.delete(posixpath.join(folder, name))
@@ -211,6 +228,7 @@ class JobFolder:
             self._receipt_store.delete(posixpath.join(self._receipt_path, name))
         for name in sorted(filter(_RECORD_NAME.fullmatch, file_sizes(self.store, self._join(INPUTS))), reverse=True):
             self.store.delete(posixpath.join(self.path, INPUTS, name))
+        self.reads.clear()
         self.tidy()
 
     def _refuse_strangers(self, names: Iterable[str]) -> None:
@@ -255,26 +273,3 @@ def as_receipt(record: Record) -> Receipt:
 
 def are_there(files: Mapping[str, int], sizes: Mapping[str, int]) -> bool:
     return all(sizes.get(name) == size for name, size in files.items())
-
-
-def _write(store: Store, path: str, content: bytes) -> None:
-    try:
-        with store.write(path) as file:
-            file.write(content)
-    except FileNotFoundError:
-        # Another worker wrote it too, finished the job and removed our temporary file.
-        if not store.find(path):
-            raise
-
-
-def _walk(store: Store, folder: str) -> dict[str, int]:
-    while store.is_folder(folder):
-        with suppress(FileNotFoundError):  # another worker removed a folder inside it
-            return {file.path: file.size for file in store.walk(folder)}
-    return {}
-
-
-def file_sizes(store: Store, folder: str) -> dict[str, int]:
-    """Return the sizes of the files that lie directly in a folder, by name."""
-    names = {path[len(folder) :].lstrip("/"): size for path, size in _walk(store, folder).items()}
-    return {name: size for name, size in names.items() if "/" not in name}

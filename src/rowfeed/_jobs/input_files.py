@@ -1,28 +1,36 @@
 """Identifies a job's input files, so that a later run can tell old, changed and new ones apart.
 
-A file is known by the end of its path, its size and a sample of its content. So the data may move, and the
+A file is known by the end of its path, its size and its content. So the data may move, and the
 folder that holds all inputs may become a higher one as more arrive.
 """
 
 import copy
+import hashlib
 import os
+import posixpath
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import compress, groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rowfeed._datasets.job_output import Record
-from rowfeed._jobs.fingerprints import file_digest
+from rowfeed._errors import DataError
+from rowfeed._jobs.fingerprints import file_digest, stamp_of, whole_digests
+from rowfeed._jobs.folder_files import write_file
 from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._runtime.parallel import ordered_map
-from rowfeed._storage.files import StoredFile
+from rowfeed._storage.files import Store, StoredFile, read_file
 
 if TYPE_CHECKING:
     from rowfeed._datasets.selection import Selection
 
-# Every append reads all old files' samples again, so each sample is small.
-_BLOCKS_IN_ALL, _MOST_BLOCKS_A_FILE = 1024, 64
+# Less input than this is read again by every run. Its list then needs no stamps, and is the same for every copy.
+_LEAST_STAMPED_BYTES = 16 << 20
+_SHARE_BYTES = 1 << 30
 
 
 def selection_files(selection: "Selection", job_for: Callable[["Selection"], Job]) -> InputFiles:
@@ -40,18 +48,67 @@ def selection_files(selection: "Selection", job_for: Callable[["Selection"], Job
     return InputFiles(index.files, job_for_files, rows.tolist())
 
 
-def describe_files(inputs: InputFiles, places: Sequence[int] | None = None) -> Record:
+def describe_files(inputs: InputFiles, scratch: tuple[Store, str], places: Sequence[int] | None = None) -> Record:
     """Return the JSON that identifies the files at these places in the input, or else all."""
     places = range(len(inputs.files)) if places is None else places
     files = [inputs.files[place] for place in places]
-    blocks = max(1, min(_BLOCKS_IN_ALL // max(len(files), 1), _MOST_BLOCKS_A_FILE))
-    digests = ordered_map(lambda file: file_digest(file, blocks), files)
-    names = _names(inputs.files)
+    has_stamps = sum(file.size for file in files) >= _LEAST_STAMPED_BYTES
+    stamps, names = [stamp_of(file) if has_stamps else "" for file in files], _names(inputs.files)
     entries = [
-        {"name": names[place], "size": file.size, "digest": digest, "rows": inputs.rows[place] if inputs.rows else None}
-        for place, file, digest in zip(places, files, digests, strict=True)
+        {
+            "name": names[at],
+            "size": file.size,
+            "digest": digest,
+            "stamp": stamp,
+            "rows": inputs.rows and inputs.rows[at],
+        }
+        for at, file, digest, stamp in zip(places, files, _shared_digests(files, *scratch), stamps, strict=True)
     ]
-    return {"blocks": blocks, "files": entries}
+    return {"files": entries}
+
+
+def _shared_digests(files: Sequence[StoredFile], store: Store, scratch: str) -> list[str]:
+    """Digest a large input in shares, and leave each for the other workers and for a run after a kill."""
+    ends = np.cumsum([file.size for file in files]) // _SHARE_BYTES
+    shares = [[files[at] for at in run] for _, run in groupby(range(len(files)), ends.__getitem__)]
+    if len(shares) < 2 or not all(file.version for file in files):
+        return whole_digests(files)
+    digests: dict[StoredFile, str] = {}
+    # Workers that start together then begin in different places.
+    for share in random.Random().sample(shares, len(shares)):
+        name = hashlib.sha256(ascii([(file.path, stamp_of(file)) for file in share]).encode()).hexdigest()[:32]
+        path, found = posixpath.join(scratch, f"{name}.digests"), list[str]()
+        with suppress(FileNotFoundError, DataError):  # another worker may have finished the job, and removed it
+            found = read_file(left).decode().split() if (left := store.find(path)) else []
+        if len(found) != len(share):
+            found = whole_digests(share)
+            with suppress(FileNotFoundError):
+                write_file(store, path, " ".join(found).encode())
+        digests.update(zip(share, found, strict=True))
+    return [digests[file] for file in files]
+
+
+def first_rewritten(record: Record, files: Sequence[StoredFile]) -> StoredFile | None:
+    """Return a file whose content is not the one that the record has at its place."""
+    if "blocks" in record:
+        return None  # it has only samples, as the job's own record does
+    pairs = list(zip(record["files"], files, strict=False))
+    return next((file for (_, file), is_same in zip(pairs, _compared(record, pairs), strict=True) if not is_same), None)
+
+
+def _compared(record: Record, pairs: Sequence[tuple[Record, StoredFile]]) -> list[bool]:
+    """Say whether each file has the content that its entry describes. One that has the same stamp is not read."""
+    stamped = [bool(entry.get("stamp")) and entry["stamp"] == stamp_of(file) for entry, file in pairs]
+    unsure = list(dict.fromkeys(file for (_, file), is_same in zip(pairs, stamped, strict=True) if not is_same))
+    if "blocks" in record:
+        found = list(ordered_map(lambda file: file_digest(file, record["blocks"]), unsure))
+    else:
+        found = whole_digests(unsure)
+    digests = dict(zip(unsure, found, strict=True))
+    return [
+        is_same or (file.size, digests[file]) == (entry["size"], entry["digest"])
+        for (entry, file), is_same in zip(pairs, stamped, strict=True)
+    ]
 
 
 class FileMatcher:
@@ -69,12 +126,13 @@ class FileMatcher:
     def match(self, record: Record) -> list[int] | str:
         """Return the places of a record's files, or say which one is missing or has changed."""
         files, rows = self._inputs.files, self._inputs.rows
-        alike = {place for entry in record["files"] for place in self._candidates(entry["name"])}
-        digests = dict(zip(alike, ordered_map(lambda at: file_digest(files[at], record["blocks"]), alike), strict=True))
+        entries = record["files"]
+        alike = [(number, place) for number, entry in enumerate(entries) for place in self._candidates(entry["name"])]
+        equal = set(compress(alike, _compared(record, [(entries[number], files[place]) for number, place in alike])))
         found: dict[int, None] = {}
-        for entry in record["files"]:
+        for number, entry in enumerate(entries):
             named = [place for place in self._candidates(entry["name"]) if place not in found]
-            same = [place for place in named if (files[place].size, digests[place]) == (entry["size"], entry["digest"])]
+            same = [place for place in named if (number, place) in equal]
             if not same:
                 return f"{entry['name']} {'has changed' if named else 'is missing'}"
             if rows and entry.get("rows") not in (None, rows[same[0]]):

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from rowfeed._datasets.job_output import Record
 from rowfeed._storage.files import StoredFile
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # slow to import, and only `preprocess` needs them
+    from rowfeed._jobs.user_code.reads import Read
     from rowfeed._jobs.user_code.record import UserCode
 
 
@@ -25,6 +26,7 @@ class Task:
 class Result:
     counts: Mapping[str, int] = field(default_factory=dict)  # summed into the manifest's totals
     details: Record = field(default_factory=dict)  # JSON, kept in the receipt
+    reads: Sequence["Read"] = ()  # what the user's code has read, and no earlier task of this worker has reported
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,17 @@ class Receipt:
 # task's files once the work has returned. A task may write none.
 Create = Callable[[str], BinaryIO]
 Work = Callable[[Task, Create], Result]
+# Called once in each process, with its device if there are any. What it returns is called for each task.
+Setup = Callable[..., Callable[..., Any]]
 
 
 @dataclass(frozen=True)
 class InputFiles:
-    """The files that a job reads, which lets its output grow when more arrive."""
+    """The files that a job reads, so that a later run can tell which are rewritten or new."""
 
     files: Sequence[StoredFile]
-    job_for: Callable[[Sequence[StoredFile]], "Job"]  # makes the same job over only some of the files
+    # Makes the same job over only some of the files, if the job can append.
+    job_for: Callable[[Sequence[StoredFile]], "Job"] | None = None
     rows: Sequence[int] | None = None  # how many of each file's rows are read, where a filter or a log chooses them
 
 
@@ -129,10 +134,15 @@ class Summary:
 
     def __str__(self) -> str:
         totals = ", ".join(f"{count:,} {name}" for name, count in self.totals.items() if count or name != "failed")
-        state = "complete" if self.complete else "this worker's share is done, and others' is not"
-        if self.tasks_skipped and not self.tasks_run:
-            return f"{state}: {totals}; nothing was run, since all {self.tasks_skipped:,} tasks had finished earlier"
-        return (
-            f"{state}: {totals or 'nothing to do'}; {self.tasks_run:,} tasks run in {self.seconds:.1f} s, "
-            f"{self.tasks_skipped:,} finished earlier"
-        )
+        state = "the job is finished" if self.complete else "this worker's share is done"
+        ran = f"{self.tasks_run:,} tasks run in {self.seconds:.1f} s"
+        if self.tasks_skipped:
+            ran = f"{ran if self.tasks_run else 'nothing was run'}, {self.tasks_skipped:,} tasks kept from earlier"
+        return f"{'complete' if self.complete else 'partial'}: {totals or 'nothing to do'}; {state} ({ran})"
+
+
+def not_portable(error: Exception) -> TypeError:
+    return TypeError(
+        f"The job cannot be sent to its workers: {error}. Open files, locks and connections on first use, "
+        "or in setup. Or pass processes=0 to run it in this process."
+    )

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from rowfeed._errors import JobError
-from rowfeed._jobs.engines import Setup, not_portable
+from rowfeed._jobs.job import Setup, not_portable
 from rowfeed._jobs.options import JobOptions
 from rowfeed._runtime.processes import RemoteTraceback
 

@@ -22,8 +22,7 @@ from rowfeed._parquet.schema import INT96
 from rowfeed._parquet.widening import cast
 
 _SAMPLED_GROUPS, _SAMPLED_ROWS = 16, 128
-# Of tables in memory. Each worker of a job spends a few seconds on this much.
-_MOST_DIGESTED_BYTES = 8 << 30
+_ONCE_DIGESTED_BYTES = 8 << 30  # of tables in memory, by an earlier rowfeed
 
 
 class RowRanges:
@@ -44,11 +43,13 @@ class RowRanges:
     def identity(self) -> Record:
         identity, table = _identity(self.selection), self.selection.table
         if table.memory_rows:
-            identity["content"] = thorough_digest(table, self.columns, _MOST_DIGESTED_BYTES)
+            identity["content"] = thorough_digest(table, self.columns)
         return identity
 
     def released_identity(self) -> Record | None:
-        """Return the identity that the first release gave these rows, if it was another one and can be found."""
+        """Return the identity that an earlier release gave these rows, if it was another one and can be found."""
+        if self.selection.table.memory_rows:
+            return {"content": thorough_digest(self.selection.table, self.columns, _ONCE_DIGESTED_BYTES)}
         try:
             return _identity(self.selection.unpruned()) if self.selection.table.listed else None
         except DataError:

@@ -17,7 +17,7 @@ from rowfeed._datasets.job_output import Record
 from rowfeed._errors import Error, JobError, printable
 from rowfeed._jobs.appends import Appends
 from rowfeed._jobs.assignment import get_worker_assignment
-from rowfeed._jobs.changes import START_OVER, as_json
+from rowfeed._jobs.changes import START_OVER, as_json, check_reuse
 from rowfeed._jobs.engines import Engine, start_engine
 from rowfeed._jobs.folder import JobFolder
 from rowfeed._jobs.job import Job, Receipt, Summary, Task, Work
@@ -85,9 +85,10 @@ class Runner:
         manifest = None
         if folder:
             folder.claim(self._job, self._options.overwrite)
+            folder.reads.check(self._job, self._options)
             manifest = folder.manifest()
         if manifest:
-            self._on_reuse()
+            check_reuse(str(folder), self._job)
         if manifest is None or not self._job.inputs_are_pinned:
             try:
                 with self._resources:
@@ -113,14 +114,17 @@ class Runner:
         tasks = job.tasks()
         self._finished = folder.finished_tasks() if folder else {}
         if self._finished:
-            self._on_reuse()
+            check_reuse(str(folder), job)
         if isinstance(tasks, Sequence):
             self._run_sequence(tasks)
         else:
             self._run_stream(tasks, len(manifest["parts"]) if manifest else None)
         if folder is None or manifest:
             return
-        if folder.count_receipts() >= self._count:
+        is_last = folder.count_receipts() >= self._count
+        if job.code:
+            folder.reads.merge(is_last, must_agree=not job.allow_changes)
+        if is_last:
             self._finished = folder.finished_tasks()
             if isinstance(tasks, Sequence):
                 # Two workers that wrote different bytes for a task at the same moment leave it unfinished.
@@ -129,10 +133,6 @@ class Runner:
             self._finish(folder)
         if self._options.num_workers == 1 and folder.writes_manifest and not folder.manifest():
             raise JobError(f"Files in {folder} were changed or removed while the job ran. Run it again.")
-
-    def _on_reuse(self) -> None:
-        if self._job.code and not self._job.allow_changes:
-            self._job.code.warn_if_unchecked(str(self._folder))
 
     def _run_sequence(self, tasks: Sequence[Task]) -> None:
         self._count, self._digits = len(tasks), max(5, len(str(len(tasks) - 1)))

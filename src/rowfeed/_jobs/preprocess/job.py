@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from rowfeed._datasets.frames import holds_tables, is_instance, is_table, tables_in
@@ -16,7 +16,7 @@ from rowfeed._jobs.preprocess.work import takes_device
 from rowfeed._jobs.runner import run_job
 from rowfeed._jobs.user_code.record import UserCode
 from rowfeed._runtime.arguments import flag, one_of, whole_number
-from rowfeed._storage.listing import PathLike
+from rowfeed._storage.listing import Listing, PathLike, Paths, list_paths
 from rowfeed._storage.locate import locate
 
 
@@ -34,6 +34,7 @@ def preprocess(
     task_size: int | None = None,
     on_error: str = "raise",
     seed: int = 0,
+    depends_on: Paths = (),
     allow_changes: bool = False,
     append: bool = False,
     devices: Sequence[Any] | None = None,
@@ -66,7 +67,9 @@ def preprocess(
             about 1/128 of the input, up to 1,024 items or 64 MiB.
         on_error: An item that fails is a `JobError` with `"raise"`. `"skip"` records it in the summary's `failed`.
         seed: The global generators of `random`, NumPy and torch are seeded from it, anew for each task.
-        allow_changes: Keep finished work although the code, or a value that it uses, has changed.
+        depends_on: These files, folders or patterns are read by the code where rowfeed cannot see it, such as by
+            another program or from a bucket. A rerun is refused if they have changed.
+        allow_changes: Keep finished work although the code, or something that it uses or reads, has changed.
         append: Keep the finished output, and do only the input files that are new.
         devices: One worker is started for each entry. A `setup` with a parameter `device` gets its worker's, and so
             does a map-style dataset's method `setup(device)`.
@@ -117,12 +120,28 @@ def preprocess(
         return job.run_unrecorded(options)
     job.allow_changes = flag("allow_changes", allow_changes)
     job.output = None if output is None else locate(output, filesystem, storage_options)
-    job.code = UserCode(job.roots)
+    folders = [locate(path, filesystem, storage_options)[1] for path in (output, checkpoint) if path is not None]
+    job.code = UserCode(job.roots, _listed(depends_on, options), folders)
     try:
         return run_job(job, output, options, checkpoint)
     finally:
         if options.processes == 0:
             job.code.note_run()
+
+
+def _listed(depends_on: Paths, options: JobOptions) -> list[Listing]:
+    """List each path. A local one may be given although the job's input and output are on another filesystem."""
+    if isinstance(depends_on, bytes | dict | set) or not isinstance(depends_on, os.PathLike | Iterable):
+        raise TypeError(f"depends_on must be a path or a list of paths, not a {type(depends_on).__name__}.")
+    listings = []
+    for path in [depends_on] if isinstance(depends_on, str | os.PathLike) else depends_on:
+        is_local = isinstance(path, str | os.PathLike) and os.path.exists(path)
+        remote = () if is_local else (options.filesystem, options.storage_options)
+        try:
+            listings += list_paths([path], *remote)
+        except (FileNotFoundError, TypeError) as error:
+            raise type(error)(f"depends_on: {error}") from None
+    return listings
 
 
 def _is_rows(dataset: Any, has_fn: bool) -> bool:

@@ -38,10 +38,9 @@ class RowWork(RangeWork):
         )
         self._state: tuple[Any, ...] = ()
 
-    def start(self, *device: Any) -> RangeWork:
+    def run_setup(self, device: tuple[Any, ...]) -> None:
         if self.setup:
             self._state = (self.call_setup(self.setup, device),)
-        return self
 
     def tables(self, start: int, stop: int, failed: Failures) -> Iterator[pa.Table]:
         for table in regrouped(self.source.read(start, stop, self.step), self.batch_size):
@@ -51,7 +50,8 @@ class RowWork(RangeWork):
     def _apply(self, table: pa.Table, rows: range, failed: Failures) -> Iterator[pa.Table]:
         batch = batch_maker(self.batch_format, self._dense)(table.select(self.columns))
         try:
-            result = self.fn(batch, *self._state)
+            with self.watched():
+                result = self.fn(batch, *self._state)
         except Exception as error:
             if not self.may_skip(error):
                 raise failure(self._name(rows), error, can_skip=not self.skips_errors) from error

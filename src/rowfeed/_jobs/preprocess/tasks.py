@@ -75,6 +75,8 @@ class PreprocessJob(Job):
         self._earlier = list(self._by_schema.values())
 
     def tasks(self) -> list[Task]:
+        if self.code:
+            self._work.scope = self.code.scope(self.input_files.files if self.input_files else ())
         step = self.settings["task_size"]
         spans = (self._items[start : start + step] for start in range(0, len(self._items), step))
         return [Task({"start": span.start, "stop": span.stop}, len(span)) for span in spans]

@@ -8,11 +8,13 @@ import inspect
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from rowfeed._errors import DataError, JobError
 from rowfeed._jobs.job import Create, Result, Task
+from rowfeed._jobs.user_code.watch import Scope, Watch
 from rowfeed._order.seeds import seeded
 
 Failures = list[tuple[int, str]]
@@ -27,14 +29,26 @@ class RangeWork(ABC):
     skips_errors: bool
     seed: int
     first: int = 0  # the number of the first item, which in an append goes on from the finished output
+    scope: Scope | None = None  # if what the user's code reads is recorded
+    _watch: Watch | None = None
+
+    def start(self, *device: Any) -> "RangeWork":
+        """Get ready in this worker, which has a device if the job has any."""
+        self._watch = Watch(self.scope, keeps_failures=self.skips_errors) if self.scope else None
+        self.run_setup(device)
+        return self
 
     @abstractmethod
-    def start(self, *device: Any) -> "RangeWork":
-        """Run the user's setup in this worker, which has a device if the job has any."""
+    def run_setup(self, device: tuple[Any, ...]) -> None:
+        """Run the user's setup, if there is any."""
+
+    def watched(self) -> AbstractContextManager[None]:
+        """Return the context for one call of the user's code."""
+        return self._watch or nullcontext()
 
     def call_setup(self, setup: Callable[..., Any], device: tuple[Any, ...]) -> Any:
         try:
-            with seeded(self.seed, -1):
+            with seeded(self.seed, -1), self.watched():
                 return setup(device=device[0]) if device and takes_device(setup) else setup()
         except Exception as error:
             raise failure("setup", error, can_skip=False) from error
@@ -56,7 +70,8 @@ class RangeWork(ABC):
                 for _ in tables:
                     pass
         counts = {"items": stop - start - len(failed), **({"rows": rows} if self.writes else {}), "failed": len(failed)}
-        return Result(counts, {"failed": [(self.first + at, error) for at, error in failed], "schema": schema})
+        details = {"failed": [(self.first + at, error) for at, error in failed], "schema": schema}
+        return Result(counts, details, self._watch.take() if self._watch else ())
 
     @abstractmethod
     def tables(self, start: int, stop: int, failed: Failures) -> Iterator[Any]:
@@ -72,10 +87,9 @@ class RangeWork(ABC):
 class ItemWork(RangeWork):
     dataset: Any
 
-    def start(self, *device: Any) -> RangeWork:
+    def run_setup(self, device: tuple[Any, ...]) -> None:
         if device and takes_device(setup := getattr(self.dataset, "setup", None)):
             self.call_setup(setup, device)  # type: ignore[arg-type]
-        return self
 
     def tables(self, start: int, stop: int, failed: Failures) -> Iterator[Any]:
         fetch = self._together if getattr(self.dataset, "__getitems__", None) else self._one_by_one
@@ -95,7 +109,8 @@ class ItemWork(RangeWork):
     def _one_by_one(self, indices: range, failed: Failures) -> Iterator[Any]:
         for index in indices:
             try:
-                item = self.dataset[index]
+                with self.watched():
+                    item = self.dataset[index]
             except Exception as error:
                 self._fail(index, error, failed)
             else:
@@ -103,7 +118,8 @@ class ItemWork(RangeWork):
 
     def _together(self, indices: range, failed: Failures) -> Sequence[Any]:
         try:
-            items = self.dataset.__getitems__(list(indices))
+            with self.watched():
+                items = self.dataset.__getitems__(list(indices))
         except Exception as error:
             if len(indices) == 1:
                 self._fail(indices[0], error, failed)

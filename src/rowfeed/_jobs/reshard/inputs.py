@@ -42,6 +42,7 @@ class Shape(NamedTuple):
 
 class Input(Protocol):
     identity: Record
+    files: Sequence[StoredFile]
     ranges: RowRanges | None  # where tasks read their own rows
 
     @property
@@ -80,6 +81,7 @@ class _ParquetInput:
     def __init__(self, ranges: RowRanges) -> None:
         self.ranges: RowRanges | None = ranges
         self._ranges, self.identity = ranges, ranges.identity()
+        self.files: Sequence[StoredFile] = ranges.selection.table.index.files
 
     @cached_property
     def shape(self) -> Shape:
@@ -112,15 +114,15 @@ class _TextInput:
         block: int,
         progress: bool,
     ) -> None:
-        self._files = [file for listing in listings for file in _text_files(listing, form)]
+        self.files: Sequence[StoredFile] = [file for listing in listings for file in _text_files(listing, form)]
         self._form, self._columns, self._text, self._block, self._progress = form, columns, text, block, progress
-        sizes = list(zip(relative_names(listings, self._files), (file.size for file in self._files), strict=True))
+        sizes = list(zip(relative_names(listings, self.files), (file.size for file in self.files), strict=True))
         names = hashlib.sha256(ascii(sizes).encode()).hexdigest()[:32]
-        self.identity: Record = {"format": form, "files": names, "content": content_digest(self._files)}
+        self.identity: Record = {"format": form, "files": names, "content": content_digest(self.files)}
 
     @cached_property
     def shape(self) -> Shape:
-        self._tables = (CsvTables if self._form == "csv" else JsonTables)(self._files, self._text, self._block)
+        self._tables = (CsvTables if self._form == "csv" else JsonTables)(self.files, self._text, self._block)
         rows = size = 0
         with closing(Progress("reshard, finding types", "rows", None, 0, (), self._progress)) as progress:
             for table in self._tables.survey():
@@ -129,7 +131,7 @@ class _TextInput:
                 progress.advance(len(table), {})
         names = self._tables.names
         if not names:
-            raise DataError(f"{self._files[0]} is empty: it has no columns.")
+            raise DataError(f"{self.files[0]} is empty: it has no columns.")
         for name in [*self._text.types, *(self._columns or ())]:
             if name not in names:
                 raise ValueError(f"There is no column {name!r}.{suggestion(name, names)} The columns are {names[:50]}.")

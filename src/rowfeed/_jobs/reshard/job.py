@@ -11,7 +11,7 @@ import pyarrow as pa
 from rowfeed._datasets.job_output import JOB, Record, read_manifest
 from rowfeed._errors import JobError, warn
 from rowfeed._jobs.folder import SCRATCH, JobFolder, Place
-from rowfeed._jobs.job import Create, Job, Result, Task, Work
+from rowfeed._jobs.job import Create, InputFiles, Job, Result, Task, Work
 from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import ROW_GROUP_BYTES, SUFFIX, regrouped, write_parquet
 from rowfeed._jobs.reshard import shuffle
@@ -72,6 +72,7 @@ class Reshard(Job):
         self, source: Input, output: Place, settings: ReshardSettings, recorded: Record, options: JobOptions
     ) -> None:
         self.inputs, self.settings = source.identity, recorded
+        self.input_files = InputFiles(source.files)
         self._source, self._output, self._given, self._options = source, output, settings, options
         # Faults in the input show before the folder is touched, so that the arguments that repair them are accepted.
         if options.overwrite or not output[0].find(posixpath.join(output[1], JOB)):

@@ -128,12 +128,10 @@ class _TokenizeJob(Job):
         if not disagreement or not suspect:
             return
         if not self._source.can_be_read_again:
-            warn(
-                f"{disagreement} That batch and all later ones came from tokenizers, but an iterator cannot be read "
-                f"again for the {len(suspect):,} part(s) before. To be sure of them, run again with "
-                "backend='tokenizers' and overwrite=True."
+            raise JobError(
+                f"{disagreement} So {len(suspect):,} earlier part(s) may be wrong too, and an iterator cannot be read "
+                "again. Run the job on a new iterator, with backend='tokenizers' and overwrite=True."
             )
-            return
         warn(f"{disagreement} Its {len(suspect):,} part(s) are written again with tokenizers.")
         for number, task in enumerate(self.tasks()):
             if receipt := suspect.pop(number, None):

@@ -98,6 +98,7 @@ def files_source(
         def job_for_files(files: Sequence[StoredFile]) -> Job:
             identity = identify(files)
             narrow = selection_files(selection, lambda some: job_for(files_source(some, columns, lambda _: identity)))
+            assert narrow.job_for
             return narrow.job_for(files)
 
         return InputFiles(index.files, job_for_files)

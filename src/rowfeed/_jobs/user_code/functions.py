@@ -53,6 +53,16 @@ def uses(code: CodeType, package: str | None) -> Uses:
     return found
 
 
+def strings_in(code: CodeType) -> Iterator[str]:
+    """Yield the strings that a function's code spells out."""
+    waiting: list[Any] = [code]
+    while waiting:
+        if isinstance(value := waiting.pop(), str):
+            yield value
+        elif isinstance(value, CodeType | tuple):
+            waiting += value.co_consts if isinstance(value, CodeType) else value
+
+
 def module_source(name: str) -> tuple[str, set[str]] | None:
     """Digest one of the user's modules without importing it, and list what it imports. Others give None."""
     spec = _find(name)

@@ -1,6 +1,7 @@
 """Tells the user's own code, which is followed, from installed code, which is known only by its name."""
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -8,11 +9,10 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-import rowfeed
-
+_ROWFEED = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _INSTALLED = tuple(
     os.path.join(os.path.realpath(folder), "")
-    for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *rowfeed.__path__)
+    for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), _ROWFEED)
 )
 
 
@@ -54,7 +54,23 @@ def package_of(value: Any) -> str:
     return str(getattr(value, "__module__", None)).partition(".")[0]
 
 
+def kind_of(kind: type) -> str:
+    """Name a class by its package, so that the package need not be imported to recognize it."""
+    return f"{package_of(kind)}.{kind.__name__}"
+
+
 def module_name(namespace: Mapping[str, Any]) -> str:
     """Return a module's name and a dot, as messages put them before its members. A script needs none."""
     name = namespace.get("__name__", "__main__")
     return "" if name == "__main__" else f"{name}."
+
+
+def local_folders(roots: Mapping[str, Any]) -> dict[str, str]:
+    """Return the folders of the job's own code and of the user, which paths start with on only this machine."""
+    folders = {os.path.expanduser("~"): "<home>"}
+    for root in roots.values():
+        root = root.func if isinstance(root, functools.partial) else root
+        module = sys.modules.get(getattr(root if inspect.isroutine(root) else type(root), "__module__", ""))
+        if module and is_own_module(module) and (path := getattr(module, "__file__", None)):
+            folders |= {os.path.dirname(resolve(path)): "<code>" for resolve in (os.path.abspath, os.path.realpath)}
+    return {path: folders[path] for path in sorted(folders, key=len, reverse=True) if path != "/"}

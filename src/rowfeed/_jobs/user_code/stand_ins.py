@@ -11,11 +11,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowfeed._jobs.user_code.ownership import is_own_class, package_of
+from rowfeed._jobs.user_code.ownership import is_own_class, kind_of, package_of
 
 
 class Opaque(Exception):
-    """A value has no fingerprint that would be the same in the next run."""
+    """A value belongs to this run of the program, and holds nothing that a rerun could compare."""
 
 
 # Their objects are connections to the running system. Some can be pickled, but never twice alike.
@@ -26,7 +26,7 @@ def stand_in_for(kind: type) -> tuple[str, Callable[[Any], Any]] | None:
     """Return the name of a known type and a function that makes its values plainer, or None for other types."""
     # The user's own package may be called `datasets` too.
     for base in itertools.filterfalse(is_own_class, kind.__mro__):
-        name = f"{package_of(base)}.{base.__name__}"
+        name = kind_of(base)
         if base is kind and package_of(base) in _LIVE_PACKAGES:
             return name, _refuse
         if name in _STAND_INS:

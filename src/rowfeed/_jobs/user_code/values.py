@@ -9,6 +9,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import mmap
 import sys
 import types
 import warnings
@@ -21,22 +22,27 @@ import pyarrow as pa
 
 from rowfeed._jobs.fingerprints import spread
 from rowfeed._jobs.user_code.functions import short_digest
-from rowfeed._jobs.user_code.ownership import is_own_class, is_own_module
-from rowfeed._jobs.user_code.stand_ins import stand_in_for
+from rowfeed._jobs.user_code.held import Held, Label
+from rowfeed._jobs.user_code.ownership import is_own_class, is_own_module, kind_of, package_of
+from rowfeed._jobs.user_code.stand_ins import Opaque, stand_in_for
 
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
-# One part may take this much work, which is a few seconds' worth, before the rest of it is only sampled.
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, Label, bytes, range, type(...)})
+# In version 2 of the fingerprints, a part took at most this much work, and the rest of it was only sampled.
 _BUDGET = 1 << 20
 _SCALARS_PER_UNIT, _BYTES_PER_UNIT = 16, 2048
 _LEAST_SAMPLE = 64
 _MOST_DEPTH = 100
+_LONG_LIST = 256
 
 
 class ValueDigests(ABC):
     """Digests data. A subclass says what stands for a function, a class or a module."""
 
-    def __init__(self, folders: Mapping[str, str]) -> None:
-        self._folders = folders  # each with what stands for it at the start of a path
+    def __init__(self, folders: Mapping[str, str], is_thorough: bool) -> None:
+        # Each with what stands for it at the start of a path.
+        self._folders = {ascii(folder)[1:-1]: short for folder, short in folders.items()}
+        self._is_thorough = is_thorough
+        self.held, self.part = Held(), ""
         self.has_local_paths = False
         self._known: dict[int, tuple[Any, str]] = {}  # by id, with the object, so that the id is not reused
         self._open: dict[int, int] = {}  # the depth of each object that is being digested
@@ -59,6 +65,7 @@ class ValueDigests(ABC):
 
     def digest(self, value: Any) -> str:
         if type(value) in _SCALARS:
+            self.held.add_strings([value])
             return self._text(value)
         if known := self._known.get(id(value)):
             return known[1]
@@ -69,10 +76,13 @@ class ValueDigests(ABC):
             return "<deep>"
         self._left -= 1
         self._open[id(value)] = len(self._open)
+        has_files = self.held.add_source(self.part, value)
         try:
             text = self._describe(value)
-        except Exception:  # an object's own methods may raise anything
-            text = self._describe_opaque(value)
+        except Exception as error:  # an object's own methods may raise anything
+            if not (has_files or isinstance(error, Opaque) or _is_plumbing(type(value))):
+                self.report(f"holds a {type(value).__name__}, whose content cannot be compared")
+            text = self.digest(type(value)) + self._own_additions(value)
         finally:
             del self._open[id(value)]
         self._known[id(value)] = value, (result := "#" + short_digest(text))
@@ -84,19 +94,21 @@ class ValueDigests(ABC):
         with warnings.catch_warnings(action="ignore"):
             recipe = reduce(value)
         if isinstance(recipe, str):  # a global's name
-            return recipe, {}
+            return Label(recipe), {}
         make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
         if isinstance(state, tuple) and len(state) == 2 and hasattr(type(value), "__slots__"):
             state = (state[0] or {}) | state[1] if all(isinstance(each, dict | None) for each in state) else state
-        attributes = {}
+        attributes: dict[str, Any] = {}
         if type(state) is dict and all(isinstance(name, str) for name in state):
             cached = {name for name in state if isinstance(getattr(type(value), name, None), functools.cached_property)}
-            attributes = {name: state[name] for name in sorted(state.keys() - cached)}
+            attributes = {Label(name): state[name] for name in sorted(state.keys() - cached)}
             state = None
         return [type(value), make, arguments, state, list(items or ()), list(pairs or ())], attributes
 
     def _describe(self, value: Any) -> str:
         kind = type(value)
+        if self._is_thorough and (content := self._whole_content(value)):
+            return content
         if kind in (list, tuple):
             return kind.__name__ + self._sequence(value)
         if kind is dict:
@@ -110,23 +122,35 @@ class ValueDigests(ABC):
         if isinstance(value, type | types.FunctionType | types.ModuleType | types.BuiltinFunctionType):
             return self._sequence(self.describe_code(value))
         if isinstance(value, types.MethodType):
-            return self._sequence(["method", value.__func__, value.__self__])
+            return self._sequence([Label("method"), value.__func__, value.__self__])
         if isinstance(value, enum.Enum):
             return self._sequence([kind, value.name, value.value])
         if name := self._installed_objects(kind).get(id(value)):
             return name
         if known := self._stand_in_for(kind):
-            return self._sequence((known[0], known[1](value))) + (self.digest(kind) if self._is_own_class(kind) else "")
+            return self._sequence((Label(known[0]), known[1](value))) + (
+                self.digest(kind) if self._is_own_class(kind) else ""
+            )
         is_installed = not self._is_own_class(kind) and kind is not functools.partial
         if is_installed and inspect.getattr_static(value, "__wrapped__", None):
             # A cache or compiler around a function holds what it has seen so far.
             return self._sequence([kind, value.__wrapped__])
         return self._sequence(self.state_of(value))
 
-    def _describe_opaque(self, value: Any) -> str:
-        kind = type(value)
-        self.report(f"holds a {kind.__name__}")
-        return self.digest(kind) + self._own_additions(value)
+    def _whole_content(self, value: Any) -> str | None:
+        """Describe the data that version 2 of the fingerprints saw only a part of."""
+        kind = kind_of(type(value))
+        if kind == "numpy.memmap" and value.filename and value.mode == "r":
+            # It may be larger than memory, and its file is compared. A sample tells which part of that it is.
+            return f"{value.shape}{value.strides}{self._array(np.asarray(value.flat[spread(value.size, 4096)]))}"
+        if kind == "pyarrow.ParquetFile":
+            groups = map(value.read_row_group, range(value.num_row_groups))
+            return repr([value.schema_arrow.names, *(self._arrow(each) for group in groups for each in group.columns)])
+        if kind == "rowfeed.Selection" and value.table.memory_rows:
+            from rowfeed._datasets.memory_tables import thorough_digest  # slow to import
+
+            return repr([value.identity, thorough_digest(value.table, value.table.catalog.top_level)])
+        return None
 
     def _own_additions(self, value: Any) -> str:
         """Digest the class and the attributes of an object whose class the user wrote."""
@@ -135,11 +159,18 @@ class ValueDigests(ABC):
         return self._sequence([type(value), sorted(getattr(value, "__dict__", {}).items())])
 
     def _sequence(self, values: Sequence[Any]) -> str:
+        if len(values) > _LONG_LIST and not self.held.is_in_long_list:
+            self.held.is_in_long_list = True
+            try:
+                return self._sequence(values)
+            finally:
+                self.held.is_in_long_list = False
         are_scalars = _SCALARS.issuperset(map(type, values))
         if places := self._sample(values, _SCALARS_PER_UNIT if are_scalars else 1):
             return f"{len(values)}{self._sequence([values[place] for place in places])}"
         if not are_scalars:
             return f"({','.join(map(self.digest, values))})"
+        self.held.add_strings(values)
         self._left -= len(values) // _SCALARS_PER_UNIT
         return ",".join(short_digest(self._text(values[at : at + 1024])) for at in range(0, len(values), 1024))
 
@@ -169,9 +200,8 @@ class ValueDigests(ABC):
     def _sample(self, values: Collection[Any], per_unit: float) -> list[int] | None:
         """Choose the places to digest if the budget does not cover all values."""
         most = max(int(self._left * per_unit) // 2, _LEAST_SAMPLE)
-        if len(values) <= most:
+        if self._is_thorough or len(values) <= most:
             return None
-        self.report("is so large that only a sample is compared")
         return spread(len(values), max(most // 16, _LEAST_SAMPLE))
 
     def _text(self, scalars: Any) -> str:
@@ -180,6 +210,11 @@ class ValueDigests(ABC):
             text = text.replace(f"'{folder}/", f"'{short}/").replace(f"'{folder}'", f"'{short}'")
         self.has_local_paths |= text != whole
         return text
+
+
+def _is_plumbing(kind: type) -> bool:
+    """Whether objects of this type that cannot be pickled are locks, sockets and the like, which hold no data."""
+    return package_of(kind) in sys.stdlib_module_names and kind not in (types.GeneratorType, mmap.mmap)
 
 
 def _installed_objects(kind: type) -> dict[int, str]:

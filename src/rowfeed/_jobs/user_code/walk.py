@@ -7,7 +7,7 @@ was edited, which an error can then name. A part's name has no module in it, sin
 
 import functools
 import inspect
-import os
+import re
 import sys
 import types
 from collections import Counter, deque
@@ -15,12 +15,21 @@ from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rowfeed._jobs.user_code.functions import CodeDigests, module_source, short_digest, uses
-from rowfeed._jobs.user_code.ownership import is_own_class, is_own_function, is_own_module, module_name, package_of
+from rowfeed._jobs.user_code.functions import CodeDigests, module_source, short_digest, strings_in, uses
+from rowfeed._jobs.user_code.held import Label
+from rowfeed._jobs.user_code.ownership import (
+    is_own_class,
+    is_own_function,
+    is_own_module,
+    local_folders,
+    module_name,
+    package_of,
+)
 from rowfeed._jobs.user_code.values import ValueDigests
 
 # With these, a function can run code that nothing in it names.
 _DYNAMIC = {"eval", "exec", "__import__", "import_module"}
+_DOTTED_NAME = re.compile(r"[^\W\d]\w*(?:\.\w+)*")
 # These say how a module was found, which differs between machines.
 _WHERE_LOADED = {"__name__", "__file__", "__path__", "__package__", "__spec__", "__loader__", "__builtins__"}
 
@@ -28,38 +37,40 @@ _WHERE_LOADED = {"__name__", "__file__", "__path__", "__package__", "__spec__", 
 class CodeWalk(ValueDigests):
     """Digests the parts that some named roots can reach."""
 
-    def __init__(self, roots: Mapping[str, Any], whole_paths: bool = False) -> None:
-        super().__init__({} if whole_paths else _local_folders(roots))
+    def __init__(self, roots: Mapping[str, Any], is_thorough: bool = True, whole_paths: bool = False) -> None:
+        super().__init__({} if whole_paths else local_folders(roots), is_thorough)
         self.digests: dict[str, str] = {}
         self.labels: dict[str, str] = {}  # what messages call each part
         self.problems: dict[str, None] = {}  # what the digests do not cover, in words
         self._names: dict[Hashable, str] = {}
         self._namesakes = Counter[str]()
         self._waiting = deque[tuple[str, Any]]()
-        self._code, self._imports, self._label = CodeDigests(), set[str](), ""
+        self._code, self._imports = CodeDigests(), set[str]()
+        self._dynamic: dict[int, Mapping[str, Any]] = {}  # the globals of functions that run text as code
         self._uses = functools.cache(uses)
         for name, root in roots.items():
             self._part(name, name, self._by_attribute(name, root))
         while self._waiting:
-            name, value = self._waiting.popleft()
-            self._label = self.labels[name]
-            self.digests[name] = self.digest_part(value)
+            self.part, value = self._waiting.popleft()
+            self.digests[self.part] = self.digest_part(value)
+            if not self._waiting and is_thorough:
+                self._follow_text()
 
     def report(self, problem: str) -> None:
-        self.problems[f"{self._label} {problem}"] = None
+        self.problems[f"{self.labels.get(self.part)} {problem}"] = None
 
     def describe_code(self, value: Any) -> list[Any]:
         if isinstance(value, types.ModuleType):
-            return self._members(vars(value)) if is_own_module(value) else [value.__name__]
+            return self._members(vars(value)) if is_own_module(value) else [Label(value.__name__)]
         if isinstance(value, type) and self._is_own_class(value):
             return self._class(value)
         if is_own_function(value):
             return self._function(value)
-        name = [package_of(value), value.__qualname__]
+        name = [Label(package_of(value)), Label(value.__qualname__)]
         if isinstance(value, types.BuiltinFunctionType):
             module = sys.modules.get(package_of(value))
             if module and is_own_module(module):
-                self.report(f"calls the compiled function {value.__name__}")
+                self.held.add_strings([getattr(module, "__file__", None)])
             return name if inspect.ismodule(value.__self__) else [*name, value.__self__]
         if isinstance(value, types.FunctionType):
             # An installed decorator or factory may have made it from the user's functions and values.
@@ -73,8 +84,8 @@ class CodeWalk(ValueDigests):
         """Give a new part a name of its own. The result is None if the part has one already."""
         if key in self._names:
             return None
-        self._namesakes[name] += 1
-        unique = self._names[key] = name if self._namesakes[name] == 1 else f"{name} ({self._namesakes[name]})"
+        count = self._namesakes[name] = self._namesakes[name] + 1
+        unique = self._names[key] = Label(name if count == 1 else f"{name} ({count})")
         self.labels[unique] = prefix + name
         return unique
 
@@ -104,11 +115,13 @@ class CodeWalk(ValueDigests):
         if new := self._name(id(code), f"{code.co_qualname.replace('.<locals>', '')}()", prefix):
             self.digests[new] = self._code.of(code)
         used, found = self._uses(code, space.get("__package__")), list[Any]()
+        for text in strings_in(code):
+            self.held.add_strings([text] if text != function.__doc__ else [])
         for first, *attributes in sorted(used.names):
-            if dynamic := _DYNAMIC.intersection([first, *attributes[:1]]) if first in ("importlib", *_DYNAMIC) else ():
-                self.problems[f"{self.labels[self._names[id(code)]]} calls {min(dynamic)}"] = None
+            if first in ("importlib", *_DYNAMIC) and _DYNAMIC.intersection([first, *attributes[:1]]):
+                self._dynamic[id(space)] = space
             if first in closure:
-                found.append((first, self._follow(None, first, closure[first], attributes)))
+                found.append((Label(first), self._follow(None, first, closure[first], attributes)))
             elif first == "globals" or (first, *attributes[:1]) == ("sys", "modules"):
                 found.append(self._members(space))
             elif first in space and first not in _WHERE_LOADED:
@@ -126,7 +139,7 @@ class CodeWalk(ValueDigests):
                 return name, value.__doc__, value
             is_module = isinstance(value, types.ModuleType)
             if is_module and not is_own_module(value):
-                return value.__name__
+                return Label(value.__name__)
             members = {} if isinstance(value, type) else inspect.getattr_static(value, "__dict__", None) and vars(value)
             if attribute not in (members or ()) or (not is_module and hasattr(type(value), attribute)):
                 break
@@ -136,6 +149,15 @@ class CodeWalk(ValueDigests):
                 return name
         # Each call of a factory has its own variables, and there may be very many.
         return self._part(key, name, value, prefix) if key else value
+
+    def _follow_text(self) -> None:
+        """Follow the globals and modules that the job's strings name, if it can run a string as code."""
+        for space in self._dynamic.values():
+            for word in sorted({word for text in self.held.strings for word in _DOTTED_NAME.findall(text)}):
+                first, *attributes = word.split(".")
+                if first in space and not _is_special(first):
+                    self._follow(space, first, space[first], attributes)
+                self._import(word)
 
     def _members(self, space: Mapping[str, Any]) -> list[str]:
         names = sorted(name for name in space if not _is_special(name))
@@ -189,14 +211,3 @@ def _is_written(name: str, member: Any) -> bool:
         return True
     function: Any = inspect.unwrap(member) if callable(member) or isinstance(member, classmethod) else None
     return is_own_function(function) and not function.__code__.co_qualname.startswith("__create_fn__")
-
-
-def _local_folders(roots: Mapping[str, Any]) -> dict[str, str]:
-    """Return the folders of the job's own code and of the user, which paths start with on only this machine."""
-    folders = {os.path.expanduser("~"): "<home>"}
-    for root in roots.values():
-        root = root.func if isinstance(root, functools.partial) else root
-        module = sys.modules.get(getattr(root if inspect.isroutine(root) else type(root), "__module__", ""))
-        if module and is_own_module(module) and (path := getattr(module, "__file__", None)):
-            folders |= {os.path.dirname(resolve(path)): "<code>" for resolve in (os.path.abspath, os.path.realpath)}
-    return {ascii(path)[1:-1]: folders[path] for path in sorted(folders, key=len, reverse=True) if path != "/"}
