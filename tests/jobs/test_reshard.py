@@ -14,6 +14,7 @@ from support import comparable, ids, loader, write, write_ids
 import rowfeed as rf
 from rowfeed._cli.main import main
 from rowfeed._jobs.reshard import shuffle
+from rowfeed._jobs.reshard.orders import Shuffled
 from rowfeed._storage.locate import locate
 
 
@@ -52,8 +53,8 @@ def test_every_order_is_equally_likely(tmp_path):
     store, path = locate(tmp_path / "chunk")
     for seed in range(1200):
         with open(path, "wb") as file:
-            shuffle.scatter([table], 0, seed, 2, file)
-        rows = pa.concat_tables(shuffle.gather([store.find(path)], range(2), 2, table.schema, 4))
+            shuffle.scatter([table], np.arange(4), Shuffled(seed), 2, file)
+        rows = pa.concat_tables(shuffle.gather([store.find(path)], Shuffled(seed), range(2), 2, table.schema, 4, 1000))
         orders[tuple(rows["id"].to_pylist())] += 1
     assert len(orders) == 24
     # With 23 degrees of freedom, chi-squared exceeds 50 once in a thousand times.
@@ -97,8 +98,11 @@ def test_a_kill_at_any_moment_of_a_shuffle_is_survived(tmp_path, text):
         assert contents(copy) == contents(out)
 
 
-@pytest.mark.parametrize("shuffled", [False, True])
-def test_types_and_values_are_kept(tmp_path, shuffled):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"shuffle": True}, {"unique": ["id", "key", "half", "when", "price"], "group_by": ["view", "size", "day"]}],
+)
+def test_types_and_values_are_kept(tmp_path, options):
     table = pa.table(
         {
             "id": range(4),
@@ -118,7 +122,7 @@ def test_types_and_values_are_kept(tmp_path, shuffled):
         }
     )
     source = write(tmp_path / "in" / "day=7" / "a.parquet", table, row_group_size=3)
-    reshard(tmp_path / "in", tmp_path / "out", shuffle=shuffled)
+    reshard(tmp_path / "in", tmp_path / "out", **options)
     result = pq.read_table(tmp_path / "out")
     written = [pa.string() if kind == pa.string_view() else kind for kind in pq.read_schema(source).types]
     assert result.schema.types == [*written, pa.int32()]

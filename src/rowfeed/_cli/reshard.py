@@ -10,7 +10,7 @@ from rowfeed._jobs.reshard.arguments import reshard
 from rowfeed._jobs.reshard.inputs import FORMATS
 
 _PASSED_ON = (
-    *("shuffle", "seed", "memory", "columns", "file_rows", "row_group_rows", "compression"),
+    *("shuffle", "seed", "group_by", "unique", "memory", "columns", "file_rows", "row_group_rows", "compression"),
     *("format", "encoding", "delimiter", "quoting", "decimal", "header", "skip_rows", "names"),
 )
 
@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", help="the folder to write")
     parser.add_argument("--shuffle", action="store_true", help="put all rows in a random order")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the shuffle (default: 0)")
+    parser.add_argument("--group-by", type=_names, metavar="A,B", help="put the rows of each key together")
+    parser.add_argument("--unique", type=_names, metavar="A,B", help="keep only the first row of each key")
     parser.add_argument("--memory", default="1GiB", metavar="SIZE", help="for rows in memory (default: 1GiB)")
     parser.add_argument("--columns", type=_names, metavar="A,B", help="those to write (default: all)")
     parser.add_argument("--file-rows", type=int, metavar="N", help="rows in a file")

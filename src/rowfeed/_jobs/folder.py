@@ -207,7 +207,7 @@ class JobFolder:
         for path in all_sizes(self.store, scratch):
             self.store.delete(path)
         if isinstance(self.store, LocalStore):
-            for folder in (posixpath.join(scratch, _RECEIPTS), scratch):
+            for folder, _, _ in os.walk(scratch, topdown=False):
                 with suppress(OSError):
                     os.rmdir(folder)
         own = [(self.store, folder) for folder in (self.path, self._join(INPUTS), self._join(READS))]

@@ -25,6 +25,8 @@ def reshard(
     *,
     shuffle: bool = False,
     seed: int = 0,
+    group_by: str | Sequence[str] | None = None,
+    unique: str | Sequence[str] | None = None,
     memory: int | str = "1GiB",
     columns: Sequence[str] | None = None,
     file_rows: int | None = None,
@@ -58,10 +60,13 @@ def reshard(
         output: The new files are written to this folder.
         shuffle: Put the rows in a uniformly random order, which follows from `seed` and their number. Rows that do not
             fit `memory` pass through temporary files in the output folder.
+        group_by: Rows with the same value in this column, or these columns, are put together in one file, in their
+            stored order. The groups come in no particular order, or with `shuffle` in a random one.
+        unique: Of the rows with the same value in this column, or these columns, only the first is kept.
         memory: The rows in memory stay within this budget, on each machine.
         columns: These columns are written. The default is all.
-        file_rows: A file has this many rows, or with `shuffle` at most so many on average. The default follows from the
-            data's size.
+        file_rows: A file has this many rows, or with `shuffle`, `group_by` or `unique` at most so many on average. The
+            default follows from the data's size.
         row_group_rows: A row group has this many rows. The default follows from the data's size.
         compression: This is `"snappy"`, `"zstd"`, `"lz4"`, `"gzip"` or `"none"`.
         format: Where the files' names do not say, give `"parquet"`, `"csv"` or `"jsonl"`.
@@ -95,6 +100,9 @@ def reshard(
         file_rows=None if file_rows is None else whole_number("file_rows", file_rows, minimum=1),
         row_group_rows=None if row_group_rows is None else whole_number("row_group_rows", row_group_rows, minimum=1),
         compression=one_of("compression", compression, COMPRESSIONS),
+        columns=None if columns is None else column_names("columns", columns),
+        group_by=_key_names("group_by", group_by),
+        unique=_key_names("unique", unique),
     )
     text = TextOptions(
         types=arrow_types(types),
@@ -106,13 +114,18 @@ def reshard(
         skip_rows=skip_rows,
         names=None if names is None else column_names("names", names),
     )
-    chosen = None if columns is None else column_names("columns", columns)
+    read = settings.columns and list(dict.fromkeys([*settings.columns, *settings.group_by, *settings.unique]))
     form = None if format is None else one_of("format", format, FORMATS)
     place = locate(output, filesystem, storage_options)
-    opened = open_input(source, output, form, chosen, text, options, settings.memory)
-    recorded = {"shuffle": bool(shuffle), **asdict(settings), "columns": chosen, **text.given()}
+    opened = open_input(source, output, form, read, text, options, settings.memory)
+    given = {name: value for name, value in asdict(settings).items() if value != ()}
+    recorded = {"shuffle": bool(shuffle), **given, **text.given()}
     try:
         return run_job(Reshard(opened, place, settings, recorded, options), output, options)
     finally:
         if opened.ranges:
             opened.ranges.close()
+
+
+def _key_names(argument: str, names: str | Sequence[str] | None) -> tuple[str, ...]:
+    return () if names is None else tuple(column_names(argument, [names] if isinstance(names, str) else names))
