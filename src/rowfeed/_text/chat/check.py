@@ -25,6 +25,7 @@ _UP_TO_LAST_TAG = re.compile(rf".*({_TAG})", re.S)
 _LAST_TAG = re.compile(rf"({_TAG})\Z")
 _WORD = re.compile(r"\w+|[^\s\x00-\x7f]")
 _STAND_IN_WORD = re.compile(r"Qx(\d+)[a-z]\d*xq")
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 # What a stand-in keeps of a message: its role, whether it has text and reasoning, and its number of calls.
 _Shape = tuple[str, bool, bool, int]
@@ -67,11 +68,14 @@ class OutputCheck:
             if not all(_is_in(piece, text, 0) for piece in _schema_texts(tool)):
                 name = function_of(tool).get("name")
                 return "the tools' schemas" if tool is _STAND_IN_TOOL else f"the schema of the tool {name!r:.60}"
+        place = 0
         for number, message in enumerate(messages):
             role, content = message["role"], message["content"]
             # Other messages may be moved, as a system prompt is into a question.
             start = _start_of(rendered, number) if role == "assistant" else 0
-            if len(message) == 2 and isinstance(content, str) and text.find(content, start) >= 0:
+            # Most texts are written as they are. The last answer is the nearest place that is known.
+            if len(message) == 2 and isinstance(content, str) and text.find(content.strip(), start or place) >= 0:
+                place = start or place
                 continue
             for function in functions_called(message):
                 if not all(_is_in(piece, text, start) for piece in (function["name"], *_leaves(function["arguments"]))):
@@ -157,7 +161,7 @@ def _unwritten(message: Message, text: str, start: int, with_reasoning: bool) ->
 
 def _is_in(piece: str, text: str, start: int) -> bool:
     """Return whether the text has the piece's words after `start`, in order, in any case and perhaps escaped."""
-    if text.find(piece.strip(), start) >= 0 or text.find(json.dumps(piece, ensure_ascii=False)[1:-1], start) >= 0:
+    if text.find(piece.strip(), start) >= 0 or text.find(_to_json(piece)[1:-1], start) >= 0:
         return True
     text, words = text[start:].casefold(), _WORD.findall(_MARKUP.sub(" ", piece))
     return _has_in_order(text, words) or _has_in_order(text, [json.dumps(word)[1:-1] for word in words])
@@ -181,12 +185,14 @@ def _leaves(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _schema_texts(tool: Any) -> Iterator[str]:
-    """Yield the names and descriptions of a tool and its parameters. The rest of a schema has no fixed spelling."""
-    function, parameters = function_of(tool), parameters_of(tool)
-    described = [function, *(schema for schema in parameters.values() if isinstance(schema, dict))]
-    names = [name for name, schema in parameters.items() if schema is not None]
-    return _leaves([function.get("name"), *names, *(schema.get("description") for schema in described)])
+def _schema_texts(tool: Any) -> list[str]:
+    """Return the names and descriptions of a tool and its parameters. The rest of a schema has no fixed spelling."""
+    function = function_of(tool)
+    texts = [function.get("name"), function.get("description")]
+    for name, schema in parameters_of(tool).items():
+        if isinstance(schema, dict):
+            texts += name, schema.get("description")
+    return [text for text in texts if isinstance(text, str)]
 
 
 _STAND_IN_TOOL = {
@@ -204,8 +210,14 @@ _STAND_IN_TOOL = {
 
 
 def _shape(message: Message) -> _Shape:
-    has_text = any(text and not text.isspace() for text in texts_of(message))
-    return message["role"], has_text, bool(message.get("reasoning_content")), len(message.get("tool_calls", ()))
+    content = message["content"]
+    text = content if isinstance(content, str) else "".join(texts_of(message))
+    return (
+        message["role"],
+        bool(text.strip()),
+        bool(message.get("reasoning_content")),
+        len(message.get("tool_calls", ())),
+    )
 
 
 def _stand_in_messages(shapes: tuple[_Shape, ...]) -> list[Message]:

@@ -34,7 +34,7 @@ class FittedTemplate(ChatTemplate):
         self._needs_parts = self._trial(answered).count(_WORD) < 2 <= self._trial(in_parts).count(_WORD)
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> Rendered:
-        fitted = [self._fitted(message) for message in conversation.messages]
+        fitted = list(map(self._fitted, conversation.messages))
         if fitted != conversation.messages:
             conversation = replace(conversation, messages=fitted)
         return super().render(conversation, add_generation_prompt)
