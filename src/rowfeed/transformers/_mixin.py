@@ -128,28 +128,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return Internals(dataloader.loader).rows
         return super().num_examples(dataloader)
 
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(dataloader, EvaluationBatches):
-            return super().evaluation_loop(*arguments)
+            return super().evaluation_loop(dataloader, *arguments, **options)
         usual: Any = getattr(self, "gather_function"), self.args.average_tokens_across_devices  # noqa: B009
         # Each batch's loss is then its own mean, whatever the other ranks' batches hold.
         self.gather_function, self.args.average_tokens_across_devices = dataloader.gather, False
         self._evaluation_batches = dataloader
         try:
-            output = super().evaluation_loop(*arguments)
+            output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
             self.gather_function, self.args.average_tokens_across_devices = usual
             self._evaluation_batches = None
             dataloader.end()
-        if (name := f"{metric_key_prefix}_loss") in output.metrics:
+        # `evaluate` and `predict` pass the prefix by keyword.
+        if (name := options.get("metric_key_prefix", "eval") + "_loss") in output.metrics:
             output.metrics[name] = dataloader.mean_loss(self.args.logging_nan_inf_filter)
         if self.args.eval_do_concat_batches:
             in_order = dataloader.rank_by_rank
