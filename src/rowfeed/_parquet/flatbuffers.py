@@ -13,8 +13,8 @@ class FlatTable:
 
     @classmethod
     def schema_in(cls, message: bytes) -> "FlatTable":
-        # After an 8-byte prefix comes a Message, whose third field is its header.
-        return cls(message, 0)._follow(8).table(2)
+        # After a marker, which old writers left out, and a size comes a Message, whose third field is its header.
+        return cls(message, 0)._follow(8 if message.startswith(b"\xff" * 4) else 4).table(2)
 
     def offset(self, place: int) -> int | None:
         """Return where a field lies, or None if it is absent."""
