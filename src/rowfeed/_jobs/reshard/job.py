@@ -84,7 +84,7 @@ class Reshard(Job):
         if options.overwrite or not output[0].find(posixpath.join(output[1], JOB)):
             self.total = source.shape.rows
             for name in (*settings.group_by, *settings.unique):
-                key_column(source.shape.schema.empty_table(), name)
+                key_column(pa.Table.from_batches([], source.shape.schema), name)
 
     def released_inputs(self) -> Record | None:
         return self._source.ranges.released_identity() if self._source.ranges else None
