@@ -165,12 +165,18 @@ def test_the_data_of_a_captured_object_is_compared(monkeypatch, kind):
             run(reader(stack))
 
 
-def test_a_file_that_appears_or_goes_is_a_change():
-    def optional():
-        with contextlib.suppress(FileNotFoundError):
-            return Path("optional.txt").read_text()
-        return 0
+def tried():
+    with contextlib.suppress(FileNotFoundError):
+        return Path("optional.txt").read_text()
+    return 0
 
+
+def looked_for():
+    return Path("optional.txt").read_text() if os.path.exists("optional.txt") else 0
+
+
+@pytest.mark.parametrize("optional", [tried, looked_for])
+def test_a_file_that_appears_or_goes_is_a_change(optional):
     for change in (lambda: Path("optional.txt").write_text("1"), Path("optional.txt").unlink):
         run(optional, overwrite=True)
         change()

@@ -52,7 +52,8 @@ class UserCode:
         return [] if self._depends_on or is_older else list(self._walk.problems)
 
     def scope(self, inputs: Sequence[StoredFile]) -> Scope:
-        return Scope(self.places, [file.path for file in inputs[:1]], self._walk.held.strings, self._declared)
+        held = self._walk.held
+        return Scope(self.places, [file.path for file in inputs[:1]], held.strings, held.optional, self._declared)
 
     def changes(self, recorded: Mapping[str, Any]) -> list[str]:
         """Name the parts that differ from a record's."""

@@ -15,7 +15,7 @@ from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rowfeed._jobs.user_code.functions import CodeDigests, module_source, short_digest, strings_in, uses
+from rowfeed._jobs.user_code.functions import CodeDigests, module_source, short_digest, uses
 from rowfeed._jobs.user_code.held import Label
 from rowfeed._jobs.user_code.ownership import (
     is_own_class,
@@ -115,8 +115,7 @@ class CodeWalk(ValueDigests):
         if new := self._name(id(code), f"{code.co_qualname.replace('.<locals>', '')}()", prefix):
             self.digests[new] = self._code.of(code)
         used, found = self._uses(code, space.get("__package__")), list[Any]()
-        for text in strings_in(code):
-            self.held.add_strings([text] if text != function.__doc__ else [])
+        self.held.add_function(function, [closure.get(first, space.get(first)) for first, *_ in sorted(used.names)])
         for first, *attributes in sorted(used.names):
             if first in ("importlib", *_DYNAMIC) and _DYNAMIC.intersection([first, *attributes[:1]]):
                 self._dynamic[id(space)] = space

@@ -62,6 +62,7 @@ class Scope(NamedTuple):
     places: Places
     inputs: Sequence[str]  # paths of some input files
     strings: Collection[str]  # those that the code holds
+    optional: Collection[str]  # paths that it reads if they exist
     declared: Sequence[Read]
 
 
@@ -94,6 +95,7 @@ class Watch:
         self._variables: dict[str, str] = {}
         self._copying: tuple[Any, int] | None = None  # the instruction that goes through all variables
         self._hold(scope.strings)
+        self._held += filter(None, (self._sight(FILE, path) for path in scope.optional if not os.path.exists(path)))
 
     def __enter__(self) -> None:
         thread = threading.get_ident()
