@@ -71,12 +71,12 @@ def stripes_needed(selection: Selection, columns: Sequence[SourceColumn], window
     window = min(window_rows, rows // GROUPS_PER_WINDOW)
     pieces = max(window * int(np.count_nonzero(selection.group_rows)) // rows, GROUPS_PER_WINDOW)
     piece_rows = min(max(window // pieces, _LEAST_PIECE_ROWS), _MOST_PIECE_ROWS, rows // GROUPS_PER_WINDOW)
-    sampler, needed = _Sampler(selection), {}
+    prober, needed = _Prober(selection), {}
     try:
-        odd_groups = sampler.odd_groups(columns)
-        for column in _suspects(sampler, columns, odd_groups):
+        odd_groups = prober.odd_groups(columns)
+        for column in _suspects(prober, columns, odd_groups):
             ranges = _spread(selection, min(_PIECES, rows // piece_rows), piece_rows, odd_groups.get(column, ()))
-            (samples,) = sampler.read([column], ranges, _COUNTED_ROWS)
+            (samples,) = prober.read([column], ranges, _COUNTED_ROWS)
             runs = [sample.run for sample in samples]
             if _counts_up(column, runs, rows):
                 continue
@@ -86,7 +86,7 @@ def stripes_needed(selection: Selection, columns: Sequence[SourceColumn], window
             if between * _GOOD_SAMPLE > pieces:
                 needed[column.name] = max(_stripes(of_runs, most), _stripes(of_pieces, most))
     finally:
-        sampler.close()
+        prober.close()
     return needed
 
 
@@ -101,10 +101,10 @@ def _is_scalar(selection: Selection, column: SourceColumn) -> bool:
 
 
 def _suspects(
-    sampler: "_Sampler", columns: Sequence[SourceColumn], odd_groups: Mapping[SourceColumn, list[int]]
+    prober: "_Prober", columns: Sequence[SourceColumn], odd_groups: Mapping[SourceColumn, list[int]]
 ) -> list[SourceColumn]:
     """Return the columns that are worth a large sample, the likeliest first."""
-    selection = sampler.selection
+    selection = prober.selection
     index, rows = selection.table.index, int(selection.edges[-1])
 
     def glance_bytes(column: SourceColumn) -> int:
@@ -121,7 +121,7 @@ def _suspects(
     columns = columns[: min(max(affordable, _FEWEST_GLANCED), _MOST_GLANCED)]
     ranges = _spread(selection, _GLANCES, min(_GLANCE_ROWS, rows // _GLANCES))
     ranks = {}
-    for column, samples in zip(columns, sampler.read(columns, ranges, _GLANCE_ROWS), strict=True):
+    for column, samples in zip(columns, prober.read(columns, ranges, _GLANCE_ROWS), strict=True):
         runs = [sample.run for sample in samples]
         if not _counts_up(column, runs, rows):
             variance = _Variance(runs)
@@ -188,7 +188,7 @@ class _Sample(NamedTuple):
     picks: pa.Array  # as many, from all over it
 
 
-class _Sampler:
+class _Prober:
     """Reads footers and rows here and there, and passes over what is damaged."""
 
     def __init__(self, selection: Selection) -> None:
