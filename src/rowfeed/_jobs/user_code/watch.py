@@ -144,7 +144,8 @@ class Watch:
             read = Read(kind, name, path, "", state)
             reads.append(with_digest(read) if room >= 0 else read)
         # Other workers may have read them, and not know. Temporary files are gone, and need no word.
-        own, self._counted = self._counted & self._written, self._counted - self._written
+        own = self._counted & self._written
+        self._counted -= own
         return reads + [Read(WRITTEN, "", path) for path in own if os.path.exists(path) or glob.has_magic(path)]
 
     def on_open(self, path: Any, mode: str | None, flags: int) -> None:
