@@ -49,7 +49,7 @@ def assert_well_mixed(source, values, world_size=2, **options):
 @pytest.mark.parametrize("case", SORTED)
 def test_sorted_data_is_mixed_on_every_rank(tmp_path, case, row_group_size):
     name, values = SORTED[case]
-    columns = {"id": ROWS, **{f"c{number}": MIXED * (number + 1) % 50 for number in range(7)}, name: values}
+    columns = {"id": ROWS, name: values, "noise": MIXED % 50}
     path = write(tmp_path / "a.parquet", columns, row_group_size=row_group_size, write_statistics=False)
     assert sorted(assert_well_mixed(path, values)) == ROWS.tolist()
 
