@@ -6,7 +6,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import workloads
 from measuring import report, seconds
-
 from rowfeed._kernels import snappy
 from rowfeed._kernels.compiler import routine
 from rowfeed._kernels.memory import SLACK

@@ -41,9 +41,9 @@ _HOMES = {
     ),
     "Loader": "_loader.loader",
     "MapDataset": "_loader.map_dataset",
-    "Mix": "_datasets.mix",
-    "ParquetDataset": "_datasets.dataset",
-    "TokenDataset": "_datasets.tokens",
+    "Mix": "_mix",
+    "ParquetDataset": "_tables.dataset",
+    "TokenDataset": "_tokens.token_dataset",
     "get_worker_assignment": "_jobs.assignment",
     "preprocess": "_jobs.preprocess.job",
     "register_dataset": "_jobs.preprocess.registry",
@@ -55,9 +55,6 @@ _ADAPTERS = ("ray", "tensorflow", "torch", "transformers")
 
 if _typing.TYPE_CHECKING:
     from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, SourceIndex, Stack, Tokens
-    from rowfeed._datasets.dataset import ParquetDataset
-    from rowfeed._datasets.mix import Mix
-    from rowfeed._datasets.tokens import TokenDataset
     from rowfeed._jobs.assignment import get_worker_assignment
     from rowfeed._jobs.preprocess.job import preprocess
     from rowfeed._jobs.preprocess.registry import register_dataset
@@ -66,6 +63,9 @@ if _typing.TYPE_CHECKING:
     from rowfeed._jobs.tokenize.text import tokenize
     from rowfeed._loader.loader import Loader
     from rowfeed._loader.map_dataset import MapDataset
+    from rowfeed._mix import Mix
+    from rowfeed._tables.dataset import ParquetDataset
+    from rowfeed._tokens.token_dataset import TokenDataset
 else:
 
     def __getattr__(name: str) -> object:

@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from rowfeed._columns.choose import Columns
-from rowfeed._datasets.mix import AnyDataset, Mix, open_dataset
 from rowfeed._errors import DataError
 from rowfeed._loader.devices import map_leaves
 from rowfeed._loader.internals import Internals
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import framework
+from rowfeed._mix import AnyDataset, Mix, open_dataset
 from rowfeed._order.lanes import Cut
 from rowfeed._runtime.arguments import flag
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from rowfeed._arrays import Array
 from rowfeed._errors import DataError
-from rowfeed._kernels.tables import Array
 from rowfeed._loader.internals import Internals
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import framework

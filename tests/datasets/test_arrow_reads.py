@@ -10,11 +10,11 @@ import pytest
 from support import write, write_ids
 
 import rowfeed as rf
-from rowfeed._datasets.dataset import selection_of
-from rowfeed._datasets.table import ColumnReader
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._parquet import page_watch
 from rowfeed._parquet.fallback import Allowance, ArrowReader
+from rowfeed._tables.dataset import selection_of
+from rowfeed._tables.table import ColumnReader
 
 HUGE = 200_000
 

@@ -10,7 +10,7 @@ import pytest
 from support import ids, loader, one_batch, rows_of, write
 
 import rowfeed as rf
-from rowfeed._datasets.dataset import selection_of
+from rowfeed._tables.dataset import selection_of
 
 NOON = dt.datetime(2024, 1, 1, 12, tzinfo=dt.UTC)
 CHAT = pa.list_(pa.struct({"role": pa.string(), "name": pa.string()}))

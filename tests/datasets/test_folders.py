@@ -15,7 +15,7 @@ from support import comparable, ids, loader, one_batch, rows_of, write, write_id
 from token_support import write_megatron
 
 import rowfeed as rf
-from rowfeed._datasets.dataset import selection_of
+from rowfeed._tables.dataset import selection_of
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
 

@@ -9,8 +9,8 @@ import pytest
 from support import ids, loader, one_batch, write
 
 import rowfeed as rf
-from rowfeed._datasets.dataset import selection_of
 from rowfeed._storage.local import LocalStore
+from rowfeed._tables.dataset import selection_of
 
 DAY = pc.field("day")
 

@@ -16,7 +16,7 @@ import pytest
 from support import ids, loader, one_batch, rows_of, write
 
 import rowfeed as rf
-from rowfeed._datasets.dataset import selection_of
+from rowfeed._tables.dataset import selection_of
 
 deltalake = pytest.importorskip("deltalake")
 

@@ -294,14 +294,14 @@ def test_a_state_notices_any_changed_value_but_not_chunks():
 
 
 def test_a_large_table_is_sampled_in_every_column(monkeypatch):
-    monkeypatch.setattr("rowfeed._datasets.memory_footers._DIGESTED_BYTES", 8000)
+    monkeypatch.setattr("rowfeed._tables.memory.footers._DIGESTED_BYTES", 8000)
     table = pa.table({"flag": np.zeros(ROWS, bool), "vector": [[0.0] * 50] * ROWS})
     others = table.set_column(0, "flag", [np.arange(ROWS) == 99]), table.set_column(1, "vector", [[[1.0] * 50] * ROWS])
     assert state_of(rechunked(table, 77)) == state_of(table) not in map(state_of, others)
 
 
 def test_a_store_and_a_job_notice_a_change_that_the_sample_misses(monkeypatch, tmp_path):
-    monkeypatch.setattr("rowfeed._datasets.memory_footers._DIGESTED_BYTES", 8000)
+    monkeypatch.setattr("rowfeed._tables.memory.footers._DIGESTED_BYTES", 8000)
     number = np.arange(200_000)
     table, changed = pa.table({"id": number}), pa.table({"id": np.where(number == 99_999, -1, number)})
     assert state_of(table) == state_of(changed)

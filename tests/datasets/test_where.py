@@ -17,7 +17,7 @@ import pytest
 from support import ids, loader, loader_threads, one_batch, write, write_ids
 
 import rowfeed as rf
-from rowfeed._datasets import selection
+from rowfeed._tables import selection
 
 field = pc.field
 NAN = float("nan")

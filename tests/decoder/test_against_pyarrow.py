@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from random_files import CODECS, pick, random_file
-from support import comparable, loader, rows_of, write
+from support import loader, rows_of, write
 
 import rowfeed as rf
 from rowfeed._parquet import codecs
@@ -19,6 +19,13 @@ def as_numbers(array):
     if isinstance(kind, pa.ListType | pa.LargeListType) and pa.types.is_temporal(kind.value_type):
         return array.cast(pa.list_(pa.type_for_alias(f"int{kind.value_type.bit_width}")))
     return array.cast(pa.type_for_alias(f"int{kind.bit_width}")) if pa.types.is_temporal(kind) else array
+
+
+def nan_as_null(value):
+    """A mask is false for NaN too."""
+    if isinstance(value, list):
+        return list(map(nan_as_null, value))
+    return None if value != value else value
 
 
 def assert_reads_as_pyarrow(path, decoder, batch_size=100, world_size=1, **options):
@@ -44,7 +51,7 @@ def assert_reads_as_pyarrow(path, decoder, batch_size=100, world_size=1, **optio
             reasons.update(counts["reasons"])
     assert sorted(order) == list(range(len(table)))
     for name in columns:
-        assert comparable(found[name]) == comparable(as_numbers(table[name]).take(order).to_pylist()), name
+        assert found[name] == nan_as_null(as_numbers(table[name]).take(order).to_pylist()), name
     return reasons
 
 
@@ -95,7 +102,6 @@ def test_dictionary_indices_of_every_width(tmp_path, bits, dtype):
     [
         ([1, None, 3], {"compression": "brotli"}, "brotli compression"),
         ([[1], None, [], [None, 4]], {"compression": "brotli"}, "brotli compression"),
-        (["a", None], {"column_encoding": "DELTA_BYTE_ARRAY", "use_dictionary": False}, "DELTA_BYTE_ARRAY encoding"),
     ],
 )
 def test_anything_else_falls_back_and_says_why(tmp_path, values, options, reason):

@@ -60,14 +60,14 @@ def test_all_three_ways_give_pyarrows_values(tmp_path, monkeypatch, seed):
     assert read_nested(path, seed, output) == {"direct"}
 
     # A chunk that the decoder gives up while it runs is taken apart into the same leaves.
-    original = DirectLeaves.codecs
+    original = DirectLeaves.for_core
 
-    def give_up(leaves):
+    def give_up(leaves, *arguments, **options):
         leaves.possible[:] = False
-        return original(leaves)
+        return original(leaves, *arguments, **options)
 
     with monkeypatch.context() as patched:
-        patched.setattr(DirectLeaves, "codecs", give_up)
+        patched.setattr(DirectLeaves, "for_core", give_up)
         assert read_nested(path, seed, output) == {"pyarrow"}
     monkeypatch.setattr(codecs, "DIRECT", ())
     assert read_nested(path, seed, output) == {"pyarrow"}

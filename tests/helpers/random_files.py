@@ -65,6 +65,8 @@ def encoding(rng, field):
     kind, choices = field.type.value_type if is_list else field.type, ["PLAIN"]
     if kind in NUMBERS[1:]:
         choices += ["BYTE_STREAM_SPLIT"] + ["DELTA_BINARY_PACKED"] * (not pa.types.is_floating(kind))
+    if kind in (pa.string(), pa.binary()):
+        choices += ["DELTA_LENGTH_BYTE_ARRAY", "DELTA_BYTE_ARRAY"]
     return field.name + ".list.element" * is_list, pick(rng, choices)
 
 

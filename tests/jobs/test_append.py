@@ -12,9 +12,9 @@ from job_support import column, contents, preprocess, snapshots
 from support import ids, loader, write
 
 import rowfeed as rf
-from rowfeed._datasets.job_output import finished_files
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._storage.listing import list_paths
+from rowfeed._tables.files.job_output import finished_files
 
 FROZEN = Path(__file__).parent / "frozen"
 

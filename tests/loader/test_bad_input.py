@@ -55,7 +55,8 @@ def test_a_file_that_changes_or_goes_after_opening(tmp_path):
         list(changed)
     with pytest.raises(rf.DataError, match=r"part-0\.parquet.*No such file") as caught:
         list(gone)
-    assert caught.value.__context__ is None
+    assert caught.value.__cause__ is None
+    assert caught.value.__suppress_context__
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,8 @@ def test_a_batch_size_beyond_all_rows_is_one_batch(tmp_path):
 )
 def test_a_warning_names_the_floor_that_is_above_memory(tmp_path, batch_size, page_rows, floor):
     texts = [f"{row:02}" * 100_000 for row in range(64)]
-    options = {"use_dictionary": False, "compression": "zstd", "write_batch_size": page_rows, "data_page_size": 1}
+    # A page of snappy or zstd would be decompressed in parts.
+    options = {"use_dictionary": False, "compression": "gzip", "write_batch_size": page_rows, "data_page_size": 1}
     path = write(tmp_path / "a.parquet", {"text": texts}, **options)
     with pytest.warns(rf.RowfeedWarning, match=f"more than memory=8 MiB. The floor is {floor}"):
         assert [text for batch in loader(path, batch_size, memory="8MiB") for text in batch["text"]] == texts

@@ -16,16 +16,14 @@ from support import ids, loader, loader_threads, run_python, write, write_ids
 from web_support import FolderServer
 
 import rowfeed as rf
-from rowfeed._runtime.arena import Arena
+from rowfeed._core import Arena
 
 ROWS = 40_000
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    folder = write_ids(tmp_path_factory.mktemp("ids"), [2000] * 20)
-    list(loader(folder, 100, shuffle=True))  # compiles
-    return folder
+    return write_ids(tmp_path_factory.mktemp("ids"), [2000] * 20)
 
 
 def assert_resumes(batches, seen, data):
@@ -131,8 +129,8 @@ def test_leaving_the_interpreter_with_a_pass_under_way_prints_nothing(data, thre
 
 @pytest.mark.parametrize("column", ["id", "text"])
 def test_close_frees_the_windows_at_once(tmp_path, monkeypatch, column):
-    arenas, original = weakref.WeakSet(), Arena.__init__
-    monkeypatch.setattr(Arena, "__init__", lambda arena, size: original(arena, size) or arenas.add(arena))
+    arenas = weakref.WeakSet()
+    monkeypatch.setattr("rowfeed._engine.lane.Arena", lambda size: arenas.add(arena := Arena(size)) or arena)
     path = write(
         tmp_path / "a.parquet", {"id": np.arange(ROWS), "text": list(map(str, range(ROWS)))}, row_group_size=2000
     )

@@ -14,8 +14,8 @@ from support import ids, loader, write
 from token_support import write_lists, write_megatron
 
 import rowfeed as rf
-from rowfeed._datasets.value_hashes import hash_values
 from rowfeed._order.file_sets import FileSet
+from rowfeed._tables.value_hashes import hash_values
 
 SPAN = 100_000
 
@@ -268,7 +268,7 @@ def test_a_split_by_file_may_lose_files_but_not_have_them_renamed(folder):
 def test_a_state_whose_split_fell_otherwise_is_refused(folder, monkeypatch, grows):
     """Earlier releases hashed a whole float by its bits."""
     with monkeypatch.context() as patch:
-        patch.setattr("rowfeed._datasets.split_hash.hash_values", lambda array: hash_values(array) + np.uint64(1))
+        patch.setattr("rowfeed._tables.filters.split_hash.hash_values", lambda array: hash_values(array) + np.uint64(1))
         state = state_after(training_rows(folder, "id"), 2)
     with pytest.raises(rf.StateError, match=r"other rows selected.*whole floats"):
         resumed(training_rows(folder.add("z", 7) if grows else folder, "id"), state)

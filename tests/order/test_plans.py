@@ -8,7 +8,7 @@ from itertools import accumulate, islice, pairwise
 import numpy as np
 import pytest
 
-from rowfeed._kernels.shuffle import shuffle
+from rowfeed._core import Shuffle
 from rowfeed._order.interleaving import Interleaving, quotas
 from rowfeed._order.lanes import TAILS
 from rowfeed._order.mixing import MixEpoch
@@ -16,7 +16,6 @@ from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._order.position import Position
 from rowfeed._order.quotas import Proportions
 from rowfeed._order.state import State
-from rowfeed._runtime.turns import own_flag
 
 
 def random_groups(rng):
@@ -39,7 +38,7 @@ def rows_in(parts, group_rows):
         rows = [firsts[group] + row for group, start, stop in part.pieces for row in range(start, stop)]
         order = np.arange(len(rows), dtype=np.int32)
         if part.key is not None:
-            shuffle(order, 0, np.uint64(part.key), own_flag())
+            Shuffle(order, 0, part.key).run()
         assert 0 <= part.start < part.stop <= len(rows)
         result += [rows[place] for place in order[part.start : part.stop]]
     return result

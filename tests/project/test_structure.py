@@ -7,12 +7,14 @@ from support import ROOT
 PACKAGE = ROOT / "src" / "rowfeed"
 # A part imports only from the layers before its own.
 LAYERS = [
-    {"_errors", "_kernels"},
+    {"_arrays", "_errors", "_core"},
     {"_runtime"},
     {"_order", "_storage"},
     {"_parquet", "_text"},
     {"_formats"},
-    {"_datasets"},
+    {"_tables"},
+    {"_tokens"},
+    {"_mix"},
     {"_columns"},
     {"_engine"},
     {"_loader", "_jobs"},

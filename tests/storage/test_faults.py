@@ -17,8 +17,8 @@ from s3_support import KEY, SECRET, every_kind, same_batches
 from support import ids, loader, run_python, write, write_ids
 
 import rowfeed as rf
-from rowfeed._datasets.dataset import selection_of
 from rowfeed._storage.locate import locate
+from rowfeed._tables.dataset import selection_of
 
 # A test that waited for this timeout would exceed its own.
 PATIENT = {"timeout": 1000}

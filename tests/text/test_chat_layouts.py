@@ -14,8 +14,8 @@ from text_support import read_table
 
 import rowfeed as rf
 from rowfeed._cli.main import main
-from rowfeed._datasets.job_output import JOB
 from rowfeed._jobs.tokenize import chat as chat_job
+from rowfeed._tables.files.job_output import JOB
 
 ASKED = [user("Tide?"), assistant("Noon.")]
 RESULT = {"role": "tool", "name": "look", "content": "High"}

@@ -10,8 +10,7 @@ from support import loader, write
 from token_support import packed, rows_in, write_lists
 
 import rowfeed as rf
-from rowfeed._datasets.token_lists import ListStream
-from rowfeed._parquet import codecs
+from rowfeed._parquet import codecs, fallback
 
 DOCUMENTS = [[1, 2, 3], [], [4, 5, 6, 7, 8]]
 LABELS = [[-100, -100, 3], [], [-100, 5, -100, 7, 8]]
@@ -98,13 +97,14 @@ def test_one_large_row_group_is_decoded_once_over_many_windows(tmp_path, monkeyp
     lists = pa.ListArray.from_arrays(np.arange(0, len(tokens) + 1, 300, dtype=np.int32), tokens)
     options = {"compression": codec, "compression_level": 1 if codec == "brotli" else None, "use_dictionary": False}
     path = write(tmp_path / "a.parquet", {"input_ids": lists, "labels": lists}, data_page_size=10_000, **options)
-    opened, documents_of = [], ListStream.documents_of
-    monkeypatch.setattr(ListStream, "documents_of", lambda *given: opened.append(given[1]) or documents_of(*given))
+    opened, open_cursor = [], fallback._Cursor.__init__
+    monkeypatch.setattr(fallback._Cursor, "__init__", lambda *given: opened.append(given[3]) or open_cursor(*given))
     batches = list(reader := loader(rf.TokenDataset(path, 200), 10, shuffle=True, memory="2MiB", threads=1))
     ids, labels = (np.concatenate([batch[key] for batch in batches]) for key in ("input_ids", "labels"))
     assert (np.sort(ids, axis=0).ravel() == tokens).all()
     assert (labels == np.where(ids % 300, ids, -100)).all()
-    assert opened == [0] * (decoder == "pyarrow")
+    # PyArrow reads the tokens once more, for their lengths.
+    assert sorted(opened) == [("input_ids",), ("input_ids",), ("labels",)] * (decoder == "pyarrow")
     assert reader.stats()["decoders"]["input_ids"][decoder] > 10
     assert reader.stats()["bytes_read"] < 1.5 * path.stat().st_size
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from rowfeed._cli.source_flags import Report
-from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._datasets.selection import Selection
-from rowfeed._datasets.sortedness import stripes_needed
 from rowfeed._order.windows import GROUPS_PER_WINDOW
 from rowfeed._parquet import types
 from rowfeed._runtime.arguments import counted, size_text
+from rowfeed._tables.catalog import SourceColumn
+from rowfeed._tables.selection import Selection
+from rowfeed._tables.sortedness import stripes_needed
 
 _LARGE_GROUP_BYTES = 512 << 20
 # `reshard`, which is the repair, writes row groups of at least 1,024 small rows.

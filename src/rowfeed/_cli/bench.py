@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from rowfeed._cli.source_flags import Report, add_source_flags, aligned, open_source, show
-from rowfeed._datasets.dataset import selection_of
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import OUTPUTS
 from rowfeed._runtime.arguments import counted, size_text
 from rowfeed._runtime.progress import Progress
+from rowfeed._tables.dataset import selection_of
 
 _SECONDS_BETWEEN_UPDATES = 0.1
 _REMEDIES = {

@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._arrays import Array
 from rowfeed._cli import advice
 from rowfeed._cli.source_flags import Report, add_source_flags, aligned, open_source, show
 from rowfeed._columns.resolve import BatchOptions
-from rowfeed._datasets.catalog import SourceColumn, usable
-from rowfeed._datasets.dataset import selection_of
-from rowfeed._datasets.selection import Selection
-from rowfeed._datasets.table import FileTable
-from rowfeed._engine.sources import TableSource
-from rowfeed._kernels.tables import Array
+from rowfeed._engine.table_source import TableSource
 from rowfeed._parquet import codecs
 from rowfeed._parquet.index import Index
 from rowfeed._parquet.leaves import DirectLeaves
 from rowfeed._runtime.arguments import counted, size_text
+from rowfeed._tables.catalog import SourceColumn, usable
+from rowfeed._tables.dataset import selection_of
+from rowfeed._tables.selection import Selection
+from rowfeed._tables.table import FileTable
 
 _LONGEST_TYPE = 32
 

@@ -19,7 +19,6 @@ _COMMANDS = {
     "preprocess": "run the datasets of a YAML file, in parallel and resumably",
     "tokenize": "turn text into token files",
     "reshard": "rewrite data as Parquet that loads fast, shuffled if asked",
-    "compile": "compile the kernels ahead of time, as in a Dockerfile",
 }
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rowfeed._cli.job_flags import json_object
-from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._errors import printable
 from rowfeed._parquet import int96
+from rowfeed._tables.dataset import ParquetDataset, selection_of
 
 Report = dict[str, Any]
 

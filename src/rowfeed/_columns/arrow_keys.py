@@ -1,6 +1,5 @@
 """Keys whose values are Arrow arrays: the columns of tables, and types that only PyArrow can hold."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._arrays import Array
 from rowfeed._columns.fields import ROW_SHIFT
 from rowfeed._columns.keys import Gathered
-from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 
 
@@ -45,13 +44,18 @@ def number_array(values: int, marks: int | None, kind: pa.DataType, gathered: Ga
 
 
 def list_array(
-    values: int, marks: int | None, row_marks: int | None, kind: pa.DataType, gathered: Gathered
+    values: int, marks: int | None, row_marks: int | None, kind: pa.DataType, column: str, gathered: Gathered
 ) -> pa.Array:
     """Make lists of numbers. `kind` is a list type, or the elements' type for a large list of them."""
     element = kind.value_type if types.is_list(kind) else kind
     mask = None if row_marks is None else pa.array(~gathered.buffers[row_marks])
     elements = number_array(values, marks, element, gathered)
     array = pa.LargeListArray.from_arrays(gathered.starts_of(values), elements, mask=mask)
+    if pa.types.is_fixed_size_list(kind):
+        is_wrong = array.value_lengths().fill_null(kind.list_size).to_numpy() != kind.list_size
+        if is_wrong.any():
+            problem = f"the list lacks the {kind.list_size} values of its type. Restore the file, or leave it out."
+            raise gathered.error(int(is_wrong.argmax()), column, problem)
     return array.cast(kind) if types.is_list(kind) else array
 
 
@@ -68,20 +72,21 @@ def stored_array(buffer: int, kind: pa.DataType, gathered: Gathered) -> pa.Array
     values = gathered.buffers[buffer]
     if not len(values):
         return pa.nulls(0, kind)
-    addresses = values & (1 << ROW_SHIFT) - 1
-    order = np.argsort(addresses, kind="stable")
-    addresses, rows = addresses[order], values[order] >> ROW_SHIFT
-    edges, taken = [0, *(np.flatnonzero(np.diff(addresses)) + 1).tolist(), len(order)], []
-    for low, high in pairwise(edges):
-        if address := int(addresses[low]):
-            held = pa.foreign_buffer(address + 8, ctypes.c_int64.from_address(address).value)
-            options = pa.ipc.IpcReadOptions(use_threads=False)
-            taken.append(_detached(pa.ipc.open_stream(held, options=options).read_next_batch()[0].take(rows[low:high])))
-        else:
-            taken.append(pa.nulls(high - low, kind))
-        gathered.charge(2 * taken[-1].nbytes)
+    taken, places = [], []
+    for memory, rows in gathered.windows():
+        offsets = values[rows] & (1 << ROW_SHIFT) - 1
+        order = np.argsort(offsets, kind="stable")
+        for some in np.split(rows[order], np.flatnonzero(np.diff(offsets[order])) + 1) if len(rows) else ():
+            start = values.item(some[0]) & (1 << ROW_SHIFT) - 1
+            held = memory[start + 8 :][: int.from_bytes(memory[start : start + 8], "little")]
+            stream = pa.ipc.open_stream(pa.py_buffer(held), options=pa.ipc.IpcReadOptions(use_threads=False))
+            taken.append(_detached(stream.read_next_batch()[0].take(values[some] >> ROW_SHIFT)))
+            places.append(some)
+            gathered.charge(2 * taken[-1].nbytes)
+    places.append(np.flatnonzero(~gathered.real_rows()))
+    taken.append(pa.nulls(len(places[-1]), kind))
     joined = pa.concat_arrays([array if array.type == kind else array.cast(kind) for array in taken])
-    return joined.take(np.argsort(order))
+    return joined.take(np.argsort(np.concatenate(places)))
 
 
 def _detached(array: pa.Array) -> pa.Array:

@@ -3,9 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._arrays import Array
 from rowfeed._columns.fields import Field
+from rowfeed._core import DEFINITION_BITS, NULL_LENGTH
 from rowfeed._errors import DataError
-from rowfeed._kernels.tables import DEFINITION_BITS, NULL_LENGTH, Array
 from rowfeed._parquet import types
 from rowfeed._parquet.direct import UNEXPECTED_NULL
 from rowfeed._parquet.leaves import InnerPath

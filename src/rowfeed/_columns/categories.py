@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
+from rowfeed import _core
+from rowfeed._arrays import NOTHING, Array, int64s
 from rowfeed._columns import arrow_values
 from rowfeed._columns.specs import Category
-from rowfeed._datasets.value_hashes import can_hash, hash_values
 from rowfeed._errors import DataError
-from rowfeed._kernels.hashes import find_hashes, index_hashes
-from rowfeed._kernels.tables import Array, address_of
 from rowfeed._parquet import types
+from rowfeed._tables.value_hashes import can_hash, hash_values, string_buffers
 
 
 class CategoryIds:
@@ -27,25 +27,19 @@ class CategoryIds:
         self._buckets = (spec.buckets or 0) - (self._first if spec.vocabulary is None else 0)
         # PyArrow's look-up would build its table anew for every array.
         self._hashes = hash_values(self._vocabulary)
-        self._table = np.full(1 << (2 * len(self._vocabulary)).bit_length(), -1, np.int32)
-        index_hashes(self._hashes, self._table)
+        self._categories = _core.Categories(self._hashes, *_strings(self._vocabulary), self._buckets)
         self.dtype = np.dtype(np.int32 if len(self._vocabulary) + self._buckets < (1 << 31) - 1 else np.int64)
         # With unknown="error", only the rows in use may be refused, which the direct decoder cannot tell.
         is_plain = types.is_text(kind) or pa.types.is_integer(kind)
-        self._id_table = self._describe() if is_plain and not self._strict else np.empty(0)
-        self.id_table = address_of(self._id_table)
+        self.for_decoder = self._categories if is_plain and not self._strict else None
+        self._kind = kind
 
     @property
     def digest(self) -> str:
         """A text that differs if any value could get another id."""
-        return hashlib.sha256(b"%d %d " % (self._first, self._buckets) + self._hashes.tobytes()).hexdigest()
-
-    def _describe(self) -> Array:
-        """The fields that `_kernels.hashes` names, in its order."""
-        is_text = types.is_text(self._vocabulary.type)
-        edges, text = (buffer.address if is_text and buffer else 0 for buffer in self._vocabulary.buffers()[-2:])
-        slots = address_of(self._hashes), address_of(self._table), len(self._table) - 1
-        return np.array([*slots, edges, text, len(self._vocabulary), self._buckets], np.int64)
+        # Stores of floats' ids from before 3007.0 was 3007 have no such note.
+        note = b"whole floats are integers " if pa.types.is_floating(self._kind) else b""
+        return hashlib.sha256(b"%s%d %d " % (note, self._first, self._buckets) + self._hashes.tobytes()).hexdigest()
 
     def __call__(self, array: pa.Array) -> pa.Array:
         if types.is_list(array.type):
@@ -63,18 +57,14 @@ class CategoryIds:
         return pa.array(ids)
 
     def _ids(self, values: pa.Array) -> Array:
-        hashes, places = hash_values(values), np.empty(len(values), np.int64)
-        find_hashes(self._hashes, self._table, hashes, places)
-        if types.is_text(values.type) and len(self._vocabulary):
-            # Two strings can share a hash; two numbers cannot.
-            found = self._vocabulary.take(np.maximum(places, 0))
-            if not found.filter(places >= 0).equals(values.filter(places >= 0).cast(found.type)):
-                exact = {value: place for place, value in enumerate(self._vocabulary.to_pylist())}
-                places[:] = [exact.get(value, -1) for value in values.to_pylist()]
-        if self._buckets:
-            hashed = (hashes % np.uint64(self._buckets)).astype(np.int64) + len(self._vocabulary)
-            places = np.where(places < 0, hashed, places)
-        return (places + self._first).astype(self.dtype)
+        ids = int64s(self._categories.find(hash_values(values), *_strings(values))) + (self._first - 1)
+        if pa.types.is_floating(values.type):
+            ids[values.cast(pa.float64()).is_null(nan_is_null=True).to_numpy(zero_copy_only=False)] = self._first - 1
+        return ids.astype(self.dtype)
+
+
+def _strings(values: pa.Array) -> tuple[memoryview | Array, Array]:
+    return string_buffers(values) if types.is_text(values.type) and len(values) else (NOTHING, NOTHING)
 
 
 def _vocabulary(spec: Category, kind: pa.DataType) -> pa.Array:
@@ -85,6 +75,8 @@ def _vocabulary(spec: Category, kind: pa.DataType) -> pa.Array:
         kind = pa.large_string() if types.is_string(kind) else pa.large_binary()
     try:
         values = given.to_pylist() if isinstance(given, pa.Array | pa.ChunkedArray) else list(given)
+        if pa.types.is_integer(kind):
+            values = [int(each) if isinstance(each, float) and each.is_integer() else each for each in values]
         vocabulary = pa.array(values, kind)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise ValueError(f"The vocabulary does not fit column {spec.name!r}, which holds {kind}: {error}") from None

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rowfeed._columns.specs import Category, Column, RowIndex, Spec, Stack
-from rowfeed._datasets.catalog import Catalog, SourceColumn
 from rowfeed._runtime.arguments import suggestion
+from rowfeed._tables.catalog import Catalog, SourceColumn
 
 Columns = Iterable[str | Spec] | Mapping[str, str | Spec] | None
 

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._kernels.tables import LEVELS, NO_MARKS, PRESENCE, SPAN_BYTES
+from rowfeed import _core
+from rowfeed._core import SPAN_BYTES, Marks
 from rowfeed._parquet import types
 from rowfeed._parquet.leaves import InnerPath, LeafRequest
+from rowfeed._tables.catalog import SourceColumn
 
 # What a field's values are. An ARROW value is the offset of a serialized array, with its row there above ROW_SHIFT.
 NUMBERS, TEXT, ARROW = "numbers", "text", "arrow"
@@ -33,13 +34,14 @@ class Field:
     is_list: bool = False
     null_bits: int = 0  # what stands in for a null
     nulls_allowed: bool = True
-    marks: int = NO_MARKS
+    marks: Marks = Marks.NONE
     inner: InnerPath = ()  # with LEVELS, which leaf of a nested column this is
-    # Makes this field's values from the column's. The direct decoder gets the same from a category's
-    # table at address `id_table`, or from the `shape` of lists of lists. It cannot do anything else.
+    # Makes this field's values from the column's. The direct decoder gets the same from `categories`,
+    # or from the `shape` of lists of lists. It cannot do anything else.
     prepare: Callable[[pa.Array], pa.Array] | None = None
-    id_table: int = 0
+    categories: _core.Categories | None = None
     shape: tuple[int, ...] = ()
+    is_flat: bool = False  # each value of its lists is a row, and it has a band to itself
 
     @property
     def name(self) -> str:
@@ -55,25 +57,27 @@ class Field:
         column = self.column and [self.column.path, str(self.column.type)]
         # Only a category's ids do not follow from the column's type and the shape.
         ids = getattr(self.prepare, "digest", None)
-        nulls = self.null_bits, self.nulls_allowed, self.marks
+        nulls = self.null_bits, self.nulls_allowed, int(self.marks)
         return [column, self.dtype.str, self.holds, self.is_list, *nulls, self.inner, self.shape, ids]
 
-    def request(self, marks: int) -> LeafRequest:
+    def request(self, marks: Marks) -> LeafRequest:
         """Say what the direct decoder is to make of this field, in a block that has these marks."""
         column, refusal = self.column, None
         if column is None or column.by_file is not None:
             refusal = "it is not stored in the files"
-        elif (self.prepare and not (self.id_table or self.shape)) or self.holds == ARROW:
+        elif (self.prepare and not (self.categories or self.shape)) or self.holds == ARROW:
             refusal = f"its values, {column.type}, must be converted"
-        inner = self.inner if marks == LEVELS else (None,) * (len(self.shape) or self.is_list)
+        inner = self.inner if marks == Marks.LEVELS else (None,) * (len(self.shape) or self.is_list)
         kind = types.storage(column.type) if column else pa.int64()
         for name in () if refusal else inner:
             kind = kind.value_type if name is None else kind.field(name).type
         # A category's null is the id 0, whatever the field's rule.
-        nulls = (0, True) if self.id_table else (self.null_bits, self.nulls_allowed)
+        nulls = (0, True) if self.categories else (self.null_bits, self.nulls_allowed)
         dtype = None if self.holds == TEXT else self.dtype
         path = column.path if column else ()
-        return LeafRequest(path, inner, types.plain(kind), dtype, marks, *nulls, self.shape, self.id_table, refusal)
+        return LeafRequest(
+            path, inner, types.plain(kind), dtype, marks, *nulls, self.shape[1:], self.categories, refusal
+        )
 
 
 class Block:
@@ -84,7 +88,10 @@ class Block:
         self.is_list, self.width = fields[0].is_list, fields[0].width
         self.marks = max(field.marks for field in fields)
         self.stride = SPAN_BYTES if self.is_list else self.width * len(fields)
-        self.marks_stride = len(fields) if self.marks == PRESENCE and not self.is_list else 0
+        self.marks_stride = len(fields) if self.marks and not self.is_list else 0
+
+    def for_core(self) -> _core.Block:
+        return _core.Block(self.first_field, len(self.fields), self.width, self.is_list, bool(self.marks))
 
 
 def lay_out(fields: Iterable[Field]) -> list[Block]:
@@ -94,10 +101,10 @@ def lay_out(fields: Iterable[Field]) -> list[Block]:
     for field in dict.fromkeys(fields):
         # Text may take long to decode, so it gets tasks of its own.
         kind = field.width, field.holds == NUMBERS
-        band = None if field.is_list else open_bands.get(kind)
+        band = None if field.is_list or field.is_flat else open_bands.get(kind)
         if band is None or len(band) * field.width == BAND_BYTES:
             groups.append(band := [])
-            if not field.is_list:
+            if not (field.is_list or field.is_flat):
                 open_bands[kind] = band
         band.append(field)
     firsts = np.cumsum([0, *map(len, groups)]).tolist()

@@ -1,16 +1,16 @@
 """The keys of a batch: how each is cut from the buffers that a gather has filled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 
+from rowfeed._arrays import Array
+from rowfeed._core import BufferPool, Gather
 from rowfeed._errors import DataError
-from rowfeed._kernels.tables import Array
 from rowfeed._parquet.types import Dtype
-from rowfeed._runtime.buffers import BufferPool
 
 
 class Oversized(Exception):
@@ -21,6 +21,7 @@ class Oversized(Exception):
 class Gathered:
     """The rows of several consecutive batches."""
 
+    gather: Gather  # which knows the strings that the buffers refer to
     bounds: list[int]  # batch i is rows bounds[i] to bounds[i + 1]
     real: Array | None  # false for the rows that pad the tail; None if there are none
     # Makes the error for a row, a column's name and a problem. It also keeps the rows' windows alive.
@@ -31,6 +32,7 @@ class Gathered:
     buffers: list[Array]  # flat
     starts: list[Array | None]  # for a buffer whose rows vary in width, where each begins
     sources: Callable[[], Array]  # finds each row's source, which is -1 for padding
+    windows: Callable[[], Iterator[tuple[memoryview, Array]]]  # yields the memory of each, with its rows
     size: int = 0
 
     def real_rows(self) -> Array:
@@ -47,9 +49,9 @@ class Gathered:
         if self.size > self.most_bytes and len(self.bounds) > 2:
             raise Oversized
 
-    def lend(self, size: int, dtype: Dtype) -> tuple[Array, int]:
+    def lend(self, size: int) -> memoryview:
         self.charge(size)
-        return self.pool.lend(size, dtype)
+        return self.pool.lend(size)
 
 
 class Key(Protocol):
@@ -66,8 +68,7 @@ class Dense:
     shape: tuple[int, ...] = ()
 
     def batches(self, gathered: Gathered) -> Sequence[Any]:
-        rows = gathered.buffers[self.buffer].astype(self.dtype, copy=False)
-        return _cut(rows.reshape(gathered.bounds[-1], *self.shape), gathered.bounds)
+        return _cut(gathered.buffers[self.buffer].reshape(gathered.bounds[-1], *self.shape), gathered.bounds)
 
     def __str__(self) -> str:
         return f"{self.dtype} [{', '.join(['rows', *map(str, self.shape)])}]"
@@ -82,7 +83,7 @@ class Varying:
     padded: bool
 
     def batches(self, gathered: Gathered) -> Sequence[Any]:
-        values, bounds = gathered.buffers[self.buffer].astype(self.dtype, copy=False), np.array(gathered.bounds)
+        values, bounds = gathered.buffers[self.buffer], np.array(gathered.bounds)
         edges = gathered.starts_of(self.buffer)[bounds]
         if not self.padded:
             return [values[start:stop] for start, stop in pairwise(edges.tolist())]

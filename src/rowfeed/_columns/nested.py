@@ -12,26 +12,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowfeed._arrays import Array
 from rowfeed._columns import copies
 from rowfeed._columns.arrow_keys import numbers_as_array, validity
 from rowfeed._columns.fields import NUMBERS, OFFSET, TEXT, Field
 from rowfeed._columns.keys import Gathered
 from rowfeed._columns.program import Draft
-from rowfeed._columns.text_keys import Entries, ObjectMaker, Strings, text_array
-from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._datasets.table import FileTable
-from rowfeed._kernels import objects
-from rowfeed._kernels.tables import DEFINITION_BITS, LEVELS, Array
+from rowfeed._columns.text_keys import TEXT_KINDS, Entries, Strings, object_makers, text_array
+from rowfeed._core import DEFINITION_BITS, Marks, ObjectKind
 from rowfeed._parquet import types
 from rowfeed._parquet.leaves import DirectLeaves, InnerPath, fits_a_mark
+from rowfeed._tables.catalog import SourceColumn
+from rowfeed._tables.table import FileTable
 
 _DEFINITION_MASK = (1 << DEFINITION_BITS) - 1
 # By the kind of a NumPy type: the Python object, and the type that it is made from.
 _OBJECTS = {
-    "i": (objects.INTEGER, "i8"),
-    "u": (objects.UNSIGNED, "u8"),
-    "f": (objects.FLOAT, "f8"),
-    "b": (objects.BOOLEAN, "i8"),
+    "i": (ObjectKind.INTEGER, "i8"),
+    "u": (ObjectKind.UNSIGNED, "u8"),
+    "f": (ObjectKind.FLOAT, "f8"),
+    "b": (ObjectKind.BOOLEAN, "i8"),
 }
 _MISMATCH = "its fields do not have the same lists and nulls. Restore the file, or leave it out."
 
@@ -49,12 +49,12 @@ class Tree:
             for path, kind in _leaves(self.column.type)
             if types.is_string(types.plain(kind))
         ]
-        return ObjectMaker(self._entries(gathered, self.column.type), strings, gathered).batches()
+        return object_makers(self._entries(gathered, self.column.type), strings, gathered)
 
     def array(self, gathered: Gathered) -> pa.Array:
         return self._array(gathered, self._entries(gathered, self.column.type), self.column.type, ())
 
-    def _entries(self, gathered: Gathered, kind: pa.DataType, path: InnerPath = (), key: str | None = None) -> Entries:
+    def _entries(self, gathered: Gathered, kind: pa.DataType, path: InnerPath = (), key: str = "") -> Entries:
         """Find the entries of the node at `path`: one for each row, or for each element of the list around it."""
         depth, level = path.count(None), 1 + len(path) + path.count(None)
         floor = len(path) - path[::-1].index(None) + depth if depth else 0
@@ -72,28 +72,30 @@ class Tree:
                     self._first_mismatch(gathered, marks, others, depth, level), self.column.name, _MISMATCH
                 )
             children = [self._entries(gathered, field.type, (*path, field.name), field.name) for field in kind]
-            return Entries(objects.STRUCT, present, valid, key, children)
+            return Entries(ObjectKind.STRUCT, present, valid, key, children)
         if types.is_list(kind):
             is_element = (levels >> DEFINITION_BITS <= depth + 1) & (definitions > level)
             before = np.concatenate([[0], np.cumsum(is_element)])
             edges = np.append(before[:-1][chosen], before[-1])
-            return Entries(objects.LIST, edges, valid, key, [self._entries(gathered, kind.value_type, (*path, None))])
+            return Entries(
+                ObjectKind.LIST, edges, valid, key, [self._entries(gathered, kind.value_type, (*path, None))]
+            )
         data, dtype = gathered.buffers[values], types.number_dtype(kind)
-        text = objects.STRING if types.is_string(types.plain(kind)) else objects.BYTES
+        text = ObjectKind.STRING if types.is_string(types.plain(kind)) else ObjectKind.BYTES
         return Entries(text if dtype is None else _OBJECTS[dtype.kind][0], data if every else data[chosen], valid, key)
 
     def _array(self, gathered: Gathered, entries: Entries, kind: pa.DataType, path: InnerPath) -> pa.Array:
-        if entries.kind == objects.STRUCT:
+        if entries.kind == ObjectKind.STRUCT:
             pairs = zip(entries.children, kind, strict=True)
             children = [self._array(gathered, child, field.type, (*path, field.name)) for child, field in pairs]
             return pa.Array.from_buffers(kind, len(entries.data), [validity(entries.valid)], children=children)
-        if entries.kind == objects.LIST:
+        if entries.kind == ObjectKind.LIST:
             elements = self._array(gathered, entries.children[0], kind.value_type, (*path, None))
             edges = pa.array(entries.data, pa.int64() if pa.types.is_large_list(kind) else pa.int32()).buffers()[1]
             return pa.Array.from_buffers(
                 kind, len(entries.data) - 1, [validity(entries.valid), edges], children=[elements]
             )
-        if entries.kind <= objects.BYTES:
+        if entries.kind in TEXT_KINDS:
             return text_array(entries.data, kind, self._strings(path, gathered), gathered)
         return numbers_as_array(entries.data, entries.valid, kind)
 
@@ -120,10 +122,10 @@ def add_leaves(draft: Draft, table: FileTable, column: SourceColumn, as_table: b
     for path, kind in leaves.items():
         stored = types.stored_dtype(kind)
         holds = TEXT if stored is None else NUMBERS
-        fields.append(Field(column, OFFSET if stored is None else stored, holds, True, marks=LEVELS, inner=path))
+        fields.append(Field(column, OFFSET if stored is None else stored, holds, True, marks=Marks.LEVELS, inner=path))
     if not all(map(fits_a_mark, leaves)):
         return None
-    possible = DirectLeaves(table.index, [field.request(LEVELS) for field in fields]).possible
+    possible = DirectLeaves(table.index, [field.request(Marks.LEVELS) for field in fields]).possible
     if not (table.index.in_memory or possible[table.index.rows > 0].all()):
         return None
     buffers = {}

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowfeed import _core
 from rowfeed._columns.fields import Field
-from rowfeed._columns.program import holds
-from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._kernels.tables import NO_MARKS, PRESENCE
+from rowfeed._core import Marks
 from rowfeed._parquet.types import Dtype
+from rowfeed._tables.catalog import SourceColumn
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Numbers:
     nullable: bool = False  # by its schema
     may_have_nulls: bool = False  # by its footers
     prepare: Callable[[pa.Array], pa.Array] | None = None
-    id_table: int = 0
+    categories: _core.Categories | None = None
     is_nested: bool = False  # lists of lists, which must have this shape
 
     @property
@@ -43,13 +43,19 @@ class Numbers:
 @dataclass(frozen=True)
 class NullRule:
     field: Field
-    bits: int  # a null's value in the batch
-    refused: bool  # a null is an error
-    needs_copy: bool  # the field's stand-in for a null is not enough
+    bits: int = 0  # a null's value in the batch
+    refused: bool = False  # a null is an error
+    includes_nan: bool = False
+
+    def for_core(self) -> _core.Missing:
+        return _core.Missing(self.bits, self.refused, self.includes_nan)
 
 
-def null_rule(source: Numbers, dtype: Dtype, fill: Any, masked: bool) -> NullRule:
-    """Decide what a null becomes: `fill`, or else 0 for masked integers, NaN for floats, and otherwise an error."""
+def null_rule(source: Numbers, dtype: Dtype, fill: Any, masked: bool, keeps_nan: bool = False) -> NullRule:
+    """Decide what a null becomes: `fill`, or else 0 for masked integers, NaN for floats, and otherwise an error.
+
+    Where a user has asked for a fill or a mask, NaN counts as a null, since pandas and NumPy have no other.
+    """
     # Some writers' counts of nulls are wrong, so they are not trusted where a user expects nulls.
     has_nulls = source.may_have_nulls or (source.nullable and (masked or fill is not None))
     if fill is not None:
@@ -60,21 +66,29 @@ def null_rule(source: Numbers, dtype: Dtype, fill: Any, masked: bool) -> NullRul
         value = math.nan if dtype.kind == "f" else None
     # If the window's type has the value, the decoder writes it, and the gather has nothing to do.
     stands_in = value is not None and holds(source.stored, value)
-    presence = has_nulls and (masked or not stands_in) and not source.id_table
+    presence = has_nulls and (masked or not stands_in) and not source.categories
     field = Field(
         source.column,
         source.stored,
         is_list=source.is_list,
         null_bits=bits_of(value, source.stored) if stands_in else 0,
         nulls_allowed=stands_in or presence,
-        marks=PRESENCE if presence else NO_MARKS,
+        marks=Marks.PRESENCE if presence else Marks.NONE,
         prepare=source.prepare,
-        id_table=source.id_table,
+        categories=source.categories,
         shape=source.shape if source.is_nested and source.count else (),
     )
-    # A null list has no elements for which the decoder could refuse or stand in.
-    needs_copy = (presence and not stands_in) or (source.is_list and source.nullable and value is None)
-    return NullRule(field, bits_of(value or 0, dtype), refused=value is None, needs_copy=needs_copy)
+    includes_nan = source.stored.kind == "f" and (masked or fill is not None) and not keeps_nan
+    return NullRule(field, bits_of(value or 0, dtype), value is None, includes_nan)
+
+
+def holds(dtype: Dtype, value: float) -> bool:
+    """Whether the type has exactly this value."""
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return value != value or float(dtype.type(value)) == value
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= value <= high and int(value) == value
 
 
 def checked_value(argument: str, value: Any, dtype: Dtype, column: str) -> Any:
@@ -93,15 +107,6 @@ def checked_value(argument: str, value: Any, dtype: Dtype, column: str) -> Any:
 def bits_of(value: Any, dtype: Dtype) -> int:
     """Return an int64 that holds the value as often as it fits."""
     return int(np.full(8 // dtype.itemsize, value, dtype).view(np.int64)[0])
-
-
-def gathered_dtype(dtype: Dtype, sources: list[Numbers], general: bool, computed: bool = False) -> Dtype:
-    """Return the type that the gather writes. It cannot round to float16, so NumPy does that afterwards."""
-    if dtype == np.float16 and general:
-        return np.dtype(np.float64)
-    if dtype != np.float16 or (not computed and all(source.stored == dtype for source in sources)):
-        return dtype
-    return np.dtype(np.float64 if any(source.stored.itemsize == 8 for source in sources) else np.float32)
 
 
 def moment(name: str, given: Any, neutral: float, sources: Sequence[Numbers]) -> Any:

@@ -15,19 +15,17 @@ from rowfeed._columns import arrow_keys, copies, keys, nested, shapes, text_keys
 from rowfeed._columns.categories import CategoryIds
 from rowfeed._columns.choose import Columns, choices, stack_members
 from rowfeed._columns.fields import ARROW, OFFSET, TEXT, Field
-from rowfeed._columns.numbers import Numbers, bits_of, checked_value, gathered_dtype, moment, null_rule
-from rowfeed._columns.program import Buffer, ColumnProgram, Copy, Draft
+from rowfeed._columns.numbers import Numbers, checked_value, moment, null_rule
+from rowfeed._columns.program import Buffer, Draft, Layout, Program
 from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, SourceIndex, Spec, Stack, Tokens
-from rowfeed._columns.tokens import Tokenizing
-from rowfeed._datasets.catalog import SourceColumn, usable
-from rowfeed._datasets.table import FileTable
-from rowfeed._kernels import gather
-from rowfeed._kernels.tables import address_of
+from rowfeed._columns.tokens import Tokenizing, ragged_layout
 from rowfeed._parquet import types
 from rowfeed._parquet.types import Dtype
+from rowfeed._tables.catalog import SourceColumn, usable
+from rowfeed._tables.table import FileTable
 from rowfeed._text.tokenizer import open_tokenizer
 
-_BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
+_BOOL, _INT64, _FLOAT64 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class BatchOptions:
     general: bool = False
 
 
-def resolve(table: FileTable, columns: Columns, options: BatchOptions) -> ColumnProgram:
+def resolve(table: FileTable, columns: Columns, options: BatchOptions) -> Program:
     resolver = _Resolver(table, options)
     for key, choice in choices(table.catalog, columns, keep_structs=options.as_table):
         resolver.draft.begin(key)
@@ -52,7 +50,7 @@ def resolve(table: FileTable, columns: Columns, options: BatchOptions) -> Column
         resolver.draft.fields.append(Field(None, _INT64))
     if options.valid_key:
         resolver.draft.add_key("valid", keys.Present())
-    return ColumnProgram(resolver.draft)
+    return Program(resolver.draft)
 
 
 class _Resolver:
@@ -118,7 +116,7 @@ class _Resolver:
         if not isinstance(spec.fill, python_type | None):
             raise TypeError(f"fill must be {python_type.__name__} for column {column.name!r}, not {spec.fill!r}.")
         text = text_keys.Text(
-            copies.address_buffer(self.draft, Field(column, OFFSET, TEXT)), column.name, kind, spec.fill
+            copies.reference_buffer(self.draft, Field(column, OFFSET, TEXT)), column.name, kind, spec.fill
         )
         description = f"list of {python_type.__name__}"
         if self._options.as_table:
@@ -139,7 +137,7 @@ class _Resolver:
             build: Callable[[keys.Gathered], pa.Array] = tree.array
         else:
             build = partial(
-                arrow_keys.stored_array, copies.address_buffer(self.draft, Field(column, OFFSET, ARROW)), column.type
+                arrow_keys.stored_array, copies.reference_buffer(self.draft, Field(column, OFFSET, ARROW)), column.type
             )
         self.draft.add_key(key, arrow_keys.ArrowKey(build, description, may_have_nulls))
 
@@ -154,12 +152,12 @@ class _Resolver:
             self._add_nested(key, column, str(kind), column.nullable)
             return
         source = self._numbers(column.name, None, dense=False)
-        rule = null_rule(source, source.dtype, None, masked=True)
+        rule = null_rule(source, source.dtype, None, masked=True, keeps_nan=True)
         if source.is_list:
-            values, marks = copies.list_buffers(
-                self.draft, rule, source.dtype, Copy(gather.LIST, rule.field, 0, count=-1), None, True
+            values, marks = copies.list_buffers(self.draft, rule, source.dtype, Layout(), _BOOL)
+            build = partial(
+                arrow_keys.list_array, values, marks, copies.row_marks(self.draft, rule.field), kind, column.name
             )
-            build = partial(arrow_keys.list_array, values, marks, copies.row_marks(self.draft, rule.field), kind)
         else:
             masked = bool(rule.field.marks) or self._options.general
             values, marks = copies.matrix_buffers(self.draft, [(source, rule)], source.dtype, masked)
@@ -175,7 +173,7 @@ class _Resolver:
         ]
         dtype, moments = stack.dtype or np.result_type(*dtypes), None
         if stack.mean is not None or stack.std is not None:
-            moments = np.concatenate([moment("mean", stack.mean, 0, sources), moment("std", stack.std, 1, sources)])
+            moments = np.array([moment("mean", stack.mean, 0, sources), moment("std", stack.std, 1, sources)])
             dtype = dtype if stack.dtype or dtype.kind == "f" else np.dtype(np.float32)
             if dtype.kind != "f":
                 raise ValueError(f"Stack with mean= or std= needs a float dtype, not {dtype}.")
@@ -196,14 +194,10 @@ class _Resolver:
         """Add scalars and dense lists side by side, each with its fill."""
         dtype = self._narrowed(dtype)
         mask = mask or any(self._masks_itself(source, fill) for source, fill in members)
-        written = gathered_dtype(
-            dtype, [source for source, _ in members], self._options.general, computed=moments is not None
-        )
-        rules = [(source, null_rule(source, written, fill, bool(mask))) for source, fill in members]
-        values, marks = copies.matrix_buffers(self.draft, rules, written, bool(mask))
-        if moments is not None:
-            self.draft.constants.append(moments)
-            self.draft.copies.append(Copy(gather.STANDARDIZE, None, values, count=shape[0], bits=address_of(moments)))
+        # Values are standardized before they are cast, or large ones would lose their differences.
+        filled = dtype if moments is None else _FLOAT64
+        rules = [(source, null_rule(source, filled, fill, bool(mask))) for source, fill in members]
+        values, marks = copies.matrix_buffers(self.draft, rules, dtype, bool(mask), moments)
         self.draft.add_key(key, keys.Dense(values, dtype, shape))
         if marks is not None:
             self.draft.add_key(_mask_key(key, mask), keys.Dense(marks, _BOOL, shape))
@@ -212,28 +206,22 @@ class _Resolver:
         if not source.is_list:
             raise ValueError(f"{spec!r} needs a list column, but {source.name!r} holds single values. Use Column.")
         dtype = self._narrowed(spec.dtype or source.dtype)
-        written = gathered_dtype(dtype, [source], self._options.general)
-        copy, mask, row_mask = Copy(gather.LIST, None, 0, count=-1), spec.mask, spec.row_mask
+        layout, value, mask, row_mask = Layout(), 0, spec.mask, spec.row_mask
         if isinstance(spec, Padded):
-            mask = mask or self._masks_itself(source, None)
-            value = checked_value("value", spec.value, written, source.name)
-            copy = replace(copy, count=spec.length or -1, bits=bits_of(value, written))
-            copy = replace(copy, pad_left=spec.side == "left", keep_last=spec.keep == "last")
+            layout, mask = copies.padded_layout(spec), mask or self._masks_itself(source, None)
+            value = checked_value("value", spec.value, dtype, source.name)
             # The mask costs no presence bytes where the footers rule out nulls.
             trusted = replace(source, nullable=source.may_have_nulls)
-            rule = null_rule(trusted, written, value if mask else None, bool(mask))
+            rule = null_rule(trusted, dtype, value if mask else None, bool(mask))
             rule = (
                 rule if rule.field.marks or not mask else replace(rule, field=replace(rule.field, nulls_allowed=False))
             )
         else:
             if self._masks_itself(source, spec.fill) and not mask:
                 mask, row_mask = True, row_mask or True
-            rule = null_rule(source, written, spec.fill, bool(mask))
-        padding = spec if isinstance(spec, Padded) else None
-        values, marks = copies.list_buffers(
-            self.draft, rule, written, replace(copy, field=rule.field), padding, bool(mask)
-        )
-        self._add_list_keys(key, values, marks, mask, dtype, copy, padding is not None)
+            rule = null_rule(source, dtype, spec.fill, bool(mask))
+        values, marks = copies.list_buffers(self.draft, rule, dtype, layout, _BOOL if mask else None, value)
+        self._add_list_keys(key, values, marks, mask, dtype, layout)
         if row_mask:
             row_marks = copies.row_marks(self.draft, rule.field)
             self.draft.add_key(_mask_key(f"{key}_row", row_mask), keys.Dense(row_marks, _BOOL))
@@ -247,29 +235,27 @@ class _Resolver:
         if spec.max_length and spec.max_length <= added:
             raise ValueError(f"{spec!r} leaves no room for text beside {added} special token(s). Raise max_length.")
         mask = not spec.ragged if spec.mask is None else spec.mask
-        text = copies.address_buffer(self.draft, Field(column, OFFSET, TEXT))
-        values = self.draft.add_buffer(Buffer(dtype, blank=checked_value("value", spec.value, dtype, column.name)))
-        marks = self.draft.add_buffer(Buffer(_BOOL)) if mask else None
-        self.draft.afterwards.append(Tokenizing(spec, tokenizer, dtype, text, values, marks))
-        count = spec.length if spec.length and not spec.ragged else -1
-        copy = Copy(gather.LIST, None, values, count=count, pad_left=spec.side == "left")
-        self._add_list_keys(key, values, marks, mask, dtype, copy, not spec.ragged)
+        text = copies.reference_buffer(self.draft, Field(column, OFFSET, TEXT))
+        values = self.draft.add_buffer(Buffer(dtype, 0))
+        marks = self.draft.add_buffer(Buffer(_BOOL, 0)) if mask else None
+        layout = ragged_layout(spec) if spec.ragged else copies.padded_layout(spec)
+        padded = Buffer(dtype, layout=layout, blank=checked_value("value", spec.value, dtype, column.name))
+        self.draft.afterwards.append(Tokenizing(spec, tokenizer, padded, text, values, marks))
+        self._add_list_keys(key, values, marks, mask, dtype, layout)
 
     def _add_list_keys(
-        self, key: str, values: int, marks: int | None, mask: Mask, dtype: Dtype, copy: Copy, padded: bool
+        self, key: str, values: int, marks: int | None, mask: Mask, dtype: Dtype, layout: Layout
     ) -> None:
-        offsets = "" if padded or self._options.as_table else f"{key}_offsets"
+        offsets = "" if layout.is_padded or self._options.as_table else f"{key}_offsets"
 
         def key_for(number: int, kind: Dtype) -> keys.Key:
-            buffer = self.draft.buffers[number]
-            if copy.count >= 0:
-                return keys.Dense(number, kind, (copy.count,))
-            if padded or offsets:
-                return keys.Varying(number, kind, padded)
-            element, listed = pa.from_numpy_dtype(buffer.dtype), pa.large_list(pa.from_numpy_dtype(kind))
-            return arrow_keys.ArrowKey(
-                lambda rows: arrow_keys.list_array(number, None, None, element, rows).cast(listed), str(listed)
-            )
+            if layout.length:
+                return keys.Dense(number, kind, (layout.length,))
+            if layout.is_padded or offsets:
+                return keys.Varying(number, kind, layout.is_padded)
+            element = pa.from_numpy_dtype(kind)
+            build = partial(arrow_keys.list_array, number, None, None, element, key)
+            return arrow_keys.ArrowKey(build, str(pa.large_list(element)))
 
         self.draft.add_key(key, key_for(values, dtype))
         if offsets:
@@ -314,7 +300,7 @@ class _Resolver:
             nullable=has_nulls and (column.nullable or form.depth > 0),
             may_have_nulls=has_nulls and self._table.extent(column).may_have_nulls,
             prepare=prepare or form.flattener(shape),
-            id_table=prepare.id_table if prepare else 0,
+            categories=prepare.for_decoder if prepare else None,
             is_nested=prepare is None and form.depth > 1,
         )
 

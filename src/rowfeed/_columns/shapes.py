@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._columns import arrow_values
-from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._datasets.samples import sample_lengths, sample_values
-from rowfeed._datasets.table import FileTable
-from rowfeed._kernels.tables import NULL_LENGTH
+from rowfeed._core import NULL_LENGTH
 from rowfeed._parquet import types
+from rowfeed._tables.catalog import SourceColumn
+from rowfeed._tables.list_lengths import sample_lengths, sample_values
+from rowfeed._tables.table import FileTable
 
 
 @dataclass(frozen=True)

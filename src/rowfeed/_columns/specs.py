@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rowfeed._datasets.split_keys import ByPosition
 from rowfeed._runtime.arguments import flag, one_of, whole_number
+from rowfeed._tables.filters.split_keys import ByPosition
 
 Mask = bool | str
 # One row of this many int64 takes 2 GiB.

@@ -1,34 +1,37 @@
-"""Makes Python objects and Arrow arrays of strings, given their addresses in windows."""
+"""Makes Python objects and Arrow arrays of strings, given the references to them that a gather has collected."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from rowfeed import _core
+from rowfeed._arrays import NOTHING, Array, int64s
 from rowfeed._columns.arrow_keys import validity
 from rowfeed._columns.keys import Gathered
-from rowfeed._kernels import objects
-from rowfeed._kernels.tables import Array, address_of
-from rowfeed._kernels.text import join_text, measure_text
+from rowfeed._core import ObjectKind
 from rowfeed._parquet import types
 
-_BYTE = np.dtype(np.uint8)
+TEXT_KINDS = (ObjectKind.STRING, ObjectKind.BYTES)
 _NOT_UTF8 = "the string is not valid UTF-8."
 # What Python adds to each object, roughly.
 _OBJECT_BYTES = 64
 
 
 class Entries(NamedTuple):
-    """One level of a column in some rows: values, lists or structs. `_kernels/objects.py` explains its fields."""
+    """One level of a column in some rows: values, lists or structs.
 
-    kind: int
+    `data` has a number for each, a reference to a string, or for lists the edges of their elements.
+    """
+
+    kind: ObjectKind
     data: Array
     valid: Array | None = None
-    key: str | None = None
+    key: str = ""  # its name in a struct
     children: Sequence["Entries"] = ()
 
 
@@ -36,50 +39,44 @@ class Strings(NamedTuple):
     """A leaf's strings as they were gathered, to find the row of one that is damaged."""
 
     column: str
-    addresses: Array
+    references: Array
     starts: Array | None = None  # each row's first, unless each row has one
 
     def check(self, gathered: Gathered, low: int, high: int) -> None:
         """Raise for the first string in these rows that is not UTF-8."""
         for row in range(low, high):
             first, stop = (row, row + 1) if self.starts is None else self.starts[row : row + 2]
-            for address in filter(None, self.addresses[first:stop].tolist()):
+            for reference in filter(None, self.references[first:stop].tolist()):
                 try:
-                    ctypes.string_at(address + 4, ctypes.c_uint32.from_address(address).value).decode()
+                    str(_core.read_text(gathered.gather, reference), "utf-8")
                 except UnicodeDecodeError:
                     raise gathered.error(row, self.column, _NOT_UTF8) from None
 
 
-class ObjectMaker:
-    """Makes the objects of any one of the gathered batches."""
+def object_makers(rows: Entries, strings: Sequence[Strings], gathered: Gathered) -> list[Callable[[], list[Any]]]:
+    """Return, for each of the gathered batches, a function that makes its objects."""
+    maker = _core.ObjectMaker(gathered.gather, _for_core(rows, gathered))
 
-    def __init__(self, rows: Entries, strings: Sequence[Strings], gathered: Gathered) -> None:
-        self._strings, self._gathered, self._make = strings, gathered, objects.object_maker()
-        # The table of nodes holds only the addresses of these.
-        self._batches = Entries(objects.LIST, np.array(gathered.bounds, np.int64), children=[rows])
-        self._nodes = np.array(self._describe(self._batches), np.int64)
-        self._address = address_of(self._nodes)
-
-    def batches(self) -> Sequence[Callable[[], list[Any]]]:
-        return [partial(self._batch, number) for number in range(len(self._gathered.bounds) - 1)]
-
-    def _batch(self, number: int) -> list[Any]:
+    def make(start: int, stop: int) -> list[Any]:
         try:
-            made: list[Any] = self._make(self._address, number)
+            return maker.rows(start, stop)
         except UnicodeDecodeError:
-            for strings in self._strings:
-                strings.check(self._gathered, *self._gathered.bounds[number : number + 2])
+            for each in strings:
+                each.check(gathered, start, stop)
             raise
-        return made
 
-    def _describe(self, entries: Entries) -> list[int]:
-        kind, data, valid, key, children = entries
-        if self._gathered.makes_objects_early:
-            text_bytes = int(_edges(data)[-1]) if kind <= objects.BYTES else 0
-            self._gathered.charge(text_bytes + len(data) * _OBJECT_BYTES)
-        inner = [number for child in children for number in self._describe(child)]
-        marks = 0 if valid is None else address_of(valid)
-        return [kind, address_of(data), marks, objects.NODE_BYTES + 8 * len(inner), id(key), len(data), *inner]
+    return [partial(make, *edges) for edges in pairwise(gathered.bounds)]
+
+
+def _for_core(entries: Entries, gathered: Gathered) -> _core.Entries:
+    kind, data, valid, key, children = entries
+    if gathered.makes_objects_early:
+        text_bytes = int64s(_core.text_edges(gathered.gather, data)).item(-1) if kind in TEXT_KINDS else 0
+        gathered.charge(text_bytes + len(data) * _OBJECT_BYTES)
+    inner = [_for_core(child, gathered) for child in children]
+    return _core.Entries(
+        kind, NOTHING if kind == ObjectKind.STRUCT else data, NOTHING if valid is None else valid, key, inner
+    )
 
 
 @dataclass(frozen=True)
@@ -92,48 +89,40 @@ class Text:
     fill: str | bytes | None
 
     def objects(self, gathered: Gathered) -> Sequence[Callable[[], list[Any]]]:
-        addresses, kind = self._addresses(gathered), objects.STRING if types.is_string(self.type) else objects.BYTES
-        return ObjectMaker(Entries(kind, addresses), [Strings(self.column, addresses)], gathered).batches()
+        references, kind = (
+            self._references(gathered),
+            ObjectKind.STRING if types.is_string(self.type) else ObjectKind.BYTES,
+        )
+        return object_makers(Entries(kind, references), [Strings(self.column, references)], gathered)
 
     def array(self, gathered: Gathered) -> pa.Array:
-        addresses = self._addresses(gathered)
-        return text_array(addresses, self.type, Strings(self.column, addresses), gathered)
+        references = self._references(gathered)
+        return text_array(references, self.type, Strings(self.column, references), gathered)
 
-    def _addresses(self, gathered: Gathered) -> Array:
-        addresses = gathered.buffers[self.buffer]
-        for rows, text in (None if self.fill is None else addresses == 0, self.fill), (_padding(gathered), b""):
-            if rows is not None:
-                data = text.encode() if isinstance(text, str) else text or b""
-                gathered.buffers.append(np.frombuffer(bytearray(len(data).to_bytes(4, "little") + data), _BYTE))
-                addresses = np.where(rows, address_of(gathered.buffers[-1]), addresses)
-        return addresses
+    def _references(self, gathered: Gathered) -> Array:
+        references = gathered.buffers[self.buffer]
+        if self.fill is not None:
+            fill = self.fill.encode() if isinstance(self.fill, str) else self.fill
+            references = np.where(references == 0, gathered.gather.add_text(fill), references)
+        if gathered.real is not None:
+            references = np.where(gathered.real, references, gathered.gather.add_text(b""))
+        return references
 
 
-def joined(addresses: Array, gathered: Gathered) -> tuple[Array, Array]:
+def joined(references: Array, gathered: Gathered) -> tuple[Array, memoryview]:
     """Return the offsets and the bytes of an Arrow array of these strings."""
-    edges = _edges(addresses)
-    data, start = gathered.lend(int(edges[-1]), _BYTE)
-    join_text(addresses, edges, start)
+    edges = int64s(_core.text_edges(gathered.gather, references))
+    _core.join_text(gathered.gather, references, data := gathered.lend(edges.item(-1)))
     return edges, data
 
 
-def text_array(addresses: Array, kind: pa.DataType, strings: Strings, gathered: Gathered) -> pa.Array:
+def text_array(references: Array, kind: pa.DataType, strings: Strings, gathered: Gathered) -> pa.Array:
     large = pa.large_string() if types.is_string(kind) else pa.large_binary()
-    buffers = [validity(addresses != 0), *map(pa.py_buffer, joined(addresses, gathered))]
-    array = pa.Array.from_buffers(large, len(addresses), buffers)
+    buffers = [validity(references != 0), *map(pa.py_buffer, joined(references, gathered))]
+    array = pa.Array.from_buffers(large, len(references), buffers)
     try:
         array.validate(full=True)
     except pa.ArrowInvalid:
         strings.check(gathered, 0, gathered.bounds[-1])
         raise
     return array if kind == large else array.cast(kind)
-
-
-def _edges(addresses: Array) -> Array:
-    edges = np.empty(len(addresses) + 1, np.int64)
-    measure_text(addresses, edges)
-    return edges
-
-
-def _padding(gathered: Gathered) -> Array | None:
-    return None if gathered.real is None else ~gathered.real

@@ -2,17 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
-from rowfeed._engine.sources import Source
+from rowfeed._core import Arena, Fill, Full, Shuffle
+from rowfeed._engine.fill import Filler
+from rowfeed._engine.source import Source
 from rowfeed._engine.window import PICKED_ROW_BYTES, DecodedRows, Window
 from rowfeed._engine.workspace import Workspace
-from rowfeed._kernels.tables import Full
 from rowfeed._order.windows import Part
-from rowfeed._runtime.arena import Arena
-from rowfeed._runtime.threads import Task, ThreadPool
+from rowfeed._runtime.threads import TaskGroup, ThreadPool
 
 _WINDOWS = 2
 # Small parts are filled together up to this size, since each fill has a fixed cost.
@@ -46,7 +45,7 @@ class LaneBuffer:
     ) -> None:
         source, self._reads_earlier = source_of(False), False
         self._source_of, self._workspace, self._cache_bytes = source_of, workspace, cache_bytes
-        self._filler, self._strides = source.filler(workspace, cache_bytes), source.program.strides
+        self._filler = Filler(source, workspace, cache_bytes)
         self._pool, self._tally = pool, workspace.tally
         self._window_bytes, self._row_bytes, self._batch = window_bytes, source.window_row_bytes, batch
         self._most_rows = self._expected_rows = max(batch, int(window_bytes / self._row_bytes))
@@ -54,7 +53,8 @@ class LaneBuffer:
         # For each epoch: the parts that were looked at or put back, and the rest.
         self._epochs: deque[tuple[deque[Part], Iterator[Part]]] = deque()
         self._filling: Window | None = None
-        self.filled: Future[None] | None = None
+        self.filled: TaskGroup | None = None
+        self._work: list[Shuffle | Fill] = []  # of that window
         self._ready: deque[Window] = deque()
         self._served = 0  # of the first ready window
         self.available = 0
@@ -75,7 +75,7 @@ class LaneBuffer:
     def advance(self, starving: bool = False) -> None:
         """Take in a window that has been filled, and start the next if there is room."""
         if self._filling and self.filled:
-            if not self.filled.done():
+            if not self.filled.done:
                 return
             window, filled, self._filling, self.filled = self._filling, self.filled, None, None
             self._take_in(window, filled)
@@ -92,9 +92,10 @@ class LaneBuffer:
             if parts[0].is_earlier != self._reads_earlier:
                 self._filler.close()
                 self._reads_earlier = parts[0].is_earlier
-                self._filler = self._source_of(self._reads_earlier).filler(self._workspace, self._cache_bytes)
+                self._filler = Filler(self._source_of(self._reads_earlier), self._workspace, self._cache_bytes)
             self._filling = Window(parts, self._arena_for(parts))
-            self.filled = self._pool.submit_group(partial(self._plan, self._filling))
+            self.filled = TaskGroup(self._pool)
+            self.filled.add(partial(self._plan, self._filling, self.filled))
 
     def take(self, rows: int, segments: list[Segment]) -> list[Window]:
         """Add the next rows to `segments`, and return the windows that this uses up."""
@@ -121,22 +122,28 @@ class LaneBuffer:
 
     def close(self) -> None:
         self._filler.close()
+        self._work = []
 
-    def _plan(self, window: Window) -> list[Task]:
-        """Return the tasks that fill a window. Runs on a worker thread."""
-        ranges, shuffles = self._tally.time("shuffle", window.arrange, self._strides)
-        return [
-            *(partial(self._tally.time, "shuffle", shuffle) for shuffle in shuffles),
-            *self._filler.plan(window, ranges),
-        ]
+    def _plan(self, window: Window, tasks: TaskGroup) -> None:
+        """Add the tasks that fill a window. Runs on a worker thread."""
+        source = self._source_of(window.is_earlier)
+        planned, shuffles = self._tally.time("shuffle", window.arrange)
+        window.hold(contents := self._tally.time("decode", source.contents, planned), source.program.strides)
+        for shuffle in shuffles:
+            tasks.add(shuffle)
+        self._work = [*shuffles, self._filler.start(contents, contents.ranges, window.arena, window.blocks, tasks)]
 
-    def _take_in(self, window: Window, filled: Future[None]) -> None:
-        if isinstance(error := filled.exception(), Full):
-            # The traceback would keep the arena alive until the next garbage collection.
-            error.__traceback__ = None
+    def _take_in(self, window: Window, filled: TaskGroup) -> None:
+        while self._work:
+            if isinstance(work := self._work.pop(), Fill):
+                self._filler.note_done(work)
+            else:
+                self._tally.add("seconds", "shuffle", work.seconds)
+        try:
+            filled.check()
+        except Full:
             self._try_smaller(window)
         else:
-            filled.result()
             self._ready.append(window)
             self.available += window.rows
             self.floor = max(self.floor, window.arena.used if self._most_windows == 1 else 0)

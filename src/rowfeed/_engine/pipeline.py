@@ -2,7 +2,8 @@
 
 The consumer's thread does all scheduling, between batches, so there is no coordinator thread and no
 state to lock. A task is submitted only when its inputs are complete, so no task waits for another.
-A run is several batches in one native call: each return to Python may wait milliseconds for the GIL.
+A run is several batches in one gather. Where only arrays and strings are left to wrap, the consumer does that as it
+hands them over, and the worker never takes the GIL.
 
 `close` may come from any thread, or from a signal handler. It only sets flags and wakes the consumer,
 and the memory is freed by whichever of the two is the last to leave the pipeline.
@@ -11,30 +12,32 @@ and the memory is freed by whichever of the two is the last to leave the pipelin
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, Protocol
 
+from rowfeed._arrays import Array
 from rowfeed._columns.keys import Oversized
+from rowfeed._core import BufferPool, Gather
 from rowfeed._engine.budget import Budget
 from rowfeed._engine.gather import Gatherer
 from rowfeed._engine.lane import LaneBuffer
 from rowfeed._engine.recipe import Recipe
-from rowfeed._engine.sources import Source
+from rowfeed._engine.source import Source
 from rowfeed._engine.steps import StepReader, StepRows
 from rowfeed._engine.store_steps import StoreReader
 from rowfeed._engine.stores import Stores
 from rowfeed._engine.window import Window
 from rowfeed._engine.workspace import Workspace
 from rowfeed._errors import DataError
-from rowfeed._kernels.tables import Array
 from rowfeed._order.plan import EpochPlan
 from rowfeed._runtime.arguments import size_text
-from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.pages import Bytes
 from rowfeed._runtime.tally import Tally
-from rowfeed._runtime.threads import ThreadPool
+from rowfeed._runtime.threads import TaskGroup, ThreadPool
 
 _RUN_BYTES = 16 << 20
 _RUN_STEPS = 256
@@ -54,7 +57,8 @@ class Run:
     plan: EpochPlan
     first_step: int  # in the plan
     rows: StepRows
-    most_bytes: float
+    most_bytes: int
+    work: Gather | None = None  # if it was started ahead
     # What the task leaves: the steps up to the first error, and those that it did not get to.
     steps: deque[Any] = field(default_factory=deque)
     error: BaseException | None = None
@@ -66,11 +70,13 @@ class Run:
 class Finisher(Protocol):
     """Turns gathered values into the steps that a user gets."""
 
-    allocate: Callable[[int], Bytes]
+    allocate: Callable[[int], Bytes] | None  # for batches, if the core's own memory will not do
     transforms: bool
     processes: int
     # If set, the consumer's thread calls it with each step, and hands over its result.
     hand_over: Callable[[Any], Any] | None
+    # Whether `finish` then has nothing to do, so that the consumer's thread may call that too.
+    converts_late: bool
     # Whether that still reads the step's windows.
     finishes_late: bool
     # Whether it has more to do than to wrap arrays.
@@ -114,7 +120,7 @@ class Pipeline:
         self._runs_bytes = budget.window if into else budget.batches
         self._gatherer = Gatherer(recipe, self._batches, not finisher.finishes_late, into)
         self._workspace = Workspace(budget, all(source.is_local for source in recipe.sources), tally)
-        self._stores = stores
+        self._stores, self._is_native = stores, finisher.converts_late and not recipe.draft.afterwards
         self._reader: Reader | None = (
             StoreReader(stores, seed or 0)
             if stores
@@ -122,7 +128,7 @@ class Pipeline:
         )
         self._reader.add_epoch(plan)
         self._following: EpochPlan | None = None
-        self._pending: deque[tuple[Run, Future[None]]] = deque()
+        self._pending: deque[tuple[Run, TaskGroup]] = deque()
         self._current: Run | None = None  # whose steps are being handed over
         self._run_seconds = _PROCESS_RUN_SECONDS if finisher.processes else _RUN_SECONDS
         # Runs start as single steps, until one shows how large and slow they are.
@@ -171,7 +177,7 @@ class Pipeline:
         if current:
             # An iterator that the user still holds refers to this run.
             current.steps.clear()
-            current.rows, current.rest = replace(current.rows, segments=[], used_up=[]), None
+            current.rows, current.rest, current.work = replace(current.rows, segments=[], used_up=[]), None, None
         self._workspace.close()
         self._batches.close()
         for buffer in reader.buffers if reader else ():
@@ -201,11 +207,13 @@ class Pipeline:
         run, made = self._pending[0]
         if not self._wait("batches", made):
             return None
-        made.result()
+        made.check()
+        if self._is_native:
+            self._make(run)
         self._on_held(self._held(reader), partial(self._floor, reader))
         self._current, _ = self._pending.popleft()
         if run.rest:
-            self._pending.appendleft((run.rest, self.pool.submit(partial(self._make, run.rest))))
+            self._pending.appendleft(self._start(run.rest))
         if run.steps:
             self._step_bytes = max(run.size / len(run.steps), 0.9 * self._step_bytes, self._least_step_bytes)
             self._step_seconds = run.seconds / len(run.steps)
@@ -249,21 +257,34 @@ class Pipeline:
             rows = reader.take(self.plan, self.step, min(steps, stop - self.step))
             if isinstance(rows, LaneBuffer):
                 return rows
-            run = Run(self.plan, self.step, rows, 2 * run_bytes)
+            run = Run(self.plan, self.step, rows, int(2 * run_bytes))
             self.step += len(rows.real_rows)
-            self._pending.append((run, self.pool.submit(partial(self._make, run))))
+            self._pending.append(self._start(run))
         return None
+
+    def _start(self, run: Run) -> tuple[Run, TaskGroup]:
+        made = TaskGroup(self.pool, is_urgent=True)
+        if not self._is_native:
+            return run, made.add(partial(self._make, run))
+        # A row that could not be read is met again when the run's turn has come.
+        with suppress(DataError, OSError):
+            run.work = self._prepare(run)
+            made.add(run.work)
+        return run, made
+
+    def _prepare(self, run: Run) -> Gather:
+        return self._gatherer.prepare(run.rows, run.first_step * run.plan.share.cut.batch, run.most_bytes)
 
     def _has_time_to_spare(self) -> bool:
         """Whether a consumer has long been slower than the workers, as a trainer is."""
         elapsed = time.perf_counter() - self._started
         return bool(self.pool.size) and elapsed > _TRAINER_SECONDS and self._waited < elapsed / 4
 
-    def _wait(self, what: str, future: Future[None]) -> bool:
+    def _wait(self, what: str, tasks: TaskGroup) -> bool:
         """Returns False if the pipeline is closed."""
-        if not future.done():
+        if not tasks.done:
             start = time.perf_counter()
-            self._tally.time(f"waiting for {what}", self.pool.wait, future)
+            self._tally.time(f"waiting for {what}", self.pool.wait, tasks)
             self._waited += time.perf_counter() - start
         return not self.pool.closed
 
@@ -290,27 +311,27 @@ class Pipeline:
         return f"The floor is {what} which takes up to {size_text(size)}. {repair}."
 
     def _make(self, run: Run) -> None:
-        """Gather and finish one run of steps. Runs on a worker thread."""
+        """Gather and finish one run of steps."""
         start = time.perf_counter()
         try:
-            for step in self._finisher.finish(self._gather(run), run):
-                run.steps.append(step)
-                if self.pool.closed:
-                    break
+            steps = self._finisher.finish(self._gather(run), run)
+            run.steps.extend(steps if self._is_native else takewhile(lambda _: not self.pool.closed, steps))
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and not self.pool.size:
+            if isinstance(error, KeyboardInterrupt) and (self._is_native or not self.pool.size):
                 raise
             run.error, run.rest = error, None
         run.seconds = time.perf_counter() - start
 
     def _gather(self, run: Run) -> list[Sequence[Any]]:
         """Gather the run, or as much of its front as fits and has no fault, so that an error keeps its place."""
-        whole, first_row = run.rows, run.first_step * run.plan.share.cut.batch
+        whole = run.rows
         while True:
             try:
-                values, run.size = self._tally.time(
-                    "gather", self._gatherer.gather, run.rows, first_row, run.most_bytes
-                )
+                work, run.work = run.work, None
+                if not work:
+                    (work := self._prepare(run)).run()
+                self._tally.add("seconds", "gather", work.seconds)
+                values, run.size = self._tally.time("gather", self._gatherer.collect, work, run.rows, run.most_bytes)
                 return values
             except (DataError, OSError, Oversized):
                 if len(run.rows.real_rows) == 1:

@@ -9,11 +9,13 @@ from rowfeed._columns.choose import Columns, stack_members
 from rowfeed._columns.keys import Key
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._columns.specs import SourceIndex, Stack
-from rowfeed._datasets.mix import Mixture, SourceName, SourceRows
-from rowfeed._datasets.selection import Selection
-from rowfeed._engine.sources import Source, TableSource, open_source
+from rowfeed._engine.source import Source
+from rowfeed._engine.table_source import TableSource
+from rowfeed._engine.token_source import TokenSource
 from rowfeed._errors import DataError
+from rowfeed._mix import Mixture, SourceName, SourceRows
 from rowfeed._parquet.labels import refuse_other_labels
+from rowfeed._tables.selection import Selection
 
 
 class Recipe:
@@ -55,8 +57,12 @@ class Recipe:
         return Recipe(*self._arguments[:3], earlier) if earlier or self.earlier else self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Programs hold addresses, which mean nothing in a copy.
+        # The core's objects cannot be pickled.
         return Recipe, self._arguments
+
+
+def open_source(rows: SourceRows, columns: Columns, options: BatchOptions) -> Source:
+    return TableSource(rows, columns, options) if isinstance(rows, Selection) else TokenSource(rows, columns, options)
 
 
 def _open_all(mixture: Mixture, columns: Columns, options: BatchOptions) -> dict[SourceName, Source]:
@@ -74,7 +80,7 @@ def _open_all(mixture: Mixture, columns: Columns, options: BatchOptions) -> dict
 
 def _buffers_of(source: Source) -> frozenset[tuple[Any, ...]]:
     buffers = source.program.draft.buffers
-    return frozenset((each.name, each.dtype, each.row_width, each.layout and each.layout[1:]) for each in buffers)
+    return frozenset((each.name, each.dtype, each.width, each.layout) for each in buffers)
 
 
 def _check_keys(sources: Mapping[SourceName, Source]) -> None:

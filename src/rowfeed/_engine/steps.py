@@ -3,18 +3,19 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
+from rowfeed._arrays import Array
 from rowfeed._engine.lane import LaneBuffer, Segment
 from rowfeed._engine.recipe import Recipe
 from rowfeed._engine.window import DecodedRows, Window
-from rowfeed._kernels.tables import Array
 from rowfeed._order.interleaving import Interleaving
 from rowfeed._order.mixing import MixEpoch
 from rowfeed._order.plan import EpochPlan, Share
+from rowfeed._runtime.caching import cached_property
 
 
 @dataclass
@@ -22,15 +23,30 @@ class StepRows:
     """The rows of consecutive steps: where they lie in windows, and where they go in the steps' batches."""
 
     segments: list[list[Segment]]  # of each source
-    find_targets: Callable[[], Array]
+    find_targets: Callable[[], Array | None]
     bounds: list[int]  # step i is rows bounds[i] to bounds[i + 1], padding included
     real_rows: list[int]  # in each step, without padding
     used_up: list[tuple[LaneBuffer, Window]]  # windows that no later step reads
 
     @cached_property
-    def targets(self) -> Array:
-        """For the rows of all segments in turn, their numbers in the steps. A worker works this out."""
+    def targets(self) -> Array | None:
+        """For the rows of all segments in turn, their numbers in the steps, or None if those count up from 0."""
         return self.find_targets()
+
+    def all_targets(self) -> Array:
+        return np.arange(sum(self.real_rows)) if self.targets is None else self.targets
+
+    def real(self) -> Array | None:
+        """Return whether each row is not padding, or None if there is none."""
+        if sum(self.real_rows) == self.bounds[-1]:
+            return None
+        real = np.zeros(self.bounds[-1], bool)
+        real[self.all_targets()] = True
+        return real
+
+    def windows(self) -> list[tuple[int, DecodedRows]]:
+        """Return the source and the window of each segment."""
+        return [(source, segment.window) for source, each in enumerate(self.segments) for segment in each]
 
     def locate(self, row: int) -> tuple[int, DecodedRows, int] | None:
         """Return the source of a row of the steps, its window and its position there, or None for padding."""
@@ -40,7 +56,7 @@ class StepRows:
         """Return each row's source, given each source's number. It is -1 for padding."""
         result = np.full(self.bounds[-1], -1, np.int64)
         counts = [sum(stop - start for _, start, stop in segments) for segments in self.segments]
-        result[self.targets] = np.repeat(numbers, counts)
+        result[self.all_targets()] = np.repeat(numbers, counts)
         return result
 
     def first_places(self) -> list[int | None]:
@@ -48,16 +64,16 @@ class StepRows:
         return [found and found[1].place(found[2]) for found in self._locate(np.array(self.bounds[:-1]))]
 
     def split(self, steps: int) -> tuple["StepRows", "StepRows"]:
-        edge, done = self.bounds[steps], 0
+        edge, done, targets = self.bounds[steps], 0, self.all_targets()
         before: list[list[Segment]] = [[] for _ in self.segments]
         after: list[list[Segment]] = [[] for _ in self.segments]
         for source, segments in enumerate(self.segments):
             for window, start, stop in segments:
-                middle = start + int(np.searchsorted(self.targets[done : done + stop - start], edge))
+                middle = start + int(np.searchsorted(targets[done : done + stop - start], edge))
                 before[source] += [Segment(window, start, middle)] * (start < middle)
                 after[source] += [Segment(window, middle, stop)] * (middle < stop)
                 done += stop - start
-        early, late = self.targets[self.targets < edge], self.targets[self.targets >= edge] - edge
+        early, late = targets[targets < edge], targets[targets >= edge] - edge
         bounds = [bound - edge for bound in self.bounds[steps:]]
         return (
             StepRows(before, lambda: early, self.bounds[: steps + 1], self.real_rows[:steps], []),
@@ -68,7 +84,7 @@ class StepRows:
         segments = [(source, segment) for source, each in enumerate(self.segments) for segment in each]
         ends = np.cumsum([stop - start for _, (_, start, stop) in segments])
         numbers = np.full(self.bounds[-1], -1)
-        numbers[self.targets] = np.arange(len(self.targets))
+        numbers[self.all_targets()] = np.arange(sum(self.real_rows))
         for number, at in zip(
             numbers[rows].tolist(), np.searchsorted(ends, numbers[rows], "right").tolist(), strict=True
         ):
@@ -170,10 +186,13 @@ def by_source(targets: Array, sources: Array) -> Array:
 
 def _targets(
     sizes: Array, room: int | None, interleaving: Interleaving | None, lanes: Sequence[int], firsts: Array | None
-) -> Array:
+) -> Array | None:
     """Return the number in the steps of each buffer's rows in turn. A step has each lane's rows in turn."""
+    is_padded = room is not None and sizes.min() < room
+    if len(lanes) == 1 and interleaving is None and not is_padded:
+        return None
     targets = np.arange(sizes.sum())
-    if len(lanes) > 1:
+    if len(lanes) > 1 or is_padded:
         rooms, by_lane = np.full_like(sizes, room) if room else sizes, sizes.T.ravel()
         starts = (np.cumsum(rooms).reshape(sizes.shape) - rooms).T.ravel()
         targets += np.repeat(starts - (np.cumsum(by_lane) - by_lane), by_lane)

@@ -1,24 +1,24 @@
-"""A row store: all rows of one source, decoded once and laid out as one window, from which any row can be gathered."""
+"""A row store: all rows of one source, decoded once and laid out as one window, to gather any sample from."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import closing
-from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 
-from rowfeed._engine.sources import Filler, Source
-from rowfeed._engine.window import RowRange, Window, in_slots
+from rowfeed import _core
+from rowfeed._arrays import Array, edges_of
+from rowfeed._core import ARENA_HEADER, SLACK
+from rowfeed._engine.fill import Filler
+from rowfeed._engine.ranges import Contents, RowRange
+from rowfeed._engine.source import Source
+from rowfeed._engine.window import core_window, in_slots
 from rowfeed._engine.workspace import Workspace
-from rowfeed._kernels.arena import HEADER_BYTES
-from rowfeed._kernels.memory import SLACK
-from rowfeed._kernels.tables import Array, Full, address_of
-from rowfeed._order.windows import EpochOrder, Part
-from rowfeed._runtime.arena import Arena
+from rowfeed._order.windows import EpochOrder, Piece
 from rowfeed._runtime.pages import ALIGNMENT, Bytes
-from rowfeed._runtime.threads import ThreadPool
+from rowfeed._runtime.threads import TaskGroup, ThreadPool
 
 # Of decoded rows, between two reports of progress.
 _FILL_BYTES = 256 << 20
@@ -30,18 +30,42 @@ class StoreLayout:
     """Where a source's rows lie in a store. After a header come its blocks, each for all rows, and then the heap."""
 
     def __init__(self, source: Source) -> None:
-        self.rows, self.strides = int(source.group_rows.sum()), np.array(source.program.strides, np.int64)
-        sizes = -(-self.strides * self.rows // ALIGNMENT) * ALIGNMENT
-        self.blocks: Array = np.cumsum(sizes) - sizes + HEADER_BYTES
-        self.heap_start = HEADER_BYTES + int(sizes.sum())
-        self.heap_row_bytes = source.heap_row_bytes
-
-    @property
-    def expected_size(self) -> int:
-        return self.size_with(self.heap_row_bytes)
+        self.source, self.rows = source, int(source.group_rows.sum())
+        # The ranges of all samples are an index, which is worked out again whenever the store is opened.
+        self.contents: Contents | None = None
+        if source.has_ranges and self.rows:
+            pieces = [Piece(group, 0, rows) for group, rows in enumerate(source.group_rows.tolist()) if rows]
+            self.contents = source.contents(list(in_slots(pieces, 0)))
+            _raise_first_failure(self.contents)
+            self.rows = self.contents.slots
+        sizes = -(-np.array(source.program.strides, np.int64) * self.rows // ALIGNMENT) * ALIGNMENT
+        *self.blocks, self.heap_start = (edges_of(sizes) + ARENA_HEADER).tolist()
+        self.heap_row_bytes = source.heap_row_bytes * source.group_rows.sum() / max(self.rows, 1)
 
     def size_with(self, heap_row_bytes: float) -> int:
-        return self.heap_start + int(heap_row_bytes * self.rows) + SLACK
+        return int(self.heap_start + heap_row_bytes * self.rows + SLACK)
+
+    def fills(self, rows: int) -> Iterator[tuple[Contents, list[RowRange]]]:
+        """Yield all ranges, about `rows` rows at a time."""
+        if self.contents is None:
+            for part in EpochOrder(self.source.group_rows, None, 0, rows).parts([(0, self.rows)], ()):
+                contents = self.source.contents(list(in_slots(part.pieces, part.first_place)))
+                _raise_first_failure(contents)
+                yield contents, contents.ranges
+            return
+        ranges = list[RowRange]()
+        for each in (part for whole in self.contents.ranges for part in whole.split(rows)):
+            if ranges and each.slot - ranges[0].slot >= rows:
+                yield self.contents, ranges
+                ranges = []
+            ranges.append(each)
+        yield self.contents, ranges
+
+
+def expected_size(source: Source, heap_share: float = 1) -> int:
+    """Return about how large a source's store will be, if its heap is this share of what the footers suggest."""
+    fixed = source.window_row_bytes - source.heap_row_bytes if source.has_ranges else sum(source.program.strides)
+    return int((fixed + source.heap_row_bytes * heap_share) * int(source.group_rows.sum())) + ARENA_HEADER + SLACK
 
 
 class Outgrown(Exception):
@@ -54,62 +78,48 @@ class Outgrown(Exception):
 class RowStore:
     """Reads `memory`, in which `fill_store` has put a source's rows. `file` is what that memory maps, if anything."""
 
-    def __init__(self, source: Source, memory: Bytes, file: BinaryIO | None) -> None:
-        self.source, self.memory, self.file, self.blocks = source, memory, file, StoreLayout(source).blocks
+    def __init__(self, layout: StoreLayout, memory: Bytes, file: BinaryIO | None) -> None:
+        self.layout, self.memory, self.file = layout, memory, file
+        self.for_core = core_window(
+            memory, layout.blocks, layout.rows, layout.contents.samples if layout.contents else None
+        )
         if file:
             weakref.finalize(self, file.close)
-        self.addresses = memory.ctypes.data, address_of(self.blocks)
-
-    def view(
-        self, find_order: Callable[[], Array], place: Callable[[int], int], is_earlier: bool = False
-    ) -> "StoreView":
-        return StoreView(self, find_order, place, is_earlier)
 
 
 class StoreView:
-    """Some rows of a store, as a gather reads them. They are chosen at first use, so that a worker does it."""
+    """Some samples of a store, as a gather reads them."""
 
     def __init__(
-        self, store: RowStore, find_order: Callable[[], Array], place: Callable[[int], int], is_earlier: bool
+        self, store: RowStore, order: Array | _core.Permutation, place: Callable[[int], int], is_earlier: bool = False
     ) -> None:
-        self._store, self._find_order, self.place, self.is_earlier = store, find_order, place, is_earlier
-        self.memory, self.blocks = store.memory, store.blocks
-        self._order: Array | None = None
+        self._layout, self._order, self.place, self.is_earlier = store.layout, order, place, is_earlier
+        self.memory, self.for_core = store.memory.data, store.for_core
 
-    @property
-    def order(self) -> Array:
-        if self._order is None:
-            self._order = self._find_order()
-        return self._order
+    def served(self, start: int, stop: int) -> Array | _core.Permutation:
+        """A whole permutation is left to the core, so that a worker works it out."""
+        return self._order if (start, stop) == (0, len(self._order)) else self._samples()[start:stop]
 
-    @property
-    def addresses(self) -> tuple[int, int, int]:
-        return *self._store.addresses, address_of(self.order)
-
-    def raise_failure(self, start: int, stop: int) -> None:
-        """A store has every row."""
+    def first_slot(self, position: int) -> int:
+        sample, contents = int(self._samples()[position]), self._layout.contents
+        return contents.first_slot(sample) if contents else sample
 
     def origin(self, slot: int) -> tuple[int, int]:
-        source = self._store.source
-        ends = np.cumsum(source.group_rows)
-        group = int(np.searchsorted(ends, slot, "right"))
-        return group, source.file_row(group, slot - int(ends[group] - source.group_rows[group]))
+        if self._layout.contents:
+            return self._layout.contents.origin(slot)
+        edges = edges_of(self._layout.source.group_rows)
+        group = int(np.searchsorted(edges, slot, "right")) - 1
+        row = slot - edges.item(group)
+        return self._layout.source.contents([RowRange(group, row, row + 1, 0)]).origin(0)
 
-
-class _StoreWindow(Window):
-    """Consecutive rows, which are decoded straight to their places in a store."""
-
-    def __init__(self, part: Part, arena: Arena, layout: StoreLayout) -> None:
-        super().__init__([part], arena)
-        self.blocks = layout.blocks + layout.strides * part.first_place
-        self.addresses = arena.address, address_of(self.blocks), 0
-
-    def new_picks(self, count: int) -> Array:
-        return np.empty(count, np.int64)
+    def _samples(self) -> Array:
+        if isinstance(self._order, _core.Permutation):
+            self._order = np.frombuffer(self._order.evaluate(), np.int32)
+        return self._order
 
 
 def fill_store(
-    source: Source,
+    layout: StoreLayout,
     workspace: Workspace,
     pool: ThreadPool,
     room: Callable[[int], Bytes],
@@ -119,40 +129,50 @@ def fill_store(
 
     `room` is asked for memory of some size that keeps what was written. It gives less if there is no more.
     """
-    layout = StoreLayout(source)
-    # A filter's picks lie outside the store, at 8 bytes a row.
-    fill_rows = max(1, int(min(_FILL_BYTES / source.window_row_bytes, workspace.cache_bytes // 16)))
+    source, used = layout.source, layout.heap_start
+    # A filter's picks lie outside the store, at up to 16 bytes a row.
+    row_bytes = sum(source.program.strides) + layout.heap_row_bytes
+    fill_rows = max(1, int(min(_FILL_BYTES / max(row_bytes, 1), workspace.cache_bytes // 16)))
     fill_rows = min(fill_rows, max(layout.rows // _LEAST_FILLS, _LEAST_FILL_ROWS))
-    used = layout.heap_start
-    with closing(source.filler(workspace, workspace.cache_bytes)) as filler:
-        for part in EpochOrder(source.group_rows, None, 0, fill_rows).parts([(0, layout.rows)], ()):
-            heap_bytes = int(layout.heap_row_bytes * part.rows * 9 / 8) + (1 << 16)
+    with closing(Filler(source, workspace, workspace.cache_bytes)) as filler:
+        for contents, ranges in layout.fills(fill_rows):
+            first, stop = ranges[0].slot, ranges[-1].slot + ranges[-1].rows
+            heap_bytes = int(layout.heap_row_bytes * (stop - first) * 9 / 8) + (1 << 16)
             while True:
                 memory = room(used + heap_bytes + SLACK)
-                arena = Arena.over(memory, used)
-                if _fill(filler, _StoreWindow(part, arena, layout), pool):
-                    break
+                if len(memory) >= used + SLACK:
+                    arena = _core.Arena(memory, used)
+                    if _fill(filler, contents, ranges, arena, layout.blocks, pool):
+                        break
                 if len(memory) < used + heap_bytes + SLACK:
-                    measured = (used - layout.heap_start) / max(part.first_place, 1)
-                    least = (len(memory) - layout.heap_start) / (part.first_place + part.rows)
-                    raise Outgrown(max(layout.size_with(measured), layout.size_with(least), layout.expected_size))
+                    measured, least = (
+                        (used - layout.heap_start) / max(first, 1),
+                        (len(memory) - layout.heap_start) / stop,
+                    )
+                    raise Outgrown(layout.size_with(max(measured, least, layout.heap_row_bytes)))
                 heap_bytes = 2 * (len(memory) - used)
-            used = HEADER_BYTES + arena.used
-            on_rows(part.rows)
-    return used + SLACK
+            used = ARENA_HEADER + arena.used
+            on_rows(stop - first)
+    return int(used + SLACK)
 
 
-def _fill(filler: Filler, window: Window, pool: ThreadPool) -> bool:
-    """Returns False if the rows do not fit the window's arena."""
-    ranges: list[RowRange] = list(in_slots(window.parts[0].pieces, 0))
-    pool.wait(filled := pool.submit_group(partial(filler.plan, window, ranges)))
+def _fill(
+    filler: Filler, contents: Contents, ranges: list[RowRange], arena: _core.Arena, blocks: list[int], pool: ThreadPool
+) -> bool:
+    """Returns False if the rows do not fit the arena."""
+    fill = filler.start(contents, ranges, arena, blocks, tasks := TaskGroup(pool))
+    pool.wait(tasks)
     if pool.closed:
         raise CancelledError
-    if isinstance(error := filled.exception(), Full):
-        # The traceback would keep the memory alive until the next garbage collection.
-        error.__traceback__ = None
+    filler.note_done(fill)
+    try:
+        tasks.check()
+    except _core.Full:
         return False
-    filled.result()
-    if window.failures:
-        raise min(window.failures, key=lambda failure: (failure[0].slot, str(failure[1])))[1]
+    _raise_first_failure(contents)
     return True
+
+
+def _raise_first_failure(contents: Contents) -> None:
+    if contents.failures:
+        raise min(contents.failures, key=lambda failure: (failure.start, str(failure.error))).error

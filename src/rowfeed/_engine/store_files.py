@@ -4,7 +4,7 @@ A store's name is a digest of all that its bytes depend on, so other files or co
 built under a name of its builder's own, and renamed when it is whole and on the disk. Its lock only saves work:
 some shared disks grant one lock to every host, and then each host builds the same bytes.
 
-Kernels trust the offsets in a store, so a damaged one must never be mapped. Reading all of it at each start
+The core trusts the offsets in a store, so a damaged one must never be mapped. Reading all of it at each start
 would be slow. The lock file therefore notes the times and the inode that the store had when its checksum
 last held, and the checksum is worked out again only if those have changed.
 
@@ -29,8 +29,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from rowfeed._core import ARENA_HEADER
 from rowfeed._errors import printable, warn
-from rowfeed._kernels.arena import HEADER_BYTES
 from rowfeed._runtime.arguments import size_text
 from rowfeed._runtime.pages import Bytes, physical_memory
 
@@ -96,7 +96,7 @@ class StoreFile:
         """Open the store, unless it is missing or damaged. This works in a folder that cannot be written."""
         with suppress(FileNotFoundError), ExitStack() as closing:
             file = closing.enter_context(self._path.open("rb"))
-            if self._was_sound(file) or file.read(HEADER_BYTES) == self._header(file):
+            if self._was_sound(file) or file.read(ARENA_HEADER) == self._header(file):
                 self._note_sound(file)
                 closing.pop_all()
                 return file
@@ -146,7 +146,7 @@ class StoreFile:
 
     def _header(self, file: BinaryIO) -> bytes:
         """Return the header that belongs to a file's contents."""
-        checksum, size = 0, HEADER_BYTES
+        checksum, size = 0, ARENA_HEADER
         while data := os.pread(file.fileno(), _READ_BYTES, size):
             checksum, size = zlib.crc32(data, checksum), size + len(data)
             self._check()

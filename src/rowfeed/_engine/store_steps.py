@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 
+from rowfeed._arrays import Array
 from rowfeed._engine.lane import LaneBuffer, Segment
-from rowfeed._engine.sources import Source
+from rowfeed._engine.source import Source
 from rowfeed._engine.steps import StepRows, by_source, lane_sizes, step_bounds
+from rowfeed._engine.store import StoreView
 from rowfeed._engine.stores import Stores
-from rowfeed._kernels.tables import Array
 from rowfeed._order.full import DrawRanges, FullEpoch, step_places
 from rowfeed._order.plan import EpochPlan
 
@@ -49,12 +50,15 @@ class StoreReader:
 
     def _segment(self, number: int, draws: DrawRanges) -> Segment:
         store = self._stores.opened[self._stores.recipe.source(number, draws.is_earlier)]
-        return Segment(store.view(draws.rows, draws.place, draws.is_earlier), 0, int(draws.counts.sum()))
+        return Segment(StoreView(store, draws.rows(), draws.place, draws.is_earlier), 0, int(draws.counts.sum()))
 
 
-def _targets(sizes: Array, room: int | None, mixed: FullEpoch | None, starts: Array, counts: Array) -> Array:
+def _targets(sizes: Array, room: int | None, mixed: FullEpoch | None, starts: Array, counts: Array) -> Array | None:
     """Return the number in the steps of each source's rows in turn."""
-    targets, flat = np.arange(sizes.sum()), sizes.ravel()
+    flat = sizes.ravel()
+    if not mixed and not (room and flat.min() < room):
+        return None
+    targets = np.arange(flat.sum())
     if room and flat.min() < room:
         targets += np.repeat(np.arange(len(flat)) * room - (np.cumsum(flat) - flat), flat)
     return by_source(targets, mixed.sources(starts, counts)) if mixed else targets

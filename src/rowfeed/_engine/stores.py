@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 
 from rowfeed._engine.budget import Budget
 from rowfeed._engine.recipe import Recipe
-from rowfeed._engine.sources import Source
-from rowfeed._engine.store import Outgrown, RowStore, StoreLayout, fill_store
+from rowfeed._engine.source import Source
+from rowfeed._engine.store import Outgrown, RowStore, StoreLayout, expected_size, fill_store
 from rowfeed._engine.store_files import StoreFile, map_for_reading, map_for_writing
 from rowfeed._engine.workspace import Workspace
 from rowfeed._order.full import MAX_SHUFFLED_ROWS
@@ -42,14 +42,13 @@ class Stores:
         self.held = 0  # of this process's memory
         # The rest is for decoding, and then for batches.
         self._limit = min(memory, physical_memory()) * 3 // 4
-        layouts = [StoreLayout(source) for source in recipe.sources]
-        if (rows := max(layout.rows for layout in layouts)) > MAX_SHUFFLED_ROWS:
+        if (rows := max(int(source.group_rows.sum()) for source in recipe.sources)) > MAX_SHUFFLED_ROWS:
             raise ValueError(
                 f"A source has {rows:,} rows, beyond the limit of {MAX_SHUFFLED_ROWS:,} for rows in any order. "
                 "Use shuffle=True, or a Mix of parts of it."
             )
-        if folder is None and sum(map(_least_likely_size, layouts)) > self._limit:
-            raise self._too_large(sum(layout.expected_size for layout in layouts))
+        if folder is None and sum(map(_least_likely_size, recipe.sources)) > self._limit:
+            raise self._too_large(sum(map(expected_size, recipe.sources)))
 
     def __getstate__(self) -> dict[str, Any]:
         files = [store.file for store in self.opened.values() if store.file] if context.get_spawning_popen() else []
@@ -59,46 +58,49 @@ class Stores:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         files = [os.fdopen(descriptor.detach(), "rb") for descriptor in state["opened"]]
-        self.opened = {source: _mapped(source, file) for source, file in zip(self.recipe.sources, files, strict=False)}
+        self.opened = {
+            source: _mapped(StoreLayout(source), file) for source, file in zip(self.recipe.sources, files, strict=False)
+        }
 
     def open(self, sources: Sequence[Source], budget: Budget, pool: ThreadPool, tally: Tally) -> None:
         """Fill the stores, or find them in the folder. Raises `CancelledError` if the pool is closed meanwhile."""
         self.close()
         stores, held = dict[Source, RowStore](), 0
-        sizes = {source: StoreLayout(source).expected_size for source in sources}
+        sizes = {source: expected_size(source) for source in sources}
         with closing(Workspace(budget, all(source.is_local for source in sources), tally)) as workspace:
             for source in sorted(sources, key=sizes.__getitem__):
-                fill = partial(fill_store, source, workspace, pool)
+                layout = StoreLayout(source)
+                fill = partial(fill_store, layout, workspace, pool)
                 file = self._folder and StoreFile(self._folder, source.description, partial(_check_open, pool))
                 if not (file and file.exists()):
                     try:
-                        stores[source] = self._in_memory(source, fill, self._limit - held)
+                        stores[source] = self._in_memory(layout, fill, self._limit - held)
                         held += len(stores[source].memory)
                         continue
                     except Outgrown as outgrown:
                         sizes[source] = outgrown.size
                 if not file:
                     raise self._too_large(sum(sizes.values()))
-                stores[source] = _mapped(source, file.open(partial(self._with_progress, source, fill), sizes[source]))
+                stores[source] = _mapped(
+                    layout, file.open(partial(self._with_progress, layout.rows, fill), sizes[source])
+                )
         self.opened, self.held = {source: stores[source] for source in sources}, held
 
     def close(self) -> None:
         self.opened, self.held = {}, 0
 
-    def _in_memory(self, source: Source, fill: Callable[..., int], room: int) -> RowStore:
-        layout = StoreLayout(source)
-        if _least_likely_size(layout) > room:
-            raise Outgrown(layout.expected_size)
+    def _in_memory(self, layout: StoreLayout, fill: Callable[..., int], room: int) -> RowStore:
+        if max(_least_likely_size(layout.source), layout.size_with(0)) > room:
+            raise Outgrown(layout.size_with(layout.heap_row_bytes))
         if not self._shared:
-            memory = reserve(room)
-            return RowStore(source, memory[: fill(lambda _: memory)], None)
+            memory = reserve(room, expected=_least_likely_size(layout.source))
+            return RowStore(layout, memory[: fill(lambda _: memory)], None)
         with _nameless_file() as file:
             file.truncate(room)
             file.truncate(fill(lambda _: map_for_writing(file)))
-            return _mapped(source, os.fdopen(os.dup(file.fileno()), "rb"))
+            return _mapped(layout, os.fdopen(os.dup(file.fileno()), "rb"))
 
-    def _with_progress(self, source: Source, fill: Callable[..., int], room: Callable[[int], Bytes]) -> int:
-        rows = int(source.group_rows.sum())
+    def _with_progress(self, rows: int, fill: Callable[..., int], room: Callable[[int], Bytes]) -> int:
         with closing(Progress(f"Decoding into {self._folder}", "rows", rows, 0, (), True)) as progress:
             return fill(room, lambda count: progress.advance(count, {}))
 
@@ -111,12 +113,12 @@ class Stores:
         )
 
 
-def _least_likely_size(layout: StoreLayout) -> int:
-    return layout.size_with(layout.heap_row_bytes / _DOUBT)
+def _least_likely_size(source: Source) -> int:
+    return expected_size(source, heap_share=1 / _DOUBT)
 
 
-def _mapped(source: Source, file: BinaryIO) -> RowStore:
-    return RowStore(source, map_for_reading(file), file)
+def _mapped(layout: StoreLayout, file: BinaryIO) -> RowStore:
+    return RowStore(layout, map_for_reading(file), file)
 
 
 def _nameless_file() -> BinaryIO:

@@ -18,12 +18,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
-from rowfeed._datasets.job_output import PART_NAME, Record, inputs_path
 from rowfeed._errors import JobError
 from rowfeed._jobs.changes import check_may_append, check_reuse, check_same
 from rowfeed._jobs.folder import JobFolder, Place, are_there, as_receipt, identity
 from rowfeed._jobs.folder_files import file_sizes
 from rowfeed._jobs.job import Job, Receipt, Task, Work
+from rowfeed._tables.files.job_output import PART_NAME, Record, inputs_path
 
 
 class AppendFolder(JobFolder):

@@ -5,7 +5,6 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Self
 
-from rowfeed._datasets.job_output import JOB, Record, inputs_path, read_record
 from rowfeed._errors import JobError, printable
 from rowfeed._jobs.append_folder import AppendFolder, appends_in
 from rowfeed._jobs.changes import START_OVER, check_may_append
@@ -15,6 +14,7 @@ from rowfeed._jobs.input_files import FileMatcher, describe_files
 from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._jobs.options import JobOptions
 from rowfeed._storage.local import LocalStore
+from rowfeed._tables.files.job_output import JOB, Record, inputs_path, read_record
 
 # A record with no list of files is tried against the input without up to this many of its newest.
 _MOST_GUESSES = 16

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rowfeed._datasets.job_output import Record
 from rowfeed._errors import JobError, printable, warn
 from rowfeed._jobs.job import Job
+from rowfeed._tables.files.job_output import Record
 
 START_OVER = "To start over, pass overwrite=True (--overwrite)."
 # The entries of a job's inputs that follow from which files it reads, and not from how it reads them.

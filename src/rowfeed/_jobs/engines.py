@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from rowfeed._jobs.job import Setup, not_portable
 from rowfeed._jobs.options import JobOptions
 from rowfeed._runtime.parallel import FOREVER, in_background, pause, until
-from rowfeed._runtime.threads import ThreadPool
+from rowfeed._runtime.threads import TaskGroup, ThreadPool
 
 _CLOSING_SECONDS = 0.25
 
@@ -50,11 +50,11 @@ class _ThreadEngine:
         self._pool.resume()
 
     def submit(self, *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
         if not self._size:
-            future: Future[Any] = Future()
             future.set_result(self._run(*arguments))
             return future
-        future = self._pool.submit(partial(self._run_until_closed, arguments))
+        TaskGroup(self._pool).add(partial(self._run_until_closed, arguments, future))
         self._futures = [each for each in self._futures if not each.done()] + [future]
         return future
 
@@ -71,10 +71,13 @@ class _ThreadEngine:
             with suppress(TimeoutError):
                 in_background(self._pool.close, _CLOSING_SECONDS)
 
-    def _run_until_closed(self, arguments: tuple[Any, ...]) -> Any:
-        with until(self._closed):
-            pause(0)
-            return self._run(*arguments)
+    def _run_until_closed(self, arguments: tuple[Any, ...], future: Future[Any]) -> None:
+        try:
+            with until(self._closed):
+                pause(0)
+                future.set_result(self._run(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
 
 
 class _ProcessEngine:

@@ -23,7 +23,16 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import BinaryIO
 
-from rowfeed._datasets.job_output import (
+from rowfeed._errors import JobError, printable
+from rowfeed._jobs.changes import START_OVER, as_json, check_same_job
+from rowfeed._jobs.folder_files import all_sizes, file_sizes, write_file
+from rowfeed._jobs.input_files import describe_files, first_rewritten
+from rowfeed._jobs.job import Job, Receipt, Task, Work
+from rowfeed._jobs.read_records import ReadRecords
+from rowfeed._runtime.parallel import ordered_map
+from rowfeed._storage.files import Store
+from rowfeed._storage.local import LocalStore, is_unfinished
+from rowfeed._tables.files.job_output import (
     INPUTS,
     JOB,
     MANIFEST,
@@ -35,15 +44,6 @@ from rowfeed._datasets.job_output import (
     read_manifest,
     read_record,
 )
-from rowfeed._errors import JobError, printable
-from rowfeed._jobs.changes import START_OVER, as_json, check_same_job
-from rowfeed._jobs.folder_files import all_sizes, file_sizes, write_file
-from rowfeed._jobs.input_files import describe_files, first_rewritten
-from rowfeed._jobs.job import Job, Receipt, Task, Work
-from rowfeed._jobs.read_records import ReadRecords
-from rowfeed._runtime.parallel import ordered_map
-from rowfeed._storage.files import Store
-from rowfeed._storage.local import LocalStore, is_unfinished
 
 Place = tuple[Store, str]
 

@@ -17,16 +17,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError
 from rowfeed._jobs.fingerprints import file_digest, stamp_of, whole_digests
 from rowfeed._jobs.folder_files import write_file
 from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import Store, StoredFile, read_file
+from rowfeed._tables.files.job_output import Record
 
 if TYPE_CHECKING:
-    from rowfeed._datasets.selection import Selection
+    from rowfeed._tables.selection import Selection
 
 # Less input than this is read again by every run. Its list then needs no stamps, and is the same for every copy.
 _LEAST_STAMPED_BYTES = 16 << 20

@@ -5,12 +5,12 @@ import posixpath
 from dataclasses import replace
 from typing import Any
 
-from rowfeed._datasets.stored_splits import refuse_mixed_splits
 from rowfeed._formats.suffixes import Format, format_of, is_note
 from rowfeed._jobs.options import JobOptions
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, Paths, list_paths
 from rowfeed._storage.locate import locate
+from rowfeed._tables.files.stored_splits import refuse_mixed_splits
 
 _TEXT = (Format.JSON_LINES, Format.JSON, Format.CSV, Format.TEXT)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from rowfeed._datasets.job_output import Record
 from rowfeed._storage.files import StoredFile
+from rowfeed._tables.files.job_output import Record
 
 if TYPE_CHECKING:  # slow to import, and only `preprocess` needs them
     from rowfeed._jobs.user_code.reads import Read

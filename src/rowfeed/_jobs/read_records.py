@@ -13,7 +13,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import partial
 
-from rowfeed._datasets.job_output import JOB, READS, encode_record, read_record
 from rowfeed._errors import JobError, printable
 from rowfeed._jobs.changes import START_OVER, code_changed, listed
 from rowfeed._jobs.engines import start_engine
@@ -23,6 +22,7 @@ from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.user_code.reads import DECLARED, FILE, WRITTEN, Read, changed_reads, merged, with_digest
 from rowfeed._runtime.parallel import ordered_map, result_of
 from rowfeed._storage.files import Store
+from rowfeed._tables.files.job_output import JOB, READS, encode_record, read_record
 
 _NAME = re.compile(r"[0-9a-f]{16}\.json")
 

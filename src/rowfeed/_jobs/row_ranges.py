@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._datasets.catalog import SourceColumn, usable
-from rowfeed._datasets.dataset import ParquetDataset, selection_of
-from rowfeed._datasets.job_output import Record
-from rowfeed._datasets.memory_tables import thorough_digest
-from rowfeed._datasets.selection import Selection
-from rowfeed._datasets.table import ColumnReader
+from rowfeed._arrays import Array
 from rowfeed._errors import DataError
 from rowfeed._jobs.fingerprints import content_digest
-from rowfeed._kernels.tables import Array
 from rowfeed._parquet import types
 from rowfeed._parquet.schema import INT96
 from rowfeed._parquet.widening import cast
+from rowfeed._tables.catalog import SourceColumn, usable
+from rowfeed._tables.dataset import ParquetDataset, selection_of
+from rowfeed._tables.files.job_output import Record
+from rowfeed._tables.memory.as_files import thorough_digest
+from rowfeed._tables.selection import Selection
+from rowfeed._tables.table import ColumnReader
 
 _SAMPLED_GROUPS, _SAMPLED_ROWS = 16, 128
 _ONCE_DIGESTED_BYTES = 8 << 30  # of tables in memory, by an earlier rowfeed

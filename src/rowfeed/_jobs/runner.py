@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, BinaryIO
 
-from rowfeed._datasets.job_output import Record
 from rowfeed._errors import Error, JobError, printable
 from rowfeed._jobs.appends import Appends
 from rowfeed._jobs.assignment import get_worker_assignment
@@ -25,6 +24,7 @@ from rowfeed._jobs.options import JobOptions
 from rowfeed._runtime.progress import Progress, say_nothing_ran
 from rowfeed._storage.listing import PathLike
 from rowfeed._storage.locate import locate
+from rowfeed._tables.files.job_output import Record
 
 _ATTEMPTS = 3
 _STREAM_DIGITS = 8

@@ -11,14 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rowfeed._datasets.mix import Mixture, SourceName, SourceRows
-from rowfeed._datasets.split_hash import BY_FILE
 from rowfeed._errors import DataError, StateError, printable, warn
+from rowfeed._mix import Mixture, SourceName, SourceRows
 from rowfeed._order.file_sets import FileSet, check_of
 from rowfeed._order.position import Cycle, Position, Stage, StageQuota
 from rowfeed._order.quotas import draws_made, has_gaps, stages_without
 from rowfeed._order.state import State, name_in_state
 from rowfeed._runtime.arguments import counted
+from rowfeed._tables.filters.split_hash import BY_FILE
 
 _MOST_BYTES = 1000
 _CONTINUE = "Loader(..., on_change='continue')"

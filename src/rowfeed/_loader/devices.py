@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from rowfeed._datasets.frames import is_instance
 from rowfeed._errors import DataError
 from rowfeed._loader.outputs import framework
 from rowfeed._loader.shardings import ShapeCheck, row_sharding
-from rowfeed._runtime.pages import Bytes, reserve
+from rowfeed._runtime.pages import Bytes
+from rowfeed._tables.memory.frames import is_instance
 
 _PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
 # For each sparse layout, the methods that return its dense tensors. Those of COO also work before coalescing.
@@ -29,7 +29,7 @@ _TENSOR_PARTS = {
 class Device:
     """Leaves batches where they are. Like its subclasses, it is made on the consumer's thread."""
 
-    allocate: Callable[[int], Bytes] = staticmethod(reserve)
+    allocate: Callable[[int], Bytes] | None = None
 
     def __init__(self) -> None:
         cuda = sys.modules.get("torch.cuda")

@@ -12,7 +12,6 @@ from rowfeed._loader.outputs import converter, framework, is_quick
 from rowfeed._loader.transforms import WRAPPED_IN_WORKERS, Transform
 from rowfeed._order import hashing
 from rowfeed._runtime.tally import Tally
-from rowfeed._runtime.turns import end_turn
 
 
 class BatchFinisher:
@@ -40,10 +39,10 @@ class BatchFinisher:
         self.allocate, self.is_slow = self._device.allocate, self.transforms or self._moves
         # Converting takes the GIL on any thread. On the consumer's, nobody contends for it, and Python
         # objects are in the cache when they are used and take no memory before that.
-        self._converts_late = not self.is_slow and is_quick(output, keys)
-        self.finishes_late = self._converts_late and any(isinstance(key, ObjectKey) for key in keys.values())
+        self.converts_late = not self.is_slow and is_quick(output, keys)
+        self.finishes_late = self.converts_late and any(isinstance(key, ObjectKey) for key in keys.values())
         # If set, it is called on the consumer's thread with each step, and its result is handed over.
-        self.hand_over: Callable[[Any], Any] | None = self._convert if self._converts_late else None
+        self.hand_over: Callable[[Any], Any] | None = self._convert if self.converts_late else None
         self._copies = Copies(self._device, memory // 4)
         if self._moves:
             self.hand_over = self._copies.hand_over
@@ -51,9 +50,8 @@ class BatchFinisher:
 
     def finish(self, values: Sequence[Sequence[Any]], run: Run) -> Iterator[Any]:
         steps = zip(*values, strict=True)
-        if self._converts_late:
+        if self.converts_late:
             return steps
-        end_turn()
         batches, error = [], None
         try:
             for step in steps:

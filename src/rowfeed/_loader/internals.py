@@ -6,8 +6,8 @@ from typing import Any
 from rowfeed._columns.choose import keyed
 from rowfeed._columns.keys import Dense, Present, RowSources
 from rowfeed._columns.specs import Padded
-from rowfeed._datasets.token_rows import PackedRows
 from rowfeed._loader.loader import Loader
+from rowfeed._tokens.packed_rows import PackedRows
 
 
 class Internals:

@@ -9,7 +9,10 @@ MOST_THREADS = 4096
 
 def check_batch_bytes(recipe: Recipe, rows: int) -> None:
     """Refuse batches of `rows` rows that this machine could never hold."""
-    size = rows * max(1, sum(buffer.row_width * buffer.dtype.itemsize for buffer in recipe.draft.buffers))
+    buffers = recipe.draft.buffers
+    size = rows * max(
+        1, sum(each.width * each.dtype.itemsize * (each.layout.length if each.layout else 1) for each in buffers)
+    )
     if size > (limit := physical_memory()):
         repair = "Lower batch_size=, or leave out tail='pad'" if rows > 1 else "Choose fewer or shorter columns"
         raise ValueError(

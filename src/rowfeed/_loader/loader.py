@@ -7,7 +7,6 @@ from typing import Any, Literal, NoReturn, Self
 
 from rowfeed._columns.choose import Columns
 from rowfeed._columns.keys import Varying
-from rowfeed._datasets.mix import AnyDataset, Mix, mixture_of
 from rowfeed._engine.budget import Budget, default_threads
 from rowfeed._engine.pipeline import Pipeline
 from rowfeed._engine.recipe import Recipe
@@ -24,6 +23,7 @@ from rowfeed._loader.statistics import Statistics
 from rowfeed._loader.stripes import Stripes
 from rowfeed._loader.transforms import Transform
 from rowfeed._loader.window_size import WindowSize
+from rowfeed._mix import AnyDataset, Mix, mixture_of
 from rowfeed._order.lanes import TAILS
 from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._order.position import Position

@@ -1,31 +1,31 @@
 """MapDataset: rows by their numbers, from the store and through the gather that a full shuffle uses."""
 
-import math
 import operator
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from rowfeed._arrays import Array
 from rowfeed._columns.arrow_keys import ArrowKey
 from rowfeed._columns.choose import Columns
 from rowfeed._columns.keys import Dense, Key, ObjectKey, Offsets, Present, Varying
-from rowfeed._datasets.mix import AnyDataset, Mix, mixture_of
+from rowfeed._core import BufferPool
 from rowfeed._engine.budget import Budget, default_threads
 from rowfeed._engine.gather import Gatherer
 from rowfeed._engine.lane import Segment
 from rowfeed._engine.recipe import Recipe
 from rowfeed._engine.steps import StepRows
+from rowfeed._engine.store import StoreView
 from rowfeed._engine.stores import Stores
 from rowfeed._errors import printable
-from rowfeed._kernels.tables import Array
 from rowfeed._loader.limits import check_batch_bytes
 from rowfeed._loader.outputs import OUTPUTS, TABLES, Converter, batch_options, converter
+from rowfeed._mix import AnyDataset, Mix, mixture_of
 from rowfeed._runtime.arguments import byte_size, local_folder, one_of
-from rowfeed._runtime.buffers import BufferPool
+from rowfeed._runtime.caching import cached_property
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import ThreadPool
 
@@ -138,9 +138,9 @@ class MapDataset:
         """Return each key's value in each of the batches into which `bounds` cuts these rows."""
         if not self._stores.opened:  # in a copy that was pickled without its rows
             self._open()
-        view = self._stores.opened[self._recipe.sources[0]].view(lambda: numbers, int)
-        rows = StepRows([[Segment(view, 0, len(numbers))]], lambda: np.arange(len(numbers)), bounds, [], [])
-        return list(zip(*self._gatherer.gather(rows, 0, math.inf)[0], strict=True))
+        view = StoreView(self._stores.opened[self._recipe.sources[0]], np.ascontiguousarray(numbers), int)
+        rows = StepRows([[Segment(view, 0, len(numbers))]], lambda: None, bounds, [len(numbers)], [])
+        return list(zip(*self._gatherer.gather(rows), strict=True))
 
     def _rows(self, numbers: Array) -> list[dict[str, Any]]:
         keys = self._recipe.keys

@@ -155,12 +155,9 @@ class Passes:
         """Yield these steps, or fewer if the pipeline is closed meanwhile, and return how many there were."""
         statistics, finish, stop = self._statistics, pipeline.hand_over, pipeline.step + count
         given = 0
-        flags, give_turn = pipeline.pool.turns.flags, pipeline.pool.turns.give
         while run := pipeline.next_run(stop, read_past_epoch):
             take = run.steps.popleft
             for rows in run.rows.real_rows[: len(run.steps)]:
-                if 1 in flags:
-                    give_turn()
                 try:
                     step = take()
                 except IndexError:  # the pipeline has just been closed

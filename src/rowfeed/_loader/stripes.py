@@ -6,13 +6,13 @@ cycles get what the loader finds, since the files, the columns or the window may
 
 from dataclasses import replace
 
-from rowfeed._datasets.sortedness import stripes_needed
 from rowfeed._engine.recipe import Recipe
-from rowfeed._engine.sources import TableSource
+from rowfeed._engine.table_source import TableSource
 from rowfeed._order.plan import EpochPlan
 from rowfeed._order.position import Position, SavedStripes
 from rowfeed._order.quotas import Proportions, draws_made
 from rowfeed._order.state import NOT_BEGUN, STRIPE_LETTERS, UNSTRIPED_EPOCH, State
+from rowfeed._tables.sortedness import stripes_needed
 
 
 class Stripes:

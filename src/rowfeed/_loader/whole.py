@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+from rowfeed._arrays import Array
 from rowfeed._engine.budget import Budget
 from rowfeed._engine.pipeline import Pipeline, Run
 from rowfeed._engine.recipe import Recipe
-from rowfeed._kernels.tables import Array
 from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._order.position import Position
 from rowfeed._runtime.cores import share_of_cores
-from rowfeed._runtime.pages import Bytes, reserve
+from rowfeed._runtime.pages import Bytes
 from rowfeed._runtime.tally import Tally
 
 _LEAST_THREAD_BYTES = 6 << 20
@@ -22,11 +22,11 @@ Visit = Callable[[int, Sequence[Array]], None]
 
 
 class _Visitor:
-    processes, transforms, finishes_late, is_slow = 0, False, False, False
+    processes, transforms, converts_late, finishes_late, is_slow = 0, False, False, False, False
 
     def __init__(self, visit: Visit) -> None:
         self.visit = visit
-        self.allocate: Callable[[int], Bytes] = reserve
+        self.allocate: Callable[[int], Bytes] | None = None
         self.hand_over: Callable[[Any], Any] | None = None
 
     def finish(self, values: Sequence[Sequence[Any]], run: Run) -> Iterator[None]:

@@ -15,13 +15,12 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from rowfeed._kernels.permutation import permute
+from rowfeed._core import Permutation
 from rowfeed._order import hashing
 from rowfeed._order.interleaving import Integers, Interleaving
 from rowfeed._order.plan import EpochPlan
 from rowfeed._order.quotas import Proportions
 from rowfeed._order.windows import Counts
-from rowfeed._runtime.turns import own_flag
 
 # Rows are numbered as int32.
 MAX_SHUFFLED_ROWS = 1 << 31
@@ -38,11 +37,9 @@ class DrawRanges:
     first_place: int  # what a draw's number is added to, to give a place that no other row of the epoch has
     is_earlier: bool  # the rows are those that the source had before it gained files
 
-    def rows(self) -> NDArray[np.int32]:
-        """Return the source's row for each draw."""
-        rows = np.empty(self.counts.sum(), np.int32)
-        permute(rows, self.starts, self.counts, self.source_rows, np.uint64(self.state), own_flag())
-        return rows
+    def rows(self) -> Permutation:
+        """Return the source's row for each draw, as the core will work it out."""
+        return Permutation(self.source_rows, self.state, self.starts.tolist(), self.counts.tolist())
 
     def place(self, position: int) -> int:
         ends = np.cumsum(self.counts)

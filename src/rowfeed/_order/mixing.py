@@ -23,7 +23,7 @@ Saved states stand for this order: any change to it needs a new state version.
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import accumulate
 from weakref import WeakValueDictionary
 
@@ -37,6 +37,7 @@ from rowfeed._order.position import Cycle
 from rowfeed._order.quotas import Proportions, Quota, has_gaps
 from rowfeed._order.stripes import epoch_order
 from rowfeed._order.windows import Counts, EpochOrder, Part
+from rowfeed._runtime.caching import cached_property
 
 # Places key the random numbers of transforms. Those in gaps lie beyond an epoch's own, so that no two rows share one.
 _GAP_PLACES = 1 << 48

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rowfeed._arrays import Array
 from rowfeed._errors import DataError
-from rowfeed._kernels.tables import Array
 from rowfeed._parquet import int96, types
 from rowfeed._parquet.footer import read_arrow_metadata
 from rowfeed._parquet.index import Index

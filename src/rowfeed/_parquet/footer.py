@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rowfeed import _core
+from rowfeed._arrays import Array, int64s
+from rowfeed._core import Damaged
 from rowfeed._errors import DataError, printable
-from rowfeed._kernels import footer as kernels
-from rowfeed._kernels.tables import Array, Damaged
 from rowfeed._parquet.labels import label_names
 from rowfeed._parquet.schema import FileSchema, check_nesting, pandas_indexes
 from rowfeed._parquet.stored_schema import with_plain_types
@@ -21,6 +22,9 @@ from rowfeed._storage.files import Handle, StoredFile, read_bytes
 MAGIC = b"PAR1"
 MAX_FOOTER = 1 << 30
 FIRST_READ = 1 << 16
+# What a footer says of one leaf of one row group. The core's `Chunk` explains these.
+_CHUNK_FIELDS = "start data_start size raw_size values nulls codec encodings offset_index offset_index_size"
+CHUNK = np.dtype([(name, np.int64) for name in _CHUNK_FIELDS.split()], align=True)
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
     b"PARE": "an encrypted Parquet file, which rowfeed does not read",
@@ -62,25 +66,20 @@ class FooterReader:
             return self._parse(file, footer)
 
     def _parse(self, file: StoredFile, footer: bytearray) -> Footer:
-        data, found = np.frombuffer(footer, np.uint8), kernels.new_field_buffer()
-        schema_at, schema_end, length, groups_at, groups, arrow_at, arrow_end = kernels.outline(data, found)
-        elements = np.empty(length, kernels.ELEMENT)
-        stored = bytes(footer[schema_at:schema_end])
-        key = hashlib.sha256(stored + footer[arrow_at:arrow_end]).digest()
+        parsed = _core.read_footer(footer, file.size - len(footer) - 8)
+        stored, arrow_value = (
+            bytes(footer[slice(*part)]) for part in (parsed.outline.schema, parsed.outline.arrow_schema)
+        )
+        key = hashlib.sha256(stored + arrow_value).digest()
         schema = self._by_bytes.get(key)
         if schema is None:
-            no_rows, no_chunks = np.empty(0, np.int64), np.empty((0, 0), kernels.CHUNK)
-            kernels.read_tables(data, found, schema_at, groups_at, 0, elements, no_rows, no_chunks)
-            schema = self._by_bytes[key] = self._describe(stored, bytes(footer[arrow_at:arrow_end]), elements)
-        if groups * len(schema.leaves) > len(footer):
-            raise Damaged("it lists more row groups than it holds")
-        rows, chunks = np.empty(groups, np.int64), np.empty((groups, len(schema.leaves)), kernels.CHUNK)
-        kernels.read_tables(data, found, schema_at, groups_at, file.size - len(footer) - 8, elements[:0], rows, chunks)
-        # Some versions of cuDF wrote null counts that had wrapped around.
-        chunks["nulls"][(chunks["nulls"] < 0) | (chunks["nulls"] > chunks["values"])] = -1
+            schema = self._by_bytes[key] = self._describe(stored, arrow_value, int64s(parsed.elements).reshape(-1, 3))
+        rows, chunks = int64s(parsed.rows), np.frombuffer(parsed.chunks, CHUNK)
+        if len(chunks) != len(rows) * len(schema.leaves):
+            raise Damaged("a row group does not match the schema")
         if rows.any() and not schema.leaves:
             raise DataError(f"{file} claims {rows.sum():,} rows, but has no columns. Write it again, or leave it out.")
-        return Footer(schema, rows, chunks, hashlib.sha256(footer).digest())
+        return Footer(schema, rows, chunks.reshape(len(rows), len(schema.leaves)), hashlib.sha256(footer).digest())
 
     def _describe(self, stored: bytes, arrow_value: bytes, elements: Array) -> FileSchema:
         check_nesting(elements)
@@ -113,7 +112,7 @@ def _naming(file: StoredFile) -> Iterator[None]:
 
 
 def _as_parquet_file(footer: bytearray, int96_unit: str = "ns") -> pq.ParquetFile:
-    *_, start, end = kernels.outline(np.frombuffer(footer, np.uint8), kernels.new_field_buffer())
+    start, end = _core.outline_footer(footer).arrow_schema
     if start < end:
         footer = footer[:start] + with_plain_types(bytes(footer[start:end])) + footer[end:]
     return pq.ParquetFile(

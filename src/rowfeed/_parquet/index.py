@@ -1,17 +1,18 @@
 """The row groups of a set of files, numbered end to end, and where each column lies in them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
+from rowfeed._arrays import Array
 from rowfeed._errors import DataError, printable
-from rowfeed._kernels.footer import CHUNK
-from rowfeed._kernels.tables import Array
-from rowfeed._parquet.footer import Footer
+from rowfeed._parquet.footer import CHUNK, Footer
 from rowfeed._parquet.page_watch import most_decoded_bytes
 from rowfeed._parquet.schema import INT96, ColumnPath, FileSchema
+from rowfeed._runtime.caching import cached_property
 from rowfeed._storage.files import StoredFile
 
 
@@ -79,6 +80,14 @@ class Index:
 
     def error(self, group: int, column: str, problem: str, row: int | None = None) -> DataError:
         return DataError(f"{self.place(group, row)}, column {column!r}: {printable(problem)}")
+
+    @contextmanager
+    def naming(self, group: int, column: str) -> Iterator[None]:
+        """Add the file, the row group and the column to an error in reading them."""
+        try:
+            yield
+        except (DataError, pa.ArrowException) as error:
+            raise self.error(group, column, str(error)) from error.__cause__
 
     def chunks(self, path: ColumnPath) -> Array:
         """Return [groups]: the chunks of a column's first leaf. They are zero where it has none."""

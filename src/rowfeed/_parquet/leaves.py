@@ -1,32 +1,35 @@
 """Decides which column chunks the direct decoder can take, and describes their leaves to it."""
 
-import math
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._kernels import decoder, encodings, hashes, pages
-from rowfeed._kernels.footer import CHUNK
-from rowfeed._kernels.tables import DEFINITION_BITS, LEVELS, NO_MARKS, Array, address_of
+from rowfeed import _core
+from rowfeed._arrays import Array
+from rowfeed._core import DEFINITION_BITS, Marks
 from rowfeed._parquet import codecs, types
+from rowfeed._parquet.direct import core_type
+from rowfeed._parquet.footer import CHUNK
 from rowfeed._parquet.index import Index
-from rowfeed._parquet.schema import ColumnPath, FileSchema, count_leaves, stores_as_is
+from rowfeed._parquet.schema import INT32, ColumnPath, FileSchema, count_leaves, stores_as_is
 
 # The way from a column's type to one of its leaves: the name of a struct's field, or None for a list's elements.
 InnerPath = tuple[str | None, ...]
 
-_ENCODINGS = (pages.PLAIN, pages.PLAIN_DICTIONARY, pages.RLE, pages.BIT_PACKED, pages.RLE_DICTIONARY)
-_KNOWN_ENCODINGS = sum(1 << encoding for encoding in _ENCODINGS)
-_DELTA, _SPLIT = 1 << pages.DELTA_BINARY_PACKED, 1 << pages.BYTE_STREAM_SPLIT
+# A bit for each. These are PLAIN, both names of the dictionary, and the two for levels and bools.
+_COMMON_ENCODINGS = 1 << 0 | 1 << 2 | 1 << 8 | 1 << 3 | 1 << 4
 _ENCODING_NAMES = {
     5: "DELTA_BINARY_PACKED",
     6: "DELTA_LENGTH_BYTE_ARRAY",
     7: "DELTA_BYTE_ARRAY",
     9: "BYTE_STREAM_SPLIT",
 }
+_NUMBER_ENCODINGS, _TEXT_ENCODINGS = _COMMON_ENCODINGS | 1 << 5 | 1 << 9, _COMMON_ENCODINGS | 1 << 6 | 1 << 7
+
+# For tables in memory: by field, the values that the core can copy as they are, each with its first row.
+HeldValues = Mapping[int, Sequence[tuple[int, Array]]]
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,17 @@ class LeafRequest:
     inner: InnerPath
     type: pa.DataType  # of the values, over all files
     dtype: types.Dtype | None  # None for text
-    marks: int = NO_MARKS
+    marks: Marks = Marks.NONE
     null_bits: int = 0
     nulls_allowed: bool = True
-    shape: tuple[int, ...] = ()  # that lists of lists must have
-    id_table: int = 0  # the address of a category's table, if `dtype` is that of its ids
+    inner_shape: tuple[int, ...] = ()  # that the lists inside its lists must have
+    categories: _core.Categories | None = None  # if `dtype` is that of their ids
     refusal: str | None = None  # why the direct decoder cannot take it at all
+    only_lengths: bool = False
 
     @property
     def stored(self) -> types.Dtype | None:
-        return types.stored_dtype(self.type) if self.id_table else self.dtype
+        return types.stored_dtype(self.type) if self.categories else self.dtype
 
 
 class DirectLeaves:
@@ -54,10 +58,8 @@ class DirectLeaves:
 
     def __init__(self, index: Index, requests: Sequence[LeafRequest]) -> None:
         self.index = index
-        self._constants: list[Array] = []  # that `leaves` points at
-        self._patterns = [self._pattern(request) for request in requests]
         # [schemas, requests]: each leaf's description, its number in the file, and why it cannot be taken.
-        self.leaves = np.zeros((len(index.schemas), len(requests)), decoder.LEAF)
+        self._leaves: list[list[_core.Leaf | None]] = [[None] * len(requests) for _ in index.schemas]
         self.numbers: list[list[int | None]] = [[None] * len(requests) for _ in index.schemas]
         self._refusals = [
             [self._describe(schema, place, request) for place, request in enumerate(requests)]
@@ -67,16 +69,15 @@ class DirectLeaves:
         self.chunks = np.empty((len(index.rows), len(requests)), CHUNK)
         for place, numbers in enumerate(zip(*self.numbers, strict=True)):
             self.chunks[:, place] = index.leaf_chunks(numbers)
-        is_number = [each.dtype is not None and each.dtype.kind != "b" and not each.id_table for each in requests]
-        self._known = np.where(is_number, _KNOWN_ENCODINGS | _DELTA | _SPLIT, _KNOWN_ENCODINGS)
+        self._known = np.array(
+            [_TEXT_ENCODINGS if each.stored is None else _NUMBER_ENCODINGS for each in requests], int
+        )
         self.possible: Array = (
             np.array([[not refusal for refusal in row] for row in self._refusals], bool)[index.schema]
             & np.isin(self.chunks["codec"], codecs.DIRECT)
             & (self.chunks["encodings"] & ~self._known == 0)
             & (not index.in_memory)
         )
-        self.uses_heap = any(request.inner or request.dtype is None or request.marks == LEVELS for request in requests)
-        self._codecs: Array | None = None
 
     def refusal(self, group: int, place: int) -> str:
         """Say why a chunk is not `possible`."""
@@ -91,21 +92,12 @@ class DirectLeaves:
         names = [name for number, name in _ENCODING_NAMES.items() if unknown >> number & 1]
         return f"{' and '.join(names) or 'unknown'} encoding"
 
-    def codecs(self) -> Array:
-        """Return each codec's two C functions. The first call compiles what these chunks need, and only that."""
-        if self._codecs is None:
-            used = np.bitwise_or.reduce(self.chunks["encodings"] * self.possible, axis=0)
-            for name, bit, make in (
-                ("delta", _DELTA, encodings.delta_decoder),
-                ("split", _SPLIT, encodings.split_decoder),
-            ):
-                for place in np.flatnonzero(used & bit).tolist():
-                    self.leaves[name][:, place] = make(int(self.leaves["width"][:, place].max())).address
-            table = np.zeros((len(codecs.NAMES), 2), np.int64)
-            for codec in np.unique(self.chunks["codec"][self.possible]).tolist():
-                table[codec] = codecs.decompressors(codec)
-            self._codecs = table
-        return self._codecs
+    def for_core(
+        self, blocks: Sequence[_core.Block], group_edges: Array, is_flat: bool = False, held: HeldValues | None = None
+    ) -> _core.Table:
+        """Return the table of these leaves. If it `is_flat`, each slot of a list counts as a row."""
+        arrays = self.chunks, np.ascontiguousarray(self.possible), self.index.schema, group_edges
+        return _core.Table(blocks, self._leaves, *arrays, is_flat, self.index.in_memory, codecs.for_core(), held or {})
 
     def _describe(self, number: int, place: int, request: LeafRequest) -> str | None:
         """Fill in one leaf of one schema, or return why the direct decoder cannot take it."""
@@ -113,41 +105,37 @@ class DirectLeaves:
         node = schema.nodes.get(request.path)
         if request.refusal or node is None:
             return request.refusal or "the file lacks the column"
-        if sys.byteorder != "little":
-            return "a big-endian machine"
         if not (found := _find_leaf(schema, request)):
             return f"its type, {node.type}"
         self.numbers[number][place], kind, level_map = found
         leaf = schema.leaves[found[0]]
         if pa.types.is_temporal(kind) and kind != request.type:
             return "its unit differs from that of another file"
-        if not stores_as_is(leaf, kind, request.stored):
+        stored = request.stored
+        if (
+            pa.types.is_integer(kind)
+            and leaf.physical == INT32
+            and kind.bit_width < 32
+            and stored is not None
+            and stored.kind in "iu"
+        ):
+            # Parquet stores these in four bytes.
+            stored = np.dtype(np.int32)
+        elif not (request.only_lengths or stores_as_is(leaf, kind, stored)):
             return f"its values, {kind}, must be converted"
-        row, dtype, stored = self.leaves[number, place], request.dtype, request.stored
-        row["kind"] = decoder.TEXT if dtype is None else decoder.BOOL if dtype.kind == "b" else decoder.NUMBER
-        row["width"], row["stored_width"] = (
-            8 if dtype is None else dtype.itemsize,
-            0 if stored is None else stored.itemsize,
+        self._leaves[number][place] = _core.Leaf(
+            None if stored is None else core_type(stored),
+            None if request.dtype is None else core_type(request.dtype),
+            (leaf.max_level, leaf.list_levels[0] if leaf.lists else 0, leaf.element_level, leaf.lists),
+            request.marks,
+            level_map,
+            request.null_bits,
+            request.nulls_allowed,
+            request.inner_shape,
+            request.categories,
+            request.only_lengths,
         )
-        row["max_level"], row["element_level"], row["depth"] = leaf.max_level, leaf.element_level, leaf.lists
-        row["list_level"] = leaf.list_levels[0] if leaf.lists else 0
-        row["null_bits"], row["nulls_allowed"], row["marks"] = request.null_bits, request.nulls_allowed, request.marks
-        row["pattern"], row["pattern_size"] = address_of(self._patterns[place]), len(self._patterns[place])
-        if request.marks == LEVELS:
-            self._constants.append(np.array(level_map + [0] * (256 - len(level_map)), np.uint8))
-            row["level_map"] = address_of(self._constants[-1])
-        if request.id_table:
-            finder = hashes.id_finder("text" if stored is None else stored.str[1:], int(row["width"]))
-            row["find_ids"], row["id_table"] = finder.address, request.id_table
         return None
-
-    @staticmethod
-    def _pattern(request: LeafRequest) -> Array:
-        """Return the repetition levels of a row of the request's shape."""
-        levels = np.full(request.shape or 0, len(request.shape), np.uint8)
-        for depth in reversed(range(len(request.shape))):
-            levels.reshape(-1)[:: math.prod(request.shape[depth:])] = depth
-        return levels.reshape(-1)
 
 
 def fits_a_mark(inner: InnerPath) -> bool:
@@ -181,6 +169,6 @@ def _find_leaf(schema: FileSchema, request: LeafRequest) -> tuple[int, pa.DataTy
     # The levels below the first say that the column itself is null, or a struct that holds it.
     outside = leaf.max_level - len(levels)
     is_as_typed = outside >= 0 and leaf.list_levels == tuple(outside + each for each in lists)
-    if leaf.lists != len(lists) or (request.marks == LEVELS and not is_as_typed):
+    if leaf.lists != len(lists) or (request.marks == Marks.LEVELS and not is_as_typed):
         return None
     return number, types.plain(kind), [*[0] * outside, *levels, level]

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rowfeed._kernels import page_headers
-from rowfeed._kernels.tables import Array
+from rowfeed._arrays import Array
+from rowfeed._core import Damaged, PageHeader
 from rowfeed._parquet.schema import BYTE_ARRAY, Leaf
 from rowfeed._storage.file_object import FileObject
 from rowfeed._storage.files import ByteRange
@@ -22,8 +22,8 @@ BUFFER_BYTES = 1 << 18
 MOST_STEP_BYTES = 16 << 20
 # Where the headers cannot bound the size of rows, a step takes only this many.
 _CAUTIOUS_ROWS = 16
-# The pages of a chunk that decodes to less are not worth watching.
-_SMALL_CHUNK_BYTES = 2 << 20
+# A larger page must fit the size that the footer gives its chunk. Some writers get that wrong.
+_HARMLESS_PAGE_BYTES = 4 << 20
 # Reading this many bytes that are not wanted costs less than a second read.
 _LARGEST_GAP = 16 << 10
 _LONGEST_HEADER = 16 << 20
@@ -46,12 +46,11 @@ class PageWatch:
         self._leaf, self._raw_size, self._values_per_row = leaf, int(chunk["raw_size"]), int(chunk["values"]) / rows
         most = float(most_decoded_bytes(leaf, chunk))
         self._is_bounded = most <= MOST_STEP_BYTES or stays_encoded or bool(leaf.width and not leaf.lists)
-        self._is_watched = self._raw_size > _SMALL_CHUNK_BYTES or not self._is_bounded
         self._next_header = int(chunk["start"])
-        self._end = self._next_header + int(chunk["size"]) if self._is_watched else 0
+        self._end = self._next_header + int(chunk["size"])
         self._header_start = bytearray()  # of a header that the last fetch cut in two
         self._buffer = min(int(chunk["size"]), BUFFER_BYTES)
-        self._page, self._dictionary = 0 if self._is_watched else self._raw_size, 0
+        self._page, self._dictionary = 0, 0
         self._values, self._longest_shared = 0, 0
         # For each data page that is not yet decoded: the values up to its end, and how many a step may take of it.
         self._pages = deque[tuple[int, int]]()
@@ -84,20 +83,22 @@ class PageWatch:
         """Note the headers among these bytes of the file."""
         while offset <= (at := self._next_header + len(self._header_start)) < min(offset + len(data), self._end):
             head = self._header_start + data[at - offset :] if self._header_start else data[at - offset :]
-            length, kind, size, raw_size, values, encoding = page_headers.page_sizes(
-                np.frombuffer(head, np.uint8), np.empty(page_headers.FIELDS, np.int64)
-            )
-            if length > len(head) and len(head) < _LONGEST_HEADER:
-                self._header_start = bytearray(head)
-            elif length > len(head) or size < 0 or raw_size < 0:
-                self._end = 0  # PyArrow reports the damage
-            else:
-                self._header_start, self._next_header = bytearray(), self._next_header + length + size
-                self._buffer, self._page = max(self._buffer, size), max(self._page, raw_size)
-                if kind == page_headers.DICTIONARY:
-                    self._dictionary = raw_size
-                elif values > 0:
-                    self._add_data_page(raw_size, values, encoding)
+            try:
+                header = PageHeader(head)
+            except Damaged:
+                # It may go on in the next fetch. If not, PyArrow reports the damage.
+                self._header_start = bytearray(head[:_LONGEST_HEADER])
+                if len(head) >= _LONGEST_HEADER:
+                    self._end = 0
+                continue
+            if header.raw_size > max(self._raw_size, _HARMLESS_PAGE_BYTES):
+                raise OSError(f"a page claims {header.raw_size:,} bytes, but its whole chunk has {self._raw_size:,}")
+            self._header_start, self._next_header = bytearray(), self._next_header + header.length + header.size
+            self._buffer, self._page = max(self._buffer, header.size), max(self._page, header.raw_size)
+            if not header.is_data:
+                self._dictionary = header.raw_size
+            elif header.values:
+                self._add_data_page(header.raw_size, header.values, header.encoding)
 
     def _add_data_page(self, raw_size: int, values: int, encoding: int) -> None:
         shared = self._dictionary if encoding in _DICTIONARY_ENCODINGS else raw_size * (encoding == _SHARED_PREFIXES)

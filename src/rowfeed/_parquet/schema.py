@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowfeed._kernels.tables import Array, Damaged
+from rowfeed._arrays import Array
+from rowfeed._core import Damaged
 from rowfeed._parquet import types
 from rowfeed._parquet.labels import label_names
 
@@ -146,7 +147,5 @@ def _leaf_levels(elements: Array) -> Iterator[tuple[int, int, tuple[int, ...]]]:
 
 def check_nesting(elements: Array) -> None:
     """Refuse a schema that nests too deeply, before PyArrow's parser recurses into it."""
-    if not len(elements):
-        raise Damaged("its schema is empty")
     for _ in _leaf_levels(elements):
         pass

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from rowfeed._runtime.buffers import BufferPool
+from rowfeed._core import BufferPool
 from rowfeed._runtime.pages import Bytes
 
 # What goes through a pipe to announce a message: its size in bytes, and its number of parts.
@@ -65,7 +65,7 @@ class Mailbox:
             if length < _LARGE_PART:
                 parts.append(bytearray(memoryview(mapping)[start : start + length]))
             else:
-                parts.append(self._buffers.lend(length, _BYTE)[0])
+                parts.append(np.frombuffer(self._buffers.lend(length), _BYTE))
                 parts[-1][:] = np.frombuffer(mapping, _BYTE, length, start)
             start += length
         if size > _KEPT_BYTES:

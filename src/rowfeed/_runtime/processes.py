@@ -19,8 +19,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from rowfeed._core import BufferPool
 from rowfeed._errors import Error
-from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.cores import share_of_cores
 from rowfeed._runtime.mailbox import Mailbox, nameless_file
 from rowfeed._runtime.pickling import Codec, dump_setup

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from rowfeed._runtime.buffers import BufferPool
+from rowfeed._core import BufferPool
 from rowfeed._runtime.mailbox import NOTICE, Mailbox
 from rowfeed._runtime.pickling import Codec, load_setup
 

@@ -13,9 +13,6 @@ ByteRange = tuple[int, int]
 class Handle(Protocol):
     """An open file. Any thread may read from it."""
 
-    # A descriptor that kernels can pread without the GIL, if there is one.
-    descriptor: int | None
-
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill `buffer`, or as much of it as the file has left, and return the count."""
 

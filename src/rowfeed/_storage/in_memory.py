@@ -13,7 +13,6 @@ class _HeldBytes:
 
     data: bytes
     is_local = True
-    descriptor = None
 
     def open(self, file: StoredFile, expected: Sequence[ByteRange] = ()) -> Self:
         return self

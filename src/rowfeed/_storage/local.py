@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import stat
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -85,13 +84,11 @@ class LocalStore:
 
 class LocalHandle:
     def __init__(self, path: str) -> None:
-        self.fileno = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        self.descriptor = self.fileno if hasattr(os, "preadv") else None
-        self._seeking = threading.Lock()
+        self.fileno = os.open(path, os.O_RDONLY)
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         done = 0
-        while done < len(buffer) and (count := self._read_some(buffer[done:], offset + done)):
+        while done < len(buffer) and (count := os.preadv(self.fileno, [buffer[done:]], offset + done)):
             done += count
         return done
 
@@ -99,15 +96,6 @@ class LocalHandle:
         if self.fileno >= 0:
             os.close(self.fileno)
         self.fileno = -1
-
-    def _read_some(self, buffer: memoryview, offset: int) -> int:
-        if self.descriptor is not None:
-            return os.preadv(self.fileno, [buffer], offset)
-        with self._seeking:
-            os.lseek(self.fileno, offset, os.SEEK_SET)
-            data = os.read(self.fileno, len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
 
 
 @contextmanager

@@ -19,10 +19,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol, cast
 
-import numpy as np
-
+from rowfeed._core import BufferPool
 from rowfeed._errors import DataError
-from rowfeed._runtime.buffers import BufferPool
 from rowfeed._runtime.parallel import join_briefly, ordered_map, until
 from rowfeed._storage.files import ByteRange, StoredFile
 from rowfeed._storage.retries import StoreError
@@ -214,7 +212,7 @@ class Prefetcher:
     def _fetch(self, request: _Request) -> memoryview | Exception:
         try:
             with until(self.closed), self.noting_failure(request.file):
-                buffer = self._buffers.lend(request.size, np.dtype(np.uint8))[0].data
+                buffer = self._buffers.lend(request.size)
                 _fetch(request.file, request.start, buffer)
         except Exception as error:
             return error
@@ -244,8 +242,6 @@ class ReadAhead:
 
 
 class RemoteHandle:
-    descriptor: int | None = None
-
     def __init__(self, file: StoredFile, expected: Sequence[ByteRange]) -> None:
         self._file, self._expected = file, expected
         self._ranges: list[tuple[int, ReadAhead]] | None = None

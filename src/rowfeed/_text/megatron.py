@@ -6,7 +6,6 @@ documents, so it is checked in chunks, and only a few of its entries are kept.
 
 import hashlib
 import struct
-from collections.abc import Iterator
 from contextlib import closing
 from typing import IO, Any, NoReturn
 
@@ -63,18 +62,10 @@ class MegatronIndex:
         self._landmarks = np.concatenate([np.empty(0, np.int64), *landmarks])
         self.digest = digest.digest()
 
-    def document_starts(self, start: int, stop: int) -> Iterator[Counts]:
-        """Yield, in chunks, the positions from `start` to `stop` at which a document starts."""
-        low, high = np.searchsorted(self._landmarks, [start, stop]).tolist()
-        low, high = max(low - 1, 0) * DOCUMENTS_PER_LANDMARK, min(high * DOCUMENTS_PER_LANDMARK, self.documents)
-        with closing(self.file.store.open(self.file)) as handle:
-            for first in range(low, high, _ENTRIES_PER_READ):
-                starts = self._starts(handle, first, min(first + _ENTRIES_PER_READ, high))
-                yield starts[(start <= starts) & (starts < stop)]
-
-    def document_near(self, start: int) -> int:
-        """Return the number of a document that starts at the position `start`, or shortly before it."""
-        return max(int(np.searchsorted(self._landmarks, start)) - 1, 0) * DOCUMENTS_PER_LANDMARK
+    def documents_around(self, start: int, stop: int) -> tuple[int, int]:
+        """Return a range of documents that has the tokens at these positions."""
+        first, end = np.searchsorted(self._landmarks, start, "right") - 1, np.searchsorted(self._landmarks, stop)
+        return int(first) * DOCUMENTS_PER_LANDMARK, int(end) * DOCUMENTS_PER_LANDMARK
 
     def edges(self, first: int, stop: int) -> Counts:
         """Return where these documents start, and where the last one ends."""

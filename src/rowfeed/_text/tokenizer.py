@@ -3,7 +3,6 @@
 import hashlib
 import threading
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from rowfeed._errors import DataError, warn
 from rowfeed._runtime.arguments import one_of, size_text
+from rowfeed._runtime.caching import cached_property
 from rowfeed._text.backends import BACKENDS
 from rowfeed._text.checked import CheckedBackend, Mismatch
 from rowfeed._text.definition import Definition, find_definition

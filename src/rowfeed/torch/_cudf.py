@@ -12,9 +12,9 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from rowfeed._datasets.catalog import SourceColumn
-from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._errors import DataError
+from rowfeed._tables.catalog import SourceColumn
+from rowfeed._tables.dataset import ParquetDataset, selection_of
 
 # From a file, a row group and column names, to each column's values and, if it has nulls, where it has none.
 Reader = Callable[[str, int, Sequence[str]], Iterable[tuple[Any, Any]]]

@@ -14,9 +14,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from rowfeed._datasets.dataset import ParquetDataset, selection_of
-from rowfeed._datasets.files import ListedFiles
-from rowfeed._datasets.frames import tables_in
 from rowfeed._loader.ranks import Ranks
 from rowfeed._loader.transforms import SeededCalls, keyed
 from rowfeed._order import hashing
@@ -24,6 +21,9 @@ from rowfeed._runtime.arguments import flag, whole_number
 from rowfeed._runtime.processes import MOST_PROCESSES
 from rowfeed._runtime.workers import Tasks, Workers
 from rowfeed._storage.listing import list_paths
+from rowfeed._tables.dataset import ParquetDataset, selection_of
+from rowfeed._tables.files.listed import ListedFiles
+from rowfeed._tables.memory.frames import tables_in
 from rowfeed.torch._frame_index import FrameIndex
 from rowfeed.torch._frames import ParquetFrames, checked_frames, full_batches, import_pandas
 

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowfeed._datasets.selection import Selection
-from rowfeed._kernels.tables import Array
+from rowfeed._arrays import Array
 from rowfeed._loader.outputs import framework
 from rowfeed._parquet.schema import pandas_indexes
 from rowfeed._storage.file_object import FileObject
 from rowfeed._storage.listing import Listing
+from rowfeed._tables.selection import Selection
 
 
 class _FileIndex(NamedTuple):

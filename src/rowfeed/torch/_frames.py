@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._columns.specs import Column, RowIndex, Spec, Stack
-from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._errors import DataError
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import framework
+from rowfeed._tables.dataset import ParquetDataset, selection_of
 from rowfeed.torch._frame_index import FrameIndex
 
 Frames = Generator[Any, None, None]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from rowfeed._columns.specs import Column
-from rowfeed._datasets.dataset import ParquetDataset, selection_of
 from rowfeed._errors import DataError, RowfeedWarning, warn
 from rowfeed._loader.loader import Loader
 from rowfeed._parquet.bounds import read_bounds
 from rowfeed._parquet.types import Dtype
+from rowfeed._tables.dataset import ParquetDataset, selection_of
 
 # float32 holds every integer below this, and only some from here on.
 _EXACT_INTEGERS = 1 << 24

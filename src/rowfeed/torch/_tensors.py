@@ -11,15 +11,15 @@ from rowfeed._columns import shapes
 from rowfeed._columns.choose import stack_members
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._columns.specs import Column, Spec, Stack
-from rowfeed._datasets.dataset import ParquetDataset, selection_of
-from rowfeed._datasets.frames import Tables
-from rowfeed._datasets.mix import mixture_of
 from rowfeed._engine.recipe import Recipe
 from rowfeed._loader.whole import read_whole
+from rowfeed._mix import mixture_of
 from rowfeed._parquet import types
 from rowfeed._parquet.types import Dtype
 from rowfeed._runtime.arguments import flag, whole_number
 from rowfeed._storage.listing import Paths
+from rowfeed._tables.dataset import ParquetDataset, selection_of
+from rowfeed._tables.memory.frames import Tables
 from rowfeed.torch import _cudf
 from rowfeed.torch._batches import TensorBatchDataset
 from rowfeed.torch._rounding import large_columns, may_have_large_integers, report_rounding

@@ -5,12 +5,13 @@ itself is tried: if a document's outputs change with the document before it, the
 """
 
 import inspect
-from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 from accelerate.utils import send_to_device
+
+from rowfeed._runtime.caching import cached_property
 
 Inputs = dict[str, Any]
 

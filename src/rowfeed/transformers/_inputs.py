@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rowfeed._datasets.token_columns import LOSS_MASKS
 from rowfeed._loader.internals import Internals
 from rowfeed._loader.loader import Loader
+from rowfeed._tokens.columns import LOSS_MASKS
 from rowfeed.transformers import _trl as trl
 from rowfeed.transformers._documents import (
     BOUNDARY_KEYS,

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from rowfeed._datasets.frames import holds_tables, is_instance, is_table, tables_in
 from rowfeed._errors import warn
 from rowfeed._jobs.inputs import column_names, list_inputs
 from rowfeed._jobs.job import Summary
@@ -18,6 +17,7 @@ from rowfeed._jobs.user_code.record import UserCode
 from rowfeed._runtime.arguments import flag, one_of, whole_number
 from rowfeed._storage.listing import Listing, PathLike, Paths, list_paths
 from rowfeed._storage.locate import locate
+from rowfeed._tables.memory.frames import holds_tables, is_instance, is_table, tables_in
 
 
 def preprocess(
@@ -152,7 +152,7 @@ def _is_rows(dataset: Any, has_fn: bool) -> bool:
         # Indexing these two gives rows, so without `fn` they are map-style. The others would give columns.
         return not (is_instance(dataset, "datasets.Dataset") or is_instance(dataset, "polars.DataFrame"))
     # Its module is slow to import, and there can be no instance before that.
-    opened = getattr(sys.modules.get("rowfeed._datasets.dataset"), "ParquetDataset", str)
+    opened = getattr(sys.modules.get("rowfeed._tables.dataset"), "ParquetDataset", str)
     if isinstance(dataset, (str, os.PathLike, opened)):
         return True
     if isinstance(dataset, list | tuple) and all(isinstance(path, str | os.PathLike) for path in dataset):
@@ -181,8 +181,8 @@ def _row_job(
     batch_format: str,
     **common: Any,
 ) -> PreprocessJob:
-    from rowfeed._datasets.dataset import ParquetDataset, open_selection, selection_of
     from rowfeed._jobs.preprocess.from_arrow import BATCH_FORMATS
+    from rowfeed._tables.dataset import ParquetDataset, open_selection, selection_of
 
     if fn is None and is_table(source):
         fn, batch_format = _unchanged, "arrow"

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from rowfeed._datasets.job_output import Record
 from rowfeed._jobs.assignment import get_worker_assignment
 from rowfeed._jobs.folder import Place
 from rowfeed._jobs.input_files import selection_files
@@ -16,10 +15,11 @@ from rowfeed._jobs.preprocess.parts import Widening, schema_of, schema_text
 from rowfeed._jobs.preprocess.work import ItemWork, RangeWork
 from rowfeed._jobs.runner import run_job
 from rowfeed._runtime.arguments import whole_number
+from rowfeed._tables.files.job_output import Record
 
 if TYPE_CHECKING:
-    from rowfeed._datasets.selection import Selection
     from rowfeed._jobs.row_ranges import RowRanges
+    from rowfeed._tables.selection import Selection
 
 # The default tasks follow from these, so a change must leave jobs that have begun with their own.
 _TASKS, _MOST_TASKS = 128, 16_384

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rowfeed._datasets.dataset import ParquetDataset
-from rowfeed._datasets.frames import Tables
 from rowfeed._formats.options import TextOptions, arrow_types
 from rowfeed._jobs.inputs import column_names
 from rowfeed._jobs.job import Summary
@@ -17,6 +15,8 @@ from rowfeed._jobs.runner import run_job
 from rowfeed._runtime.arguments import byte_size, flag, one_of, whole_number
 from rowfeed._storage.listing import PathLike, Paths
 from rowfeed._storage.locate import locate
+from rowfeed._tables.dataset import ParquetDataset
+from rowfeed._tables.memory.frames import Tables
 
 
 def reshard(

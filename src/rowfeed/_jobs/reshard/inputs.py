@@ -3,15 +3,11 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from rowfeed._datasets.dataset import ParquetDataset, open_selection, selection_of
-from rowfeed._datasets.frames import tables_in
-from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, printable
 from rowfeed._formats.csv_tables import CsvTables
 from rowfeed._formats.json_tables import JsonTables
@@ -25,9 +21,13 @@ from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.parquet_parts import regrouped
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._runtime.arguments import suggestion
+from rowfeed._runtime.caching import cached_property
 from rowfeed._runtime.progress import Progress
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
+from rowfeed._tables.dataset import ParquetDataset, open_selection, selection_of
+from rowfeed._tables.files.job_output import Record
+from rowfeed._tables.memory.frames import tables_in
 
 FORMATS = ("parquet", "csv", "jsonl")
 _READ_AS = {Format.PARQUET: "parquet", Format.CSV: "csv", Format.JSON_LINES: "jsonl", Format.JSON: "jsonl"}

@@ -10,7 +10,6 @@ from itertools import chain, islice
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._datasets.job_output import JOB, Record, read_manifest
 from rowfeed._errors import JobError, warn
 from rowfeed._jobs.folder import SCRATCH, JobFolder, Place
 from rowfeed._jobs.job import Create, InputFiles, Job, Receipt, Result, Task, Work
@@ -23,6 +22,7 @@ from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._jobs.runner import Runner
 from rowfeed._runtime.arguments import size_text
 from rowfeed._storage.files import StoredFile
+from rowfeed._tables.files.job_output import JOB, Record, read_manifest
 
 _FILE_BYTES = 128 << 20
 _COLUMN_CHUNK_BYTES = 128 << 10  # smaller ones make a wide table slow to read

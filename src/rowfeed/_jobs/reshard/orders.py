@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rowfeed._datasets.value_hashes import can_hash, hash_values
 from rowfeed._order import hashing
 from rowfeed._parquet import types
 from rowfeed._runtime.arguments import suggestion
+from rowfeed._tables.value_hashes import can_hash, hash_values
 
 Words = NDArray[np.uint64]
 

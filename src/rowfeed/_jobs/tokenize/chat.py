@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, JobError, warn
 from rowfeed._formats.text import check_encoding
 from rowfeed._jobs.changes import START_OVER
@@ -24,6 +23,7 @@ from rowfeed._jobs.tokenize.spans import Batch
 from rowfeed._jobs.tokenize.writers import IDS_COLUMN, LABELS_COLUMN, Tokenized
 from rowfeed._runtime.arguments import flag, one_of
 from rowfeed._storage.listing import PathLike
+from rowfeed._tables.files.job_output import Record
 from rowfeed._text.chat.labels import TokenLocator
 from rowfeed._text.chat.messages import BadConversation
 from rowfeed._text.chat.rows import READING

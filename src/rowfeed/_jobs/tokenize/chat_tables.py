@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._datasets.frames import is_instance
 from rowfeed._jobs.tokenize.records import chat_as_json
 from rowfeed._jobs.tokenize.spans import Columns
+from rowfeed._tables.memory.frames import is_instance
 from rowfeed._text.chat.rows import SYSTEM_COLUMNS
 
 FieldPath = tuple[str, ...]  # a column's name and those of fields in it; a list adds nothing

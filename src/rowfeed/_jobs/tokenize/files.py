@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError, printable, warn
 from rowfeed._formats.suffixes import Format, format_of, is_compressed, is_note, is_other_table, may_describe_data
 from rowfeed._formats.text import format_by_content
@@ -14,6 +13,7 @@ from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._runtime.parallel import ordered_map
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing
+from rowfeed._tables.files.job_output import Record
 
 # A folder is read as the first of these that it holds. Plain .json and .md are often only notes beside the data, so
 # they come late: .md ranks with all other files that start like text.

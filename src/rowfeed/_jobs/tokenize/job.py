@@ -4,12 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Protocol
 
 import pyarrow as pa
 
-from rowfeed._datasets.job_output import Record
 from rowfeed._errors import JobError, warn
 from rowfeed._jobs.inputs import column_names
 from rowfeed._jobs.job import Create, Job, Receipt, Result, Summary, Task
@@ -17,7 +16,9 @@ from rowfeed._jobs.options import JobOptions
 from rowfeed._jobs.runner import run_job
 from rowfeed._jobs.tokenize.spans import Batch, Columns, Span, TextSource
 from rowfeed._jobs.tokenize.writers import SUFFIXES, Tokenized, write_lists, write_megatron
+from rowfeed._runtime.caching import cached_property
 from rowfeed._storage.listing import PathLike
+from rowfeed._tables.files.job_output import Record
 from rowfeed._text.tokenizer import REFERENCE, Tokenizer
 
 # Of the token files' layout, and of how the input is divided among them.

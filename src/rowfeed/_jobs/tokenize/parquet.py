@@ -12,8 +12,6 @@ from itertools import groupby, pairwise
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._datasets.job_output import Record
-from rowfeed._datasets.selection import Selection
 from rowfeed._errors import DataError, printable
 from rowfeed._jobs.input_files import selection_files
 from rowfeed._jobs.job import InputFiles, Job
@@ -25,6 +23,8 @@ from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Batch, Columns, DocumentBl
 from rowfeed._parquet import types
 from rowfeed._parquet.schema import FileSchema
 from rowfeed._storage.files import StoredFile
+from rowfeed._tables.files.job_output import Record
+from rowfeed._tables.selection import Selection
 from rowfeed._text.texts import Texts, holds_text
 
 DATASET = "Parquet dataset"

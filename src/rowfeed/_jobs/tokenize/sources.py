@@ -11,8 +11,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowfeed._datasets.frames import has_own_format, holds_tables, is_instance, is_table
-from rowfeed._datasets.job_output import JOB, Record, finished_files, read_record
 from rowfeed._errors import DataError, printable
 from rowfeed._formats.suffixes import Format, format_of
 from rowfeed._formats.text import is_blank, is_splittable
@@ -29,6 +27,8 @@ from rowfeed._jobs.tokenize.text_files import TextFiles
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
 from rowfeed._storage.locate import locate
+from rowfeed._tables.files.job_output import JOB, Record, finished_files, read_record
+from rowfeed._tables.memory.frames import has_own_format, holds_tables, is_instance, is_table
 
 _STORE_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|file)://\S+")
 _MORE_THAN_A_WORD = re.compile(r"\w[/.]\w")
@@ -42,9 +42,9 @@ def open_source(
     mends_tables = columns.is_chat and columns.reading > 1
     if mends_tables:
         source = with_objects_as_json(source, columns)
-    if is_instance(source, "rowfeed._datasets.dataset.ParquetDataset") or _is_read_as_parquet(source, columns):
-        from rowfeed._datasets.dataset import selection_of
+    if is_instance(source, "rowfeed._tables.dataset.ParquetDataset") or _is_read_as_parquet(source, columns):
         from rowfeed._jobs.tokenize.parquet import dataset_source
+        from rowfeed._tables.dataset import selection_of
 
         return dataset_source(selection_of(source), columns)
     if isinstance(source, str | os.PathLike):
@@ -164,8 +164,8 @@ def _in_python(rows: pa.RecordBatch | pa.Array) -> Iterator[Any]:
 
 def _parquet_source(listings: Sequence[Listing], output: PathLike, columns: Columns, options: JobOptions) -> TextSource:
     # Only Parquet needs the kernels, whose import takes as long as tokenizing 100 MB.
-    from rowfeed._datasets.dataset import open_selection
     from rowfeed._jobs.tokenize.parquet import DATASET, dataset_source, files_source
+    from rowfeed._tables.dataset import open_selection
 
     selection = open_selection(listings)
     if not selection.table.rows:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import pyarrow as pa
 
-from rowfeed._datasets.job_output import Record
 from rowfeed._jobs.job import InputFiles, Job, Task
+from rowfeed._tables.files.job_output import Record
 from rowfeed._text.chat.rows import READING, chat_columns
 from rowfeed._text.texts import Texts
 

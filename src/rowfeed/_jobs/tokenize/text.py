@@ -7,7 +7,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowfeed._datasets.job_output import Record
 from rowfeed._errors import DataError
 from rowfeed._formats.text import check_encoding
 from rowfeed._jobs.job import Summary
@@ -18,6 +17,7 @@ from rowfeed._jobs.tokenize.spans import Batch
 from rowfeed._jobs.tokenize.writers import IDS_COLUMN, SUFFIXES, Tokenized
 from rowfeed._runtime.arguments import flag, one_of
 from rowfeed._storage.listing import PathLike
+from rowfeed._tables.files.job_output import Record
 from rowfeed._text.texts import Texts
 from rowfeed._text.tokenizer import Tokenizer, open_tokenizer
 

@@ -3,7 +3,6 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from rowfeed._jobs.fingerprints import stamp_of, whole_digests
@@ -13,6 +12,7 @@ from rowfeed._jobs.user_code.reads import DECLARED, LEAST_STAMPED_BYTES, Places,
 from rowfeed._jobs.user_code.version_1 import first_fingerprints
 from rowfeed._jobs.user_code.walk import CodeWalk
 from rowfeed._jobs.user_code.watch import Scope
+from rowfeed._runtime.caching import cached_property
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing
 

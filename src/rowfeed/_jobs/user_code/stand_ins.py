@@ -80,7 +80,7 @@ _STAND_INS: dict[str, Callable[[Any], Any]] = {
     "builtins.mappingproxy": dict,
     "builtins.memoryview": bytes,
     **dict.fromkeys(("builtins.dict_keys", "builtins.dict_values", "builtins.dict_items"), list),
-    "functools.cached_property": lambda found: found.func,
+    "cached_property": lambda found: found.func,
     "functools.partialmethod": lambda found: (found.func, found.args, found.keywords),
     "functools.singledispatchmethod": lambda found: found.dispatcher,
     "_struct.Struct": lambda found: found.format,

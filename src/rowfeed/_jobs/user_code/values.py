@@ -25,6 +25,7 @@ from rowfeed._jobs.user_code.functions import short_digest
 from rowfeed._jobs.user_code.held import Held, Label
 from rowfeed._jobs.user_code.ownership import is_own_class, is_own_module, kind_of, package_of
 from rowfeed._jobs.user_code.stand_ins import Opaque, stand_in_for
+from rowfeed._runtime.caching import cached_property
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, Label, bytes, range, type(...)})
 # In version 2 of the fingerprints, a part took at most this much work, and the rest of it was only sampled.
@@ -100,7 +101,7 @@ class ValueDigests(ABC):
             state = (state[0] or {}) | state[1] if all(isinstance(each, dict | None) for each in state) else state
         attributes: dict[str, Any] = {}
         if type(state) is dict and all(isinstance(name, str) for name in state):
-            cached = {name for name in state if isinstance(getattr(type(value), name, None), functools.cached_property)}
+            cached = {name for name in state if isinstance(getattr(type(value), name, None), cached_property)}
             attributes = {Label(name): state[name] for name in sorted(state.keys() - cached)}
             state = None
         return [type(value), make, arguments, state, list(items or ()), list(pairs or ())], attributes
@@ -147,7 +148,7 @@ class ValueDigests(ABC):
             groups = map(value.read_row_group, range(value.num_row_groups))
             return repr([value.schema_arrow.names, *(self._arrow(each) for group in groups for each in group.columns)])
         if kind == "rowfeed.Selection" and value.table.memory_rows:
-            from rowfeed._datasets.memory_tables import thorough_digest  # slow to import
+            from rowfeed._tables.memory.as_files import thorough_digest  # slow to import
 
             return repr([value.identity, thorough_digest(value.table, value.table.catalog.top_level)])
         return None

@@ -6,9 +6,10 @@ Given the other form, few complain: they write nothing, or Python's repr. Trial 
 
 import json
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
+from rowfeed._runtime.caching import cached_property
 from rowfeed._text.chat.messages import BadConversation, Message, arguments_as_json, is_text, texts_of
 from rowfeed._text.chat.rows import Conversation
 from rowfeed._text.chat.template import ChatTemplate, Rendered

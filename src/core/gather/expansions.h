@@ -1,0 +1,24 @@
+// Finds the rows that a sample stands for.
+#pragma once
+
+#include "gather/rows.h"
+
+namespace rowfeed {
+
+// The rows of the expansions of several samples.
+struct ExpandedRows {
+  std::vector<int32_t> slots;
+  std::vector<uint32_t> elements;
+  std::vector<int64_t> targets;
+
+  void clear() { slots.clear(), elements.clear(), targets.clear(); }
+};
+
+size_t expanded_length(const Expansion& expansion, const Rows& samples, size_t sample);
+
+// Appends `count` of a sample's rows, from number `first` on, whose targets count up from `target`. For each, `mask`
+// gets whether it is really the sample's own.
+void append_rows(const Expansion& expansion, const Rows& samples, size_t sample, size_t first, size_t count,
+                 size_t target, ExpandedRows& rows, Byte* mask);
+
+}  // namespace rowfeed

@@ -1,1 +1,0 @@
-"""Datasets: sets of rows that a loader can plan over."""

@@ -1,0 +1,139 @@
+"""Says which rows a window holds, and which of them each of its samples has.
+
+A sample is one row, or a list of ranges of rows. A source's planner gives those ranges in the numbers of its files. A
+window then holds each row that any of them has, once and in file order, and knows its samples' ranges by slots.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rowfeed import _core
+from rowfeed._arrays import Array, cut_at, edges_of, int64s, numbers_in
+
+# Runs that lie further apart are read apart, as the slices of a plain table are.
+_MOST_GAP_ROWS = 1 << 18
+
+
+class RowRange(NamedTuple):
+    """Rows `start` to `stop` of a row group, of which the picked ones go to a window's slots from `slot` on."""
+
+    group: int
+    start: int
+    stop: int
+    slot: int
+    picks: Array | None = None  # [runs, 2]: ascending starts and stops, as int64; None for all
+
+    @classmethod
+    def of_runs(cls, group: int, runs: Array, slot: int) -> "RowRange":
+        return cls(group, runs.item(0), runs.item(-1), slot, runs if len(runs) > 1 else None)
+
+    @classmethod
+    def of_rows(cls, group: int, rows: Array, slot: int) -> "RowRange":
+        return cls.of_runs(group, int64s(_core.runs_of(rows)).reshape(-1, 2), slot)
+
+    @property
+    def runs(self) -> Array:
+        return np.array([[self.start, self.stop]]) if self.picks is None else self.picks
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start if self.picks is None else int(self.picks[:, 1].sum() - self.picks[:, 0].sum())
+
+    def numbers(self) -> Array:
+        """Return the number of each picked row."""
+        starts, stops = self.runs.T
+        return numbers_in(starts, stops - starts)
+
+    def split(self, most: int) -> Iterator["RowRange"]:
+        """Yield ranges of equal size that each cover at most `most` rows of the row group."""
+        count, slot = -(-(self.stop - self.start) // most), self.slot
+        if count == 1:
+            yield self
+            return
+        for index in range(count):
+            start, stop = (self.start + (self.stop - self.start) * edge // count for edge in (index, index + 1))
+            part = RowRange(self.group, start, stop, slot)
+            if self.picks is not None:
+                # Starts and stops alternate, so a cut at an odd place lies inside a run.
+                edges = self.picks.ravel()
+                low, high = np.searchsorted(edges, start, "right") // 2, (np.searchsorted(edges, stop) + 1) // 2
+                if low >= high:
+                    continue
+                part = RowRange.of_runs(self.group, self.picks[low:high].clip(start, stop), slot)
+            yield part
+            slot += part.rows
+
+
+class Samples(NamedTuple):
+    """The ranges of some samples. Each has at least one, which may be empty."""
+
+    edges: Array  # [samples + 1], among the ranges
+    ranges: Array  # [ranges, 3]: the first row or slot, the number of rows, and 1 if it begins a document
+    numbers: Array  # of the samples, in the dataset
+
+
+class Failure(NamedTuple):
+    """Samples `start` to `stop` of a window could not be read."""
+
+    start: int
+    stop: int
+    error: Exception
+
+
+@dataclass
+class Contents:
+    """What a window is to hold."""
+
+    ranges: list[RowRange]  # in the numbers of the files, by ascending slots
+    slots: int
+    samples: Samples | None = None  # or each slot is one
+    failures: list[Failure] = field(default_factory=list)
+
+    def origin(self, slot: int) -> tuple[int, int]:
+        """Return the row group and the row that a slot holds."""
+        held = next(each for each in reversed(self.ranges) if each.slot <= slot)
+        before = edges_of(np.diff(held.runs).ravel())
+        run = int(np.searchsorted(before, slot - held.slot, "right")) - 1
+        return held.group, int(held.runs[run, 0] + slot - held.slot - before[run])
+
+    def first_slot(self, sample: int) -> int:
+        return sample if self.samples is None else int(self.samples.ranges[self.samples.edges[sample], 0])
+
+    def note_failure(self, rows: RowRange, error: Exception) -> None:
+        start, stop = rows.slot, rows.slot + rows.rows
+        if self.samples is not None:
+            firsts, counts, _ = self.samples.ranges.T
+            hit = np.flatnonzero((firsts < stop) & (firsts + counts > start))
+            start, last = (np.searchsorted(self.samples.edges, hit[[0, -1]], "right") - 1).tolist()
+            stop = last + 1
+        self.failures.append(Failure(start, stop, error))
+
+
+def contents_of_samples(pieces: Sequence[Samples], group_edges: Array) -> Contents:
+    """Place the rows of samples, whose ranges are numbered over all row groups."""
+    ranges = np.concatenate([each.ranges for each in pieces])
+    edges = edges_of(np.concatenate([np.diff(each.edges) for each in pieces]))
+    firsts, counts = ranges[ranges[:, 1] > 0, :2].T
+    order = np.argsort(firsts, kind="stable")
+    firsts, reached = firsts[order], np.maximum.accumulate((firsts + counts)[order])
+    is_apart = np.append(firsts, np.iinfo(np.int64).max) > np.append(-1, reached)
+    starts, stops = firsts[is_apart[:-1]], reached[is_apart[1:]]
+
+    slots = edges_of(stops - starts)
+    run = np.maximum(np.searchsorted(starts, ranges[:, 0], "right") - 1, 0)
+    ranges[:, 0] = np.where(ranges[:, 1] > 0, ranges[:, 0] + slots[run] - np.append(starts, 0)[run], 0)
+    samples = Samples(edges, ranges, np.concatenate([each.numbers for each in pieces]))
+    return Contents(list(_row_ranges(starts, stops, group_edges)), slots.item(-1), samples)
+
+
+def _row_ranges(starts: Array, stops: Array, group_edges: Array) -> Iterator[RowRange]:
+    _, groups, starts, stops = cut_at(group_edges, starts, stops)
+    runs, slots = np.column_stack([starts, stops]) - group_edges[groups, None], edges_of(stops - starts)
+    is_far = np.diff(groups, prepend=-1) != 0
+    is_far[1:] |= starts[1:] - stops[:-1] > _MOST_GAP_ROWS
+    firsts = np.flatnonzero(is_far).tolist()
+    for first, stop in zip(firsts, [*firsts[1:], len(runs)], strict=False):
+        yield RowRange.of_runs(groups.item(first), runs[first:stop], slots.item(first))

@@ -1,0 +1,105 @@
+"""A table together with its chosen columns, as a source for the engine."""
+
+import hashlib
+from typing import Any
+
+from rowfeed import _core
+from rowfeed._arrays import edges_of
+from rowfeed._columns.choose import Columns
+from rowfeed._columns.fields import NUMBERS, TEXT, Block
+from rowfeed._columns.program import Buffer
+from rowfeed._columns.resolve import BatchOptions, resolve
+from rowfeed._engine.fallback import ArrowFallback
+from rowfeed._engine.ranges import Contents, RowRange
+from rowfeed._errors import DataError
+from rowfeed._parquet.fallback import Allowance
+from rowfeed._parquet.leaves import DirectLeaves
+from rowfeed._runtime.caching import cached_property
+from rowfeed._storage.files import StoredFile
+from rowfeed._tables.memory.as_files import contents_of, values_in_memory
+from rowfeed._tables.selection import Selection
+from rowfeed._tables.table import ColumnReader
+
+
+class TableSource:
+    has_ranges = False
+
+    def __init__(self, selection: Selection, columns: Columns, options: BatchOptions) -> None:
+        self.selection, self._table, table = selection, selection.table, selection.table
+        self.program, self.group_rows = resolve(table, columns, options), selection.group_rows
+        self.is_local, self._rows = table.index.is_local, max(table.rows, 1)
+        blocks, fields, self.stored_rows = self.program.blocks, self.program.fields, table.index.rows
+        self.columns = list(dict.fromkeys(field.column for field in fields if field.column))
+        # The order follows from this. It must not depend on how windows are laid out, or on `output`.
+        counted = {leaf.path: leaf for field in fields if field.column for leaf in table.catalog.leaves(field.column)}
+        row_bytes = 16 + sum(-(-table.extent(leaf).bytes // self._rows) + 1 for leaf in counted.values())
+        self.nominal_size = row_bytes, len(counted)
+        self.leaves = DirectLeaves(
+            table.index, [field.request(block.marks) for block in blocks for field in block.fields]
+        )
+        sizes = [block.stride + block.marks_stride + self._heap_bytes(block) / self._rows for block in blocks]
+        self.heap_row_bytes = sum(sizes) - sum(self.program.strides)
+        # Each run of rows that a filter leaves takes 16 bytes.
+        self.window_row_bytes = 4 + 16 * (1 - selection.group_rows.sum() / self._rows) + sum(sizes)
+
+    @cached_property
+    def table(self) -> _core.Table:
+        held = {
+            number: values
+            for number, field in enumerate(self.program.fields)
+            if field.column and field.holds == NUMBERS and not (field.is_list or field.prepare)
+            if (values := values_in_memory(self._table, field.column, field.dtype))
+        }
+        return self.leaves.for_core(
+            [block.for_core() for block in self.program.blocks], edges_of(self.stored_rows), held=held
+        )
+
+    @property
+    def description(self) -> Any:
+        index, fields = self._table.index, self.program.fields
+        # Row numbers count the files that a filter has left out, too.
+        numbered = index.first_row.tobytes() if any(field.column is None for field in fields) else b""
+        return {
+            **contents_of(self._table, self.columns),
+            **self.selection.identity,
+            "int96_unit": index.int96_unit,
+            "fields": [field.description for field in fields],
+            "row_numbers": hashlib.sha256(numbered).hexdigest(),
+        }
+
+    def contents(self, planned: list[RowRange]) -> Contents:
+        contents = Contents([], planned[-1].slot + planned[-1].rows)
+        for each in planned:
+            try:
+                selected = self.selection.selected(each.group, each.start, each.stop)
+            except DataError as error:
+                contents.note_failure(each, error)
+                continue
+            if selected is not None:
+                rows = selected if each.picks is None else selected[each.numbers() - each.start]
+                each = RowRange.of_rows(each.group, rows, each.slot)
+            contents.ranges.append(each)
+        return contents
+
+    def file_of(self, group: int) -> StoredFile:
+        return self._table.index.file_of(group)
+
+    def fallback(self, allowance: Allowance) -> ArrowFallback:
+        return ArrowFallback(ColumnReader(self._table, allowance))
+
+    def error(self, group: int, row: int, column: str, problem: str) -> DataError:
+        return self._table.index.error(group, column, problem, row)
+
+    def explain(self, fault: _core.Fault, buffer: Buffer, group: int, row: int) -> DataError:
+        return self.error(group, row, self.program.fields[fault.field].name, self.program.explain(fault, buffer))
+
+    def _heap_bytes(self, block: Block) -> float:
+        """Estimate from the footers what all of the table's rows would take in a window's heap."""
+        if block.marks == _core.Marks.LEVELS:
+            chunks = self.leaves.chunks[:, block.first_field]
+            return int(chunks["values"].sum()) * (block.width + 1) + int(chunks["raw_size"].sum()) * (
+                block.fields[0].holds == TEXT
+            )
+        fields = [field for field in block.fields if field.is_list or field.holds != NUMBERS]
+        size = sum(self._table.extent(field.column).bytes for field in fields if field.column)
+        return size * (1 + bool(block.marks) / block.width)

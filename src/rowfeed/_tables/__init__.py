@@ -1,0 +1,1 @@
+"""Tables: the rows of Parquet files or of frames in memory that a loader can plan over."""

@@ -1,0 +1,1 @@
+"""Which of a table's rows a filter, a split or a deletion leaves."""

@@ -1,0 +1,1 @@
+"""Tables in memory, which stand in for Parquet files."""

@@ -1,0 +1,1 @@
+"""Tokenized documents, and the rows that they are packed into."""
