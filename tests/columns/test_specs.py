@@ -261,3 +261,19 @@ def test_wrong_columns_fail_at_open(path, columns, error, message):
 def test_wrong_specs(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_fill_takes_a_value_for_each_name():
+    dataset = rf.ParquetDataset({"a": [1, None, 2], "b": [np.nan, 1.0, 4.0], "c": ["x", None, "y"]})
+    stats, category = dataset.describe(["a", "b"]), rf.Category("c", vocabulary=["y"])
+    columns = {
+        "filled": rf.Stack(["a", "b", category], fill=stats.mean),
+        "scaled": rf.Stack(["a", "b"], fill=stats.mean, mean=stats.mean),
+        "b": rf.Column("b", fill=stats.mean),
+    }
+    batch = one_batch(dataset, columns)
+    assert batch["filled"].tolist() == [[1, 2.5, 0], [1.5, 1, 0], [2, 4, 1]]
+    assert batch["scaled"].tolist() == [[-0.5, 0], [0, -1.5], [0.5, 1.5]]
+    assert batch["b"].tolist() == [2.5, 1, 4]
+    with pytest.raises(ValueError, match="fill has no entry for 'b'"):
+        one_batch(dataset, {"x": rf.Stack(["a", "b"], fill={"a": 0})})

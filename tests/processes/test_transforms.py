@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 from collections import namedtuple
+from functools import partial
 
 import numpy as np
 import psutil
@@ -208,3 +209,16 @@ def test_ctrl_c_and_a_fork_leave_nothing_running(data):
     # Workers share the output pipes, so this returns only when all have ended.
     done = run_python(script, data, process_group=0, env=os.environ | {"PYTHONWARNINGS": "ignore"})
     assert (done.stdout, done.stderr) == ("True\nTrue\ninterrupted\n", "")
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_transform_gets_the_epoch_of_its_batch(processes):
+    with loader({"id": range(4)}, 2, transform=lambda _, epoch: epoch, processes=processes) as made:
+        assert list(made.steps(5)) == [0, 0, 1, 1, 2]
+        made.set_epoch(7)
+        assert list(made) == [7, 7]
+
+
+def test_an_epoch_that_is_the_batch_or_is_bound_stays():
+    for transform in (lambda epoch: len(epoch["id"]), partial(lambda _, epoch: epoch, epoch=4)):
+        assert list(loader({"id": range(4)}, 4, transform=transform)) == [4]

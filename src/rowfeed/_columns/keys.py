@@ -10,6 +10,7 @@ import numpy as np
 from rowfeed._arrays import Array
 from rowfeed._core import BufferPool, Gather
 from rowfeed._errors import DataError
+from rowfeed._parquet.bfloat16 import name_of
 from rowfeed._parquet.types import Dtype
 
 
@@ -71,7 +72,7 @@ class Dense:
         return _cut(gathered.buffers[self.buffer].reshape(gathered.bounds[-1], *self.shape), gathered.bounds)
 
     def __str__(self) -> str:
-        return f"{self.dtype} [{', '.join(['rows', *map(str, self.shape)])}]"
+        return f"{name_of(self.dtype)} [{', '.join(['rows', *map(str, self.shape)])}]"
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Varying:
         ]
 
     def __str__(self) -> str:
-        return f"{self.dtype} {'[rows, longest]' if self.padded else '[values]'}"
+        return f"{name_of(self.dtype)} {'[rows, longest]' if self.padded else '[values]'}"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import pyarrow as pa
 from rowfeed import _core
 from rowfeed._columns.fields import Field
 from rowfeed._core import Marks
+from rowfeed._parquet.bfloat16 import array_of, computed_as
 from rowfeed._parquet.types import Dtype
 from rowfeed._tables.catalog import SourceColumn
 
@@ -56,14 +57,15 @@ def null_rule(source: Numbers, dtype: Dtype, fill: Any, masked: bool, keeps_nan:
 
     Where a user has asked for a fill or a mask, NaN counts as a null, since pandas and NumPy have no other.
     """
+    fill, is_float = fill_for(source, fill), computed_as(dtype).kind == "f"
     # Some writers' counts of nulls are wrong, so they are not trusted where a user expects nulls.
     has_nulls = source.may_have_nulls or (source.nullable and (masked or fill is not None))
     if fill is not None:
         value = checked_value("fill", fill, dtype, source.name)
-    elif masked and (dtype.kind != "f" or source.dtype.kind != "f"):
+    elif masked and (not is_float or source.dtype.kind != "f"):
         value = 0
     else:
-        value = math.nan if dtype.kind == "f" else None
+        value = math.nan if is_float else None
     # If the window's type has the value, the decoder writes it, and the gather has nothing to do.
     stands_in = value is not None and holds(source.stored, value)
     presence = has_nulls and (masked or not stands_in) and not source.categories
@@ -82,6 +84,20 @@ def null_rule(source: Numbers, dtype: Dtype, fill: Any, masked: bool, keeps_nan:
     return NullRule(field, bits_of(value or 0, dtype), value is None, includes_nan)
 
 
+def is_by_name(given: Any) -> bool:
+    """Whether this has a value for each column's name, as a dict or a pandas series does."""
+    return hasattr(given, "keys")
+
+
+def fill_for(source: Numbers, fill: Any) -> Any:
+    """Return a column's own fill, where `fill` may have one for each name."""
+    if not is_by_name(fill):
+        return fill
+    if source.name not in fill and (source.nullable or source.dtype.kind == "f"):
+        raise ValueError(f"fill has no entry for {source.name!r}. Add one, or None to leave its nulls as they are.")
+    return fill.get(source.name)
+
+
 def holds(dtype: Dtype, value: float) -> bool:
     """Whether the type has exactly this value."""
     if dtype.kind == "f":
@@ -95,8 +111,8 @@ def checked_value(argument: str, value: Any, dtype: Dtype, column: str) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{argument} must be a number for column {column!r}, not {value!r}.")
-    if dtype.kind == "f":
-        return float(dtype.type(value))
+    if computed_as(dtype).kind == "f":
+        return float(computed_as(dtype).type(value))
     if not holds(dtype, float(value) if isinstance(value, float) else value):  # type: ignore[arg-type]
         raise ValueError(
             f"{argument}={value!r} does not fit {dtype}, the type of column {column!r}. Give a dtype= that it fits."
@@ -106,14 +122,14 @@ def checked_value(argument: str, value: Any, dtype: Dtype, column: str) -> Any:
 
 def bits_of(value: Any, dtype: Dtype) -> int:
     """Return an int64 that holds the value as often as it fits."""
-    return int(np.full(8 // dtype.itemsize, value, dtype).view(np.int64)[0])
+    return int(array_of(value, dtype).repeat(8 // dtype.itemsize).view(np.int64)[0])
 
 
 def moment(name: str, given: Any, neutral: float, sources: Sequence[Numbers]) -> Any:
     """Return one float64 for each value of a stacked row."""
     width = sum(source.count for source in sources)
     try:
-        if isinstance(given, Mapping) or hasattr(given, "keys"):
+        if is_by_name(given):
             if missing := [source.name for source in sources if source.name not in given]:
                 raise ValueError(f"it has no entry for {missing[0]!r}")
             values = np.concatenate(

@@ -82,9 +82,6 @@ def resolve_packed(rows: PackedRows, columns: Columns, options: BatchOptions) ->
     draft = Draft([tokens, *filter(None, [labels]), *loss_masks], copies=[copy])
     draft.cast_advice = " For JAX, also switch on jax_enable_x64."
 
-    def narrowed(dtype: Dtype) -> Dtype:
-        return np.dtype(f"{dtype.kind}4") if options.only_32_bits and dtype.itemsize == 8 else dtype
-
     def add_buffer(shows: Shows, dtype: Dtype) -> int:
         width = 1 if shows == Shows.ROW_NUMBER else rows.seq_len
         copy.buffers.append((shows, draft.add_buffer(Buffer(dtype, width, blank=_BLANKS[shows]))))
@@ -94,20 +91,20 @@ def resolve_packed(rows: PackedRows, columns: Columns, options: BatchOptions) ->
     for key, choice in keyed(list(_DEFAULT_COLUMNS) if columns is None else columns):
         draft.begin(key)
         if isinstance(choice, SourceIndex):
-            draft.add_key(key, RowSources(narrowed(_INT64)))
+            draft.add_key(key, RowSources(options.narrowed(_INT64)))
             continue
         if isinstance(choice, RowIndex):
-            draft.add_key(key, Dense(add_buffer(Shows.ROW_NUMBER, narrowed(_INT64)), narrowed(_INT64)))
+            draft.add_key(key, Dense(add_buffer(Shows.ROW_NUMBER, options.narrowed(_INT64)), options.narrowed(_INT64)))
             continue
         name, dtype = _resolve(choice)
         if name in _DEFAULT_COLUMNS:
-            buffer = add_buffer(_DEFAULT_COLUMNS[name], narrowed(dtype))
-            draft.add_key(key, Dense(buffer, narrowed(dtype), (rows.seq_len,)))
+            buffer = add_buffer(_DEFAULT_COLUMNS[name], options.narrowed(dtype))
+            draft.add_key(key, Dense(buffer, options.narrowed(dtype), (rows.seq_len,)))
             continue
         if options.as_table:
             raise ValueError(f"{key} has no value for each row, so it needs output='torch', 'numpy' or 'jax'.")
         positions = add_buffer(Shows.POSITION_IDS, _INT32) if positions is None else positions
-        edges = Boundaries(positions, narrowed(dtype), padded=False, seq_len=rows.seq_len)
+        edges = Boundaries(positions, options.narrowed(dtype), padded=False, seq_len=rows.seq_len)
         draft.add_key(key, ObjectKey(edges.max_lengths, "int", is_by_row=False) if name in _MAX_LENGTHS else edges)
     if options.valid_key:
         draft.add_key("valid", Present())

@@ -9,6 +9,7 @@ import numpy as np
 from rowfeed import _core
 from rowfeed._columns.fields import TEXT, Field, lay_out
 from rowfeed._columns.keys import Gathered, Key
+from rowfeed._parquet.bfloat16 import array_of
 from rowfeed._parquet.direct import core_type
 from rowfeed._parquet.types import Dtype
 
@@ -38,7 +39,7 @@ class Buffer:
     name: tuple[str, int] = ("", 0)
 
     def for_core(self) -> _core.Buffer:
-        blank, layout = np.array(self.blank).astype(self.dtype).tobytes(), self.layout and _core.Layout(*self.layout)
+        blank, layout = array_of(self.blank, self.dtype).tobytes(), self.layout and _core.Layout(*self.layout)
         return _core.Buffer(core_type(self.dtype), self.width, blank, layout, self.laid_out_as, self.rows_from)
 
 

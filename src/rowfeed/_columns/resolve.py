@@ -20,6 +20,7 @@ from rowfeed._columns.program import Buffer, Draft, Layout, Program
 from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, SourceIndex, Spec, Stack, Tokens
 from rowfeed._columns.tokens import Tokenizing, ragged_layout
 from rowfeed._parquet import types
+from rowfeed._parquet.bfloat16 import BFLOAT16, computed_as
 from rowfeed._parquet.types import Dtype
 from rowfeed._tables.catalog import SourceColumn, usable
 from rowfeed._tables.table import FileTable
@@ -38,6 +39,13 @@ class BatchOptions:
     only_32_bits: bool = False
     # Choose buffers that suit any files, since the sources of a mix must share them.
     general: bool = False
+    has_bfloat16: bool = False
+
+    def narrowed(self, dtype: Dtype) -> Dtype:
+        """Return the type that the output gives to values of this one."""
+        if dtype == BFLOAT16 and not self.has_bfloat16:
+            raise ValueError("dtype='bfloat16' needs output='torch' or 'jax'. Elsewhere, give dtype='float32'.")
+        return np.dtype(f"{dtype.kind}4") if self.only_32_bits and dtype.itemsize == 8 else dtype
 
 
 def resolve(table: FileTable, columns: Columns, options: BatchOptions) -> Program:
@@ -76,7 +84,7 @@ class _Resolver:
                 source = self._numbers(choice, choice)
                 self._add_matrix(key, [(source, None)], source.dtype, ())
             case SourceIndex():
-                self.draft.add_key(key, keys.RowSources(self._narrowed(_INT64)))
+                self.draft.add_key(key, keys.RowSources(self._options.narrowed(_INT64)))
             case Tokens():
                 self._add_tokens(key, choice)
             case _:
@@ -171,13 +179,14 @@ class _Resolver:
         dtypes = [
             getattr(member, "dtype", None) or source.dtype for member, source in zip(members, sources, strict=True)
         ]
-        dtype, moments = stack.dtype or np.result_type(*dtypes), None
+        common = dtypes[0] if len(set(dtypes)) == 1 else np.result_type(*map(computed_as, dtypes))
+        dtype, moments = stack.dtype or common, None
         if stack.mean is not None or stack.std is not None:
             moments = np.array([moment("mean", stack.mean, 0, sources), moment("std", stack.std, 1, sources)])
-            dtype = dtype if stack.dtype or dtype.kind == "f" else np.dtype(np.float32)
-            if dtype.kind != "f":
+            dtype = dtype if stack.dtype or computed_as(dtype).kind == "f" else np.dtype(np.float32)
+            if computed_as(dtype).kind != "f":
                 raise ValueError(f"Stack with mean= or std= needs a float dtype, not {dtype}.")
-        elif stack.dtype is None and dtype.kind == "f" and all(each.kind != "f" for each in dtypes):
+        elif stack.dtype is None and dtype.kind == "f" and all(each.kind in "biu" for each in dtypes):
             raise ValueError(f"No integer type holds both uint64 and signed columns, so {stack!r} needs dtype=.")
         shape = (sum(source.count for source in sources),)
         self._add_matrix(key, list(zip(sources, fills, strict=True)), dtype, shape, stack.mask, moments)
@@ -192,7 +201,7 @@ class _Resolver:
         moments: Any = None,
     ) -> None:
         """Add scalars and dense lists side by side, each with its fill."""
-        dtype = self._narrowed(dtype)
+        dtype = self._options.narrowed(dtype)
         mask = mask or any(self._masks_itself(source, fill) for source, fill in members)
         # Values are standardized before they are cast, or large ones would lose their differences.
         filled = dtype if moments is None else _FLOAT64
@@ -205,7 +214,7 @@ class _Resolver:
     def _add_list(self, key: str, spec: Padded | Ragged, source: Numbers) -> None:
         if not source.is_list:
             raise ValueError(f"{spec!r} needs a list column, but {source.name!r} holds single values. Use Column.")
-        dtype = self._narrowed(spec.dtype or source.dtype)
+        dtype = self._options.narrowed(spec.dtype or source.dtype)
         layout, value, mask, row_mask = Layout(), 0, spec.mask, spec.row_mask
         if isinstance(spec, Padded):
             layout, mask = copies.padded_layout(spec), mask or self._masks_itself(source, None)
@@ -230,7 +239,7 @@ class _Resolver:
         column = self._find(spec.name)
         if not types.is_text(types.plain(column.type)):
             raise ValueError(f"{spec!r} needs text, but column {column.name!r} holds {column.type}.")
-        tokenizer, dtype = open_tokenizer(spec.tokenizer), self._narrowed(_INT64)
+        tokenizer, dtype = open_tokenizer(spec.tokenizer), self._options.narrowed(_INT64)
         added = sum(map(len, tokenizer.frame(spec.eos, spec.special_tokens)))
         if spec.max_length and spec.max_length <= added:
             raise ValueError(f"{spec!r} leaves no room for text beside {added} special token(s). Raise max_length.")
@@ -259,7 +268,7 @@ class _Resolver:
 
         self.draft.add_key(key, key_for(values, dtype))
         if offsets:
-            self.draft.add_key(offsets, keys.Offsets(values, self._narrowed(_INT64)))
+            self.draft.add_key(offsets, keys.Offsets(values, self._options.narrowed(_INT64)))
         if marks is not None:
             self.draft.add_key(_mask_key(key, mask), key_for(marks, _BOOL))
 
@@ -306,9 +315,6 @@ class _Resolver:
 
     def _masks_itself(self, source: Numbers, fill: Any) -> bool:
         return self._options.mask_nulls and fill is None and source.nullable and source.dtype.kind != "f"
-
-    def _narrowed(self, dtype: Dtype) -> Dtype:
-        return np.dtype(f"{dtype.kind}4") if self._options.only_32_bits and dtype.itemsize == 8 else dtype
 
 
 def _mask_key(key: str, mask: Mask) -> str:

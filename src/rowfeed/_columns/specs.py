@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rowfeed._parquet.bfloat16 import BFLOAT16, name_of
 from rowfeed._runtime.arguments import flag, one_of, whole_number
 from rowfeed._tables.filters.split_keys import ByPosition
 
@@ -24,7 +25,7 @@ class Spec:
         for field in fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
             if value is not field.default and not (isinstance(value, str) and value == field.default):
-                text = repr(str(value) if isinstance(value, np.dtype) else value)
+                text = repr(name_of(value) if isinstance(value, np.dtype) else value)
                 shown.append((f"{field.name}=" if field.kw_only else "") + (text if len(text) < 80 else "..."))
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -39,7 +40,7 @@ class Column(Spec):
 
     Args:
         name: The column, or `"a.b"` for a field of a struct.
-        dtype: The type to cast to: a name, or a NumPy or torch dtype.
+        dtype: The type to cast to: a name, or a NumPy, torch or JAX dtype.
         fill: The value for nulls.
         mask: Add `<key>_mask`, or a key of this name, which is true where a value is present.
         shape: The shape of one row's list.
@@ -70,7 +71,7 @@ class Stack(Spec):
         names: A list of names or specs, or a glob pattern that is matched in schema order.
         exclude: Names or patterns to leave out.
         dtype: The matrix's type. The default is NumPy's common type for the columns.
-        fill: The value for nulls, in columns with no `fill` of their own.
+        fill: The value for nulls, in columns with no `fill` of their own: a number, or a dict by name.
         mask: Add `<key>_mask`, or a key of this name, which is true where a value is present.
         mean: Subtracted after filling: a number, one for each value of a row, or a dict by name.
         std: What to divide by after that, in the same forms. Zero counts as one.
@@ -284,14 +285,16 @@ def _mask(name: str, value: Any) -> Mask:
 def _dtype(value: Any) -> np.dtype[Any] | None:
     if value is None:
         return None
-    is_torch = type(value).__module__ == "torch"
+    if type(value).__module__ == "torch":
+        value = str(value).removeprefix("torch.")
     try:
-        dtype = np.dtype(str(value).removeprefix("torch.") if is_torch else value)
+        if (isinstance(value, str) and value == "bfloat16") or name_of(dtype := np.dtype(value)) == "bfloat16":
+            return BFLOAT16
     except (TypeError, ValueError):
         dtype = np.dtype(object)
     if dtype.kind not in "biuf" or dtype.itemsize > 8 or not dtype.isnative:
         raise ValueError(
-            f"dtype must be bool, an integer type, float16, float32 or float64, not {value!r}. "
+            f"dtype must be bool, an integer type, bfloat16, float16, float32 or float64, not {value!r}. "
             "For another type, cast in a transform."
         )
     return dtype

@@ -35,7 +35,7 @@ class BatchFinisher:
         if transform.processes and output in WRAPPED_IN_WORKERS:
             framework(output, f"output={output!r}")
             unwrapped = True
-        self._output, self._convert = output, converter("numpy" if unwrapped else output, keys)
+        self._output, self._convert = output, converter(output, keys, wraps=not unwrapped)
         self.allocate, self.is_slow = self._device.allocate, self.transforms or self._moves
         # Converting takes the GIL on any thread. On the consumer's, nobody contends for it, and Python
         # objects are in the cache when they are used and take no memory before that.

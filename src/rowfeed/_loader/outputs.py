@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from rowfeed._columns.arrow_keys import ArrowKey
-from rowfeed._columns.keys import Key, ObjectKey
+from rowfeed._columns.keys import Dense, Key, ObjectKey, Varying
 from rowfeed._columns.resolve import BatchOptions
+from rowfeed._parquet.bfloat16 import BFLOAT16, as_float32
 from rowfeed._runtime.arguments import one_of
 
 OUTPUTS = ("torch", "numpy", "jax", "arrow", "pandas")
@@ -37,24 +38,29 @@ def batch_options(nulls: str, output: str, pads: bool) -> BatchOptions:
         mask_nulls=one_of("nulls", nulls, ("error", "mask")) == "mask",
         valid_key=pads,
         as_table=output in TABLES,
+        has_bfloat16=output in ("torch", "jax"),
         only_32_bits=output == "jax" and not framework("jax", "output='jax'").config.jax_enable_x64,
     )
 
 
-def converter(output: str, keys: Mapping[str, Key]) -> Converter:
+def converter(output: str, keys: Mapping[str, Key], wraps: bool = True) -> Converter:
+    """Unless it `wraps`, arrays stay NumPy's where they can, for a later step to give them to the framework."""
     names = list(keys)
     if output in TABLES:
         make = _arrow_table if output == "arrow" else _frame_maker(keys)
         return lambda values: make(dict(zip(names, values, strict=True)))
     wrap: Callable[[Any], Any] = np.asarray
-    if output != "numpy":
+    if wraps and output != "numpy":
         module = framework(output, f"output={output!r}")
         wrap = module.from_numpy if output == "torch" else module.device_put
     call: Any = operator.call
-    wrappers = [
-        call if isinstance(key, ObjectKey) else _python_list if isinstance(key, ArrowKey) else wrap
-        for key in keys.values()
-    ]
+
+    def wrapper(key: Key) -> Callable[[Any], Any]:
+        if isinstance(key, Dense | Varying) and key.dtype == BFLOAT16:
+            return _bfloat16_wrapper(output, wrap)
+        return call if isinstance(key, ObjectKey) else _python_list if isinstance(key, ArrowKey) else wrap
+
+    wrappers = list(map(wrapper, keys.values()))
     # This runs for every batch, where even zip's keyword shows.
     return lambda values: dict(zip(names, map(call, wrappers, values)))  # noqa: B905
 
@@ -62,6 +68,15 @@ def converter(output: str, keys: Mapping[str, Key]) -> Converter:
 def is_quick(output: str, keys: Mapping[str, Key]) -> bool:
     """Whether converting a batch only wraps its arrays, and makes Python objects in one native call for each key."""
     return output in ("torch", "numpy") and not any(isinstance(key, ArrowKey) for key in keys.values())
+
+
+def _bfloat16_wrapper(output: str, wrap: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    if output == "numpy":
+        return as_float32
+    module = framework(output, f"output={output!r}")
+    if output == "torch":
+        return lambda bits: module.from_numpy(bits.view(np.int16)).view(module.bfloat16)
+    return lambda bits: wrap(bits.view(module.numpy.bfloat16))
 
 
 def _python_list(array: pa.Array) -> list[Any]:

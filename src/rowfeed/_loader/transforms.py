@@ -41,9 +41,9 @@ class Transform:
         """Each batch's result, up to the first that raises. `keys` seed their random numbers."""
         pairs = zip(batches, keys, strict=True)
         if tasks is None:
-            yield from (self._keyed(batch, key) for batch, key in pairs)
+            yield from (self._keyed(batch, key, epoch) for batch, key in pairs)
             return
-        futures = [tasks.submit("transform", batch, key, output) for batch, key in pairs]
+        futures = [tasks.submit("transform", batch, key, epoch, output) for batch, key in pairs]
         tasks.doze(futures[-1])
         for step, future in enumerate(futures, first_step):
             yield tasks.result(future, f"the transform of batch {step} of epoch {epoch}")
@@ -61,13 +61,13 @@ class SeededCalls:
         self._key = 0
         sys.meta_path.insert(0, self)
 
-    def __call__(self, name: str, value: Any, key: int, output: str | None = None) -> Any:
+    def __call__(self, name: str, value: Any, key: int, epoch: int | None, output: str | None = None) -> Any:
         if output in WRAPPED_IN_WORKERS:
             wrap = getattr(importlib.import_module(output), WRAPPED_IN_WORKERS[output])
             value = {its_key: wrap(item) if isinstance(item, np.ndarray) else item for its_key, item in value.items()}
         self._key = key
         seed_all(key)
-        return self._functions[name](value, key)
+        return self._functions[name](value, key, epoch)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         """An import hook, for a function that imports torch itself. Importing it beforehand would take seconds."""
@@ -83,15 +83,20 @@ class SeededCalls:
         return spec
 
 
-def keyed(function: Any) -> Callable[[Any, int], Any]:
-    """The function as one of a value and a key."""
+def keyed(function: Any) -> Callable[[Any, int, int | None], Any]:
+    """Return the function as one of a value, a key and any epoch, which it gets as `rng` and `epoch` if it asks."""
     try:
         # A torch module's own signature is (*args, **kwargs).
-        wants_rng = "rng" in inspect.signature(getattr(function, "forward", function)).parameters
+        names = list(inspect.signature(getattr(function, "forward", function)).parameters)
     except (TypeError, ValueError):
-        wants_rng = False
-    return partial(_call, function, wants_rng)
+        names = []
+    # The first parameter is the batch, whatever its name.
+    wants_epoch = "epoch" in names[1:] and not (isinstance(function, partial) and "epoch" in function.keywords)
+    return partial(_call, function, "rng" in names, wants_epoch)
 
 
-def _call(function: Callable[..., Any], wants_rng: bool, value: Any, key: int) -> Any:
-    return function(value, rng=np.random.Generator(np.random.PCG64(key))) if wants_rng else function(value)
+def _call(function: Any, wants_rng: bool, wants_epoch: bool, value: Any, key: int, epoch: int | None) -> Any:
+    asked: dict[str, Any] = {"epoch": epoch} if wants_epoch and epoch is not None else {}
+    if wants_rng:
+        asked["rng"] = np.random.Generator(np.random.PCG64(key))
+    return function(value, **asked)

@@ -7,6 +7,7 @@ from functools import partial
 
 from rowfeed import _core
 from rowfeed._errors import DataError
+from rowfeed._parquet.bfloat16 import name_of
 from rowfeed._parquet.types import Dtype
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.local import LocalStore
@@ -15,7 +16,7 @@ UNEXPECTED_NULL = "it holds a null, although the footer says that it has none. G
 
 
 def core_type(dtype: Dtype) -> _core.Type:
-    return _core.Type[dtype.name]
+    return _core.Type[name_of(dtype)]
 
 
 def core_file(file: StoredFile, read_into: Callable[[memoryview, int], int] | None = None) -> _core.File:

@@ -227,8 +227,8 @@ class _PassSettings:
 
     def _map(self, tasks: Tasks | None, name: str, values: Iterable[Any], ahead: int, epoch: int) -> Steps:
         """Yield the named function's results in order, with at most `ahead` calls under way."""
-        use = hashing.TRANSFORM if name == "transform" else hashing.SOURCE
-        calls = ((value, hashing.key(use, self.rank, epoch, number)) for number, value in enumerate(values))
+        use, told = (hashing.TRANSFORM, epoch) if name == "transform" else (hashing.SOURCE, None)
+        calls = ((value, hashing.key(use, self.rank, epoch, number), told) for number, value in enumerate(values))
         if tasks is None:
             function = keyed(self.functions[name])
             yield from (function(*call) for call in calls)
@@ -248,7 +248,7 @@ class _PassSettings:
             yield result
 
 
-def _submitted(tasks: Tasks, name: str, calls: Iterable[tuple[Any, int]]) -> Iterator[Future[Any]]:
+def _submitted(tasks: Tasks, name: str, calls: Iterable[tuple[Any, ...]]) -> Iterator[Future[Any]]:
     """Yield a future for each call. An error in making the calls is the last, so that it comes at its place."""
     try:
         for call in calls:
