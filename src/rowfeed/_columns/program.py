@@ -1,6 +1,6 @@
 """A gather program: the buffers of a batch, and the copies that fill them from a window's fields."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -8,7 +8,8 @@ import numpy as np
 
 from rowfeed import _core
 from rowfeed._columns.fields import TEXT, Field, lay_out
-from rowfeed._columns.keys import Gathered, Key
+from rowfeed._columns.keys import Key
+from rowfeed._columns.row_work import RowWork
 from rowfeed._parquet.bfloat16 import array_of
 from rowfeed._parquet.direct import core_type
 from rowfeed._parquet.types import Dtype
@@ -65,7 +66,7 @@ class Draft:
     buffers: list[Buffer] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     keys: dict[str, Key] = field(default_factory=dict)
-    afterwards: list[Callable[[Gathered], None]] = field(default_factory=list)  # what the core cannot do
+    row_work: list[RowWork] = field(default_factory=list)
     cast_advice: str = ""
     _key: str = ""
     _first_buffer: int = 0

@@ -15,6 +15,7 @@ from rowfeed._columns import arrow_keys, copies, keys, nested, shapes, text_keys
 from rowfeed._columns.categories import CategoryIds
 from rowfeed._columns.choose import Columns, choices, stack_members
 from rowfeed._columns.fields import ARROW, OFFSET, TEXT, Field
+from rowfeed._columns.made_lists import MadeLists
 from rowfeed._columns.numbers import Numbers, checked_value, moment, null_rule
 from rowfeed._columns.program import Buffer, Draft, Layout, Program
 from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, SourceIndex, Spec, Stack, Tokens
@@ -245,12 +246,11 @@ class _Resolver:
             raise ValueError(f"{spec!r} leaves no room for text beside {added} special token(s). Raise max_length.")
         mask = not spec.ragged if spec.mask is None else spec.mask
         text = copies.reference_buffer(self.draft, Field(column, OFFSET, TEXT))
-        values = self.draft.add_buffer(Buffer(dtype, 0))
-        marks = self.draft.add_buffer(Buffer(_BOOL, 0)) if mask else None
         layout = ragged_layout(spec) if spec.ragged else copies.padded_layout(spec)
         padded = Buffer(dtype, layout=layout, blank=checked_value("value", spec.value, dtype, column.name))
-        self.draft.afterwards.append(Tokenizing(spec, tokenizer, padded, text, values, marks))
-        self._add_list_keys(key, values, marks, mask, dtype, layout)
+        lists = MadeLists.add_to(self.draft, padded, bool(mask))
+        self.draft.row_work.append(Tokenizing(spec, tokenizer, text, lists))
+        self._add_list_keys(key, lists.values, lists.marks, mask, dtype, layout)
 
     def _add_list_keys(
         self, key: str, values: int, marks: int | None, mask: Mask, dtype: Dtype, layout: Layout

@@ -43,6 +43,11 @@ class Budget:
         return max(1 << 12, min(self.memory * 3 // 32 // max(self.threads, 1), 9 * _MIB))
 
     @property
+    def row_work(self) -> int:
+        """The bytes for images and clips while they are decoded. Their few, large values need little `scratch`."""
+        return self.memory // 8
+
+    @property
     def reading(self) -> int:
         """The bytes for remote ranges that wait to be decoded, or with local files for pages that are read twice.
 

@@ -10,6 +10,7 @@ import numpy as np
 from rowfeed import _core
 from rowfeed._arrays import Array, int64s
 from rowfeed._columns.keys import Gathered, Oversized
+from rowfeed._columns.row_work import RowStage
 from rowfeed._engine.recipe import Recipe
 from rowfeed._engine.steps import StepRows
 from rowfeed._errors import DataError
@@ -27,11 +28,11 @@ class Gatherer:
         programs = [source.program.for_core(numbers) for source, numbers in pairs]
         self._for_core = _core.Recipe([buffer.for_core() for buffer in recipe.draft.buffers], programs)
 
-    def gather(self, rows: StepRows) -> list[Sequence[Any]]:
+    def gather(self, rows: StepRows, stage: RowStage | None = None) -> list[Sequence[Any]]:
         """Return each key's value in each step, however much memory they take."""
         work = self.prepare(rows, 0, sys.maxsize)
         work.run()
-        return self.collect(work, rows, sys.maxsize)[0]
+        return self.collect(work, rows, sys.maxsize, stage or RowStage())[0]
 
     def prepare(self, rows: StepRows, first_row: int, most_bytes: int) -> _core.Gather:
         """Return the core's part of the work, or raise the error of a row that could not be read.
@@ -44,7 +45,9 @@ class Gatherer:
         into = [array[first_row : first_row + rows.bounds[-1]] for array in self._into]
         return _core.Gather(self._for_core, segments, rows.bounds, rows.targets, self._pool, most_bytes, into)
 
-    def collect(self, work: _core.Gather, rows: StepRows, most_bytes: int) -> tuple[list[Sequence[Any]], int]:
+    def collect(
+        self, work: _core.Gather, rows: StepRows, most_bytes: int, stage: RowStage
+    ) -> tuple[list[Sequence[Any]], int]:
         """Return each key's value in each step, and the bytes that they take, once the work is done.
 
         Several steps that take over `most_bytes` raise `Oversized`.
@@ -71,8 +74,8 @@ class Gatherer:
             partial(_windows, rows),
             work.size,
         )
-        for finish in recipe.draft.afterwards:
-            finish(gathered)
+        for row_work in recipe.draft.row_work:
+            row_work(gathered, stage)
         return [key.batches(gathered) for key in recipe.keys.values()], gathered.size
 
     def _error(self, rows: StepRows, row: int, column: str, problem: str) -> DataError:

@@ -1,7 +1,7 @@
 """The pipeline: windows are filled, and runs of batches are gathered from them and come out in order.
 
 The consumer's thread does all scheduling, between batches, so there is no coordinator thread and no
-state to lock. A task is submitted only when its inputs are complete, so no task waits for another.
+state to lock. A task is submitted only when its inputs are complete, so no task waits for a queued one.
 A run is several batches in one gather. Where only arrays and strings are left to wrap, the consumer does that as it
 hands them over, and the worker never takes the GIL.
 
@@ -21,6 +21,7 @@ from typing import Any, Protocol
 
 from rowfeed._arrays import Array
 from rowfeed._columns.keys import Oversized
+from rowfeed._columns.row_work import RowStage
 from rowfeed._core import BufferPool, Gather
 from rowfeed._engine.budget import Budget
 from rowfeed._engine.gather import Gatherer
@@ -33,9 +34,11 @@ from rowfeed._engine.stores import Stores
 from rowfeed._engine.window import Window
 from rowfeed._engine.workspace import Workspace
 from rowfeed._errors import DataError
+from rowfeed._order import hashing
 from rowfeed._order.plan import EpochPlan
 from rowfeed._runtime.arguments import size_text
 from rowfeed._runtime.pages import Bytes
+from rowfeed._runtime.sharing import Crew
 from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import TaskGroup, ThreadPool
 
@@ -46,6 +49,7 @@ _RUN_SECONDS = 0.004
 # Or, in processes, this long. That includes their wait behind other runs.
 _PROCESS_RUN_SECONDS = 0.15
 _TRAINER_SECONDS = 1.0
+_NO_ROW_WORK = RowStage()
 
 Reader = StepReader | StoreReader
 
@@ -65,6 +69,7 @@ class Run:
     rest: "Run | None" = None
     size: int = 0
     seconds: float = 0.0
+    masked: Sequence[tuple[int, str]] = ()  # the step in the run, and the key, of each file that was masked
 
 
 class Finisher(Protocol):
@@ -93,6 +98,7 @@ class Pipeline:
     """Reads the steps of `plan` and of the epochs after it. `on_held` gets the bytes held, and their explanation.
 
     With `stores`, the order is a full shuffle of their rows, and there are no windows to fill.
+    `row_seed` decides the rows' random choices, also where `seed` is None since nothing is shuffled.
     """
 
     def __init__(
@@ -108,6 +114,7 @@ class Pipeline:
         into: Sequence[Array] = (),
         stores: Stores | None = None,
         stripes: Sequence[int] = (),
+        row_seed: int = 0,
     ) -> None:
         # Beyond the loader's `threads`, since these only wait. Each process has one run and the next.
         self._waiting_threads = 2 * finisher.processes + 2 if finisher.processes else 0
@@ -115,12 +122,14 @@ class Pipeline:
         self.plan, self.step = plan, 0  # the next step to schedule
         self._finisher, self._tally, self._on_held = finisher, tally, on_held
         self.pool, self.hand_over = ThreadPool(budget.threads), finisher.hand_over
+        self._crew = Crew(self.pool, budget.threads - self._waiting_threads, budget.row_work)
+        self._row_seed, self._has_row_work = row_seed, bool(recipe.draft.row_work)
         self._batches = BufferPool(budget.batches, finisher.allocate)
         # Runs that are written into given arrays take no memory, and are bound only by the windows that they hold.
         self._runs_bytes = budget.window if into else budget.batches
         self._gatherer = Gatherer(recipe, self._batches, not finisher.finishes_late, into)
         self._workspace = Workspace(budget, all(source.is_local for source in recipe.sources), tally)
-        self._stores, self._is_native = stores, finisher.converts_late and not recipe.draft.afterwards
+        self._stores, self._is_native = stores, finisher.converts_late and not self._has_row_work
         self._reader: Reader | None = (
             StoreReader(stores, seed or 0)
             if stores
@@ -291,6 +300,7 @@ class Pipeline:
     def _held(self, reader: Reader) -> int:
         batches = sum([run.size for run, _ in self._pending]) + self._batches.idle_bytes
         batches += self._stores.held if self._stores else 0
+        batches += self._crew.take_held() if self._has_row_work else 0
         return batches + self._workspace.take_held() + sum([buffer.held for buffer in reader.buffers])
 
     def _floor(self, reader: Reader) -> str:
@@ -300,6 +310,11 @@ class Pipeline:
         rows = sum(buffer.floor for buffer in reader.buffers)
         floors = [
             (self._largest_step + rows, "one batch, with its decoded rows,", "Raise memory=, or lower batch_size="),
+            (
+                self._crew.largest_part,
+                "one image or clip, while it is decoded,",
+                "Raise memory=, or store smaller ones",
+            ),
             (page * 2 * self._workspace.threads, f"a page of {size_text(page)} in {where}, on each thread,", rewrite),
             (
                 self._workspace.cursors.floor,
@@ -322,6 +337,9 @@ class Pipeline:
             run.error, run.rest = error, None
         run.seconds = time.perf_counter() - start
 
+    def _row_stage(self, run: Run) -> RowStage:
+        return RowStage(self._crew, hashing.key(hashing.ROWS, self._row_seed, run.plan.position.epoch))
+
     def _gather(self, run: Run) -> list[Sequence[Any]]:
         """Gather the run, or as much of its front as fits and has no fault, so that an error keeps its place."""
         whole = run.rows
@@ -331,7 +349,11 @@ class Pipeline:
                 if not work:
                     (work := self._prepare(run)).run()
                 self._tally.add("seconds", "gather", work.seconds)
-                values, run.size = self._tally.time("gather", self._gatherer.collect, work, run.rows, run.most_bytes)
+                stage = self._row_stage(run) if self._has_row_work else _NO_ROW_WORK
+                values, run.size = self._tally.time(
+                    "gather", self._gatherer.collect, work, run.rows, run.most_bytes, stage
+                )
+                run.masked = stage.masked
                 return values
             except (DataError, OSError, Oversized):
                 if len(run.rows.real_rows) == 1:

@@ -214,6 +214,7 @@ class Loader:
         | `bytes_read` | What the direct decoder has read, and what came from Megatron files |
         | `peak_buffer_bytes` | The most that has counted against `memory` |
         | `decoders` | By column: how many chunks were `direct` and how many `pyarrow`, and the `reasons` for those |
+        | `masked` | By key: the null or damaged files that `on_error="mask"` has masked in this rank's batches |
         | `sources` | By name: each source's `rows` and `passes`, over all ranks and since the run first began |
 
         `passes` has a fraction, so 1.5 is the middle of a source's second pass. Rows that were skipped, or dropped at
@@ -288,6 +289,7 @@ class Loader:
             on_held,
             stores=self._stores,
             stripes=stripes,
+            row_seed=self._seed,
         )
 
 

@@ -91,6 +91,7 @@ class Passes:
 
     def _close_pipeline(self) -> None:
         pipeline, self._pipeline = self._pipeline, None
+        self._statistics.expect_masked(())
         if pipeline:
             pipeline.close()
 
@@ -157,6 +158,8 @@ class Passes:
         given = 0
         while run := pipeline.next_run(stop, read_past_epoch):
             take = run.steps.popleft
+            if run.masked:
+                statistics.expect_masked(run.masked)
             for rows in run.rows.real_rows[: len(run.steps)]:
                 try:
                     step = take()

@@ -1,7 +1,8 @@
 """What `Loader.stats` reports."""
 
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rowfeed._errors import warn
@@ -18,6 +19,8 @@ class Statistics:
         self.rows = self.batches = 0
         self._memory, self._peak = memory, 0
         self._seconds, self._started = 0.0, 0.0
+        # A masked file counts once its batch is handed over. The list has that batch's number and the file's key.
+        self._masked, self._newly_masked = Counter[str](), list[tuple[int, str]]()
 
     def start(self) -> None:
         self.stop()
@@ -25,6 +28,11 @@ class Statistics:
 
     def stop(self) -> None:
         self._seconds, self._started = self._elapsed(), 0.0
+
+    def expect_masked(self, masked: Sequence[tuple[int, str]]) -> None:
+        """Note the masked files of the steps that come next, and forget those of steps that never came."""
+        self._masked = self._masked_so_far()
+        self._newly_masked = [(self.batches + step, key) for step, key in masked]
 
     def note_held(self, size: int, floor: Callable[[], str]) -> None:
         if self._peak <= self._memory < size:
@@ -51,7 +59,11 @@ class Statistics:
             "bytes_read": int(self.tally.totals("bytes").get("read", 0)),
             "peak_buffer_bytes": self._peak,
             "decoders": dict(sorted(decoders.items())),
+            "masked": dict(self._masked_so_far()),
         }
+
+    def _masked_so_far(self) -> Counter[str]:
+        return self._masked + Counter(key for batch, key in self._newly_masked if batch < self.batches)
 
     def _elapsed(self) -> float:
         return self._seconds + (time.perf_counter() - self._started if self._started else 0.0)
