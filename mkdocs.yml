@@ -60,6 +60,8 @@ nav:
   - concepts.md
   - Guides:
       - guides/tabular.md
+      - guides/ranking.md
+      - guides/time-series.md
       - guides/images-and-audio.md
       - guides/pretraining.md
       - guides/fine-tuning.md

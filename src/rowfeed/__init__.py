@@ -12,6 +12,7 @@ __all__ = [
     "Column",
     "DataError",
     "Error",
+    "Groups",
     "JobError",
     "Loader",
     "MapDataset",
@@ -21,6 +22,7 @@ __all__ = [
     "Ragged",
     "RowIndex",
     "RowfeedWarning",
+    "Sliding",
     "SourceIndex",
     "Stack",
     "StateError",
@@ -37,8 +39,10 @@ __all__ = [
 # Names are imported at first use, so that a worker process loads only what its task needs.
 _HOMES = {
     **dict.fromkeys(
-        ["Category", "Column", "Padded", "Ragged", "RowIndex", "SourceIndex", "Stack", "Tokens"], "_columns.specs"
+        ["Category", "Column", "Padded", "Ragged", "RowIndex", "Sliding", "SourceIndex", "Stack", "Tokens"],
+        "_columns.specs",
     ),
+    "Groups": "_tables.groups",
     "Loader": "_loader.loader",
     "MapDataset": "_loader.map_dataset",
     "Mix": "_mix",
@@ -54,7 +58,7 @@ _HOMES = {
 _ADAPTERS = ("ray", "tensorflow", "torch", "transformers")
 
 if _typing.TYPE_CHECKING:
-    from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, SourceIndex, Stack, Tokens
+    from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, Sliding, SourceIndex, Stack, Tokens
     from rowfeed._jobs.assignment import get_worker_assignment
     from rowfeed._jobs.preprocess.job import preprocess
     from rowfeed._jobs.preprocess.registry import register_dataset
@@ -65,6 +69,7 @@ if _typing.TYPE_CHECKING:
     from rowfeed._loader.map_dataset import MapDataset
     from rowfeed._mix import Mix
     from rowfeed._tables.dataset import ParquetDataset
+    from rowfeed._tables.groups import Groups
     from rowfeed._tokens.token_dataset import TokenDataset
 else:
 

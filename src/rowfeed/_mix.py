@@ -17,17 +17,18 @@ from rowfeed._runtime.arguments import whole_number
 from rowfeed._runtime.caching import cached_property
 from rowfeed._storage.listing import Paths
 from rowfeed._tables.dataset import ParquetDataset, selection_of
+from rowfeed._tables.groups import GroupedRows, Groups
 from rowfeed._tables.memory.frames import Tables
 from rowfeed._tables.selection import Selection
 from rowfeed._tokens.packed_rows import PackedRows
 from rowfeed._tokens.token_dataset import TokenDataset, packed_rows_of, vocabularies_of
 from rowfeed._tokens.vocabularies import require_one_tokenizer
 
-AnyDataset = ParquetDataset | TokenDataset | Paths | Tables
+AnyDataset = ParquetDataset | Groups | TokenDataset | Paths | Tables
 
 # Of a source in a mix: its key in a dict, or its position in a list.
 SourceName = str | int
-SourceRows = Selection | PackedRows
+SourceRows = Selection | GroupedRows | PackedRows
 
 _MOST_ROWS = (1 << 63) - 1
 
@@ -65,7 +66,7 @@ class Mix:
         else:
             listed = f"[{', '.join(shown.values())}]"
         opened = {name: _rows_of(dataset) for name, dataset in datasets.items()}
-        require_one_tokenizer(each for dataset in datasets.values() for each in vocabularies_of(dataset))
+        require_one_tokenizer(_vocabularies(datasets.values()))
         self._mixture = Mixture(opened, whole, rows, f"Mix({listed}, rows={rows})", tuple(pairs))
 
     def __len__(self) -> int:
@@ -120,21 +121,27 @@ class Mixture:
         }
 
 
-def open_dataset(source: AnyDataset | Mix) -> ParquetDataset | TokenDataset | Mix:
+def open_dataset(source: AnyDataset | Mix) -> ParquetDataset | Groups | TokenDataset | Mix:
     """Return the dataset that a loader's `source` stands for."""
-    return source if isinstance(source, TokenDataset | Mix) else ParquetDataset._of(source)
+    return source if isinstance(source, Groups | TokenDataset | Mix) else ParquetDataset._of(source)
 
 
 def mixture_of(source: AnyDataset | Mix) -> Mixture:
     dataset = open_dataset(source)
     if isinstance(dataset, Mix):
         return dataset._mixture
-    require_one_tokenizer(vocabularies_of(dataset))
+    require_one_tokenizer(_vocabularies([dataset]))
     return Mixture({0: _rows_of(dataset)}, None, len(dataset), repr(dataset))
 
 
-def _rows_of(dataset: ParquetDataset | TokenDataset) -> SourceRows:
+def _rows_of(dataset: ParquetDataset | Groups | TokenDataset) -> SourceRows:
+    if isinstance(dataset, Groups):
+        return dataset._rows
     return packed_rows_of(dataset) if isinstance(dataset, TokenDataset) else selection_of(dataset)
+
+
+def _vocabularies(datasets: Iterable[ParquetDataset | Groups | TokenDataset]) -> list[Any]:
+    return [each for dataset in datasets if not isinstance(dataset, Groups) for each in vocabularies_of(dataset)]
 
 
 def _pairs(sources: Any) -> dict[SourceName, Any]:
@@ -160,7 +167,7 @@ def _weight(name: SourceName, weight: Any) -> Fraction:
     return Fraction(str(weight))
 
 
-def _open(name: SourceName, source: Any) -> ParquetDataset | TokenDataset:
+def _open(name: SourceName, source: Any) -> ParquetDataset | Groups | TokenDataset:
     if isinstance(dataset := open_dataset(source), Mix):
         raise TypeError(f"Source {name!r} of the Mix is a Mix. List its sources here, and multiply their weights.")
     if not len(dataset):

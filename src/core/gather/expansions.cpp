@@ -32,6 +32,16 @@ const int64_t* run_of(std::span<const int64_t> edges, int64_t slot) {
   return first;
 }
 
+void append_targets(size_t before, size_t count, size_t target, ExpandedRows& rows) {
+  if (!before) rows.first_target = target;
+  if (rows.targets.empty() && target == rows.first_target + before) return;
+  const bool have_counted_up = rows.targets.empty();
+  rows.targets.resize(before + count);
+  int64_t* const targets = rows.targets.data();
+  if (have_counted_up) std::iota(targets, targets + before, static_cast<int64_t>(rows.first_target));
+  std::iota(targets + before, targets + before + count, static_cast<int64_t>(target));
+}
+
 }  // namespace
 
 size_t expanded_length(const Expansion& expansion, const Rows& samples, size_t sample) {
@@ -49,8 +59,7 @@ void append_rows(const Expansion& expansion, const Rows& samples, size_t sample,
   const size_t before = rows.slots.size();
   const int32_t own = samples.slots[sample];
   rows.slots.resize(before + count, own);
-  rows.targets.resize(before + count);
-  std::iota(&rows.targets[before], &rows.targets[before] + count, static_cast<int64_t>(target));
+  append_targets(before, count, target, rows);
   int32_t* slots = &rows.slots[before];
   if (expansion.of == Expansion::Of::Neighbours) {
     const int64_t* const run = run_of(samples.window.run_edges.at(expansion.runs), own);

@@ -9,7 +9,8 @@ namespace rowfeed {
 struct ExpandedRows {
   std::vector<int32_t> slots;
   std::vector<uint32_t> elements;
-  std::vector<int64_t> targets;
+  std::vector<int64_t> targets;  // or none, while they count up from `first_target`
+  size_t first_target = 0;
 
   void clear() { slots.clear(), elements.clear(), targets.clear(); }
 };

@@ -165,12 +165,15 @@ void Gather::expand(Phase phase, const Expansion& expansion, const Rows& samples
   require(samples.samples, "An expansion cannot hold another.");
   const Output& output = outputs_[expansion.buffer];
   const Layout& layout = *output.spec.layout;
+  if (phase == Phase::MeasureSamples && layout.length) return;
+  require(samples.window.rows <= INT32_MAX, "Groups are limited to 2**31 - 1 rows in one window or store.");
   ExpandedRows rows;
   const auto flush = [&] {
     const uint32_t* const elements = rows.elements.empty() ? nullptr : rows.elements.data();
+    const int64_t* const targets = rows.targets.empty() ? nullptr : rows.targets.data();
     visit(phase, expansion.program,
-          {samples.window, samples.segment, rows.slots.size(), 0, rows.slots.data(), nullptr, elements,
-           rows.targets.data(), 0});
+          {samples.window, samples.segment, rows.slots.size(), 0, rows.slots.data(), nullptr, elements, targets,
+           rows.first_target});
     rows.clear();
   };
   Byte unused[kExpandedRows];

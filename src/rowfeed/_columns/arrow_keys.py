@@ -1,5 +1,6 @@
 """Keys whose values are Arrow arrays: the columns of tables, and types that only PyArrow can hold."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -37,6 +38,15 @@ def validity(marks: Array | None) -> pa.Buffer | None:
 def numbers_as_array(numbers: Array, marks: Array | None, kind: pa.DataType) -> pa.Array:
     data = np.packbits(numbers, bitorder="little") if numbers.dtype.kind == "b" else numbers
     return pa.Array.from_buffers(kind, len(numbers), [validity(marks), pa.py_buffer(data)])
+
+
+def rows_as_array(rows: Array) -> pa.Array:
+    """Return an array's rows as numbers, or as lists of fixed sizes."""
+    array = pa.array(rows.reshape(-1))
+    for axis in reversed(range(1, rows.ndim)):
+        kind = pa.list_(array.type, rows.shape[axis])
+        array = pa.Array.from_buffers(kind, math.prod(rows.shape[:axis]), [None], children=[array])
+    return array
 
 
 def number_array(values: int, marks: int | None, kind: pa.DataType, gathered: Gathered) -> pa.Array:

@@ -79,7 +79,7 @@ def flatten_nested(array: pa.Array, sizes: tuple[int, ...]) -> pa.Array:
     for size in sizes:
         if values.null_count or np.any(values.value_lengths().to_numpy() != size):
             raise DataError(
-                f"an inner list is null, or has another length than {size}. Without shape=, rows are lists."
+                f"an inner list is null, or has another length than {size}. Without a spec, rows are Python lists."
             )
         values, lengths = values.flatten(), lengths * size
     return _list_array(lengths, values, present(array))

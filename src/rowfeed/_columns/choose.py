@@ -21,11 +21,11 @@ def choices(catalog: Catalog, columns: Columns, keep_structs: bool) -> Iterator[
             yield column.name, column
         return
     for key, choice in keyed(columns):
-        if isinstance(choice, Stack):
-            _refuse_unseen_keys(catalog, choice)
+        if stack := stack_in(choice):
+            _refuse_unseen_keys(catalog, stack)
         if isinstance(choice, Spec):
             yield key, choice
-        elif (column := catalog.find(choice)).is_struct and not keep_structs:
+        elif (column := catalog.find(choice, in_lists=True)).is_struct and not keep_structs:
             yield from ((key + inner.name[len(column.name) :], inner) for inner in catalog.flattened([column]))
         else:
             yield key, column
@@ -44,6 +44,12 @@ def keyed(columns: Any) -> list[tuple[str, str | Spec]]:
             advice = " For several columns in one matrix, use Stack." if isinstance(choice, list | tuple) else ""
             raise TypeError(f"columns[{key!r}] must be a name or a spec such as Column(...), not {choice!r}.{advice}")
     return pairs
+
+
+def stack_in(choice: str | Spec) -> Stack | None:
+    """Return the `Stack` that a spec is, or that it takes in place of a name."""
+    inner = getattr(choice, "name", choice)
+    return inner if isinstance(inner, Stack) else None
 
 
 def _own_key(item: Any) -> str:
@@ -85,8 +91,8 @@ def stack_members(catalog: Catalog, stack: Stack) -> list[Column | Category | Ro
     def named(name: str, among: Iterable[str]) -> list[str]:
         # A column that really has this name wins over its reading as a pattern.
         if name in flat or not _WILDCARD.search(name):
-            return [column.name for column in catalog.flattened([catalog.find(name)])]
-        return [other for other in among if fnmatch.fnmatchcase(other, name)]
+            return [column.name for column in catalog.flattened([catalog.find(name, in_lists=True)])]
+        return _matching(among, name) or _matching(catalog.list_fields if "." in name else (), name)
 
     members: list[Column | Category | RowIndex] = []
     for member in [stack.names] if isinstance(stack.names, str) else stack.names:
@@ -101,3 +107,7 @@ def stack_members(catalog: Catalog, stack: Stack) -> list[Column | Category | Ro
     if not members:
         raise ValueError(f"{stack!r} leaves no column.")
     return members
+
+
+def _matching(names: Iterable[str], pattern: str) -> list[str]:
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern)]

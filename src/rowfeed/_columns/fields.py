@@ -54,7 +54,7 @@ class Field:
     @property
     def description(self) -> list[Any]:
         """All that decides what a window holds of its column, as JSON."""
-        column = self.column and [self.column.path, str(self.column.type)]
+        column = self.column and [self.column.path + self.column.field_path, str(self.column.type)]
         # Only a category's ids do not follow from the column's type and the shape.
         ids = getattr(self.prepare, "digest", None)
         nulls = self.null_bits, self.nulls_allowed, int(self.marks)
@@ -75,6 +75,8 @@ class Field:
         nulls = (0, True) if self.categories else (self.null_bits, self.nulls_allowed)
         dtype = None if self.holds == TEXT else self.dtype
         path = column.path if column else ()
+        if column and column.whole:
+            inner = (None, *column.field_path, *inner[1:])
         return LeafRequest(
             path, inner, types.plain(kind), dtype, marks, *nulls, self.shape[1:], self.categories, refusal
         )

@@ -25,8 +25,9 @@ class Gathered:
     gather: Gather  # which knows the strings that the buffers refer to
     bounds: list[int]  # batch i is rows bounds[i] to bounds[i + 1]
     real: Array | None  # false for the rows that pad the tail; None if there are none
-    # Makes the error for a row, a column's name and a problem. It also keeps the rows' windows alive.
-    error: Callable[[int, str, str], DataError]
+    # Makes the error for a row, a column's name and a problem, and in a group for a place there. It also keeps the
+    # rows' windows alive.
+    error: Callable[..., DataError]
     pool: BufferPool
     most_bytes: float
     makes_objects_early: bool  # Python objects are made before their batches are asked for, so they count

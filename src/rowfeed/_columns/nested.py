@@ -115,7 +115,7 @@ class Tree:
 
 def add_leaves(draft: Draft, table: FileTable, column: SourceColumn, as_table: bool) -> Tree | None:
     """Add a column's leaves to the draft, unless some chunk or type needs PyArrow."""
-    if not pa.types.is_nested(column.type) or not _is_plain(column.type, as_table):
+    if column.whole or not pa.types.is_nested(column.type) or not _is_plain(column.type, as_table):
         return None
     leaves = dict(_leaves(column.type))
     fields = []

@@ -13,6 +13,7 @@ from rowfeed._columns.row_work import RowWork
 from rowfeed._parquet.bfloat16 import array_of
 from rowfeed._parquet.direct import core_type
 from rowfeed._parquet.types import Dtype
+from rowfeed._tables.catalog import SourceColumn
 
 
 class Layout(NamedTuple):
@@ -36,12 +37,21 @@ class Buffer:
     blank: Any = 0  # for padding: one value, or `width` of them
     laid_out_as: int | None = None  # an earlier buffer, whose entries it shares
     rows_from: int | None = None  # the earlier buffer of an expansion, whose entries are its rows
+    rows_of: _core.RowsOf | None = None  # what those rows are
     # Its key and its number there, by which the sources of a mix share it.
     name: tuple[str, int] = ("", 0)
 
     def for_core(self) -> _core.Buffer:
         blank, layout = array_of(self.blank, self.dtype).tobytes(), self.layout and _core.Layout(*self.layout)
         return _core.Buffer(core_type(self.dtype), self.width, blank, layout, self.laid_out_as, self.rows_from)
+
+
+class Reach(NamedTuple):
+    """A sample shows up to so many rows before and after its own, within a run of one key."""
+
+    within: tuple[SourceColumn, ...]
+    before: int
+    after: int
 
 
 class Homes(NamedTuple):
@@ -67,6 +77,7 @@ class Draft:
     copies: list[Copy] = field(default_factory=list)
     keys: dict[str, Key] = field(default_factory=dict)
     row_work: list[RowWork] = field(default_factory=list)
+    reaches: list[Reach] = field(default_factory=list)  # of each `Sliding`
     cast_advice: str = ""
     _key: str = ""
     _first_buffer: int = 0
@@ -116,12 +127,19 @@ class Program:
     def explain(self, fault: _core.Fault, buffer: Buffer) -> str:
         """Say why a value could not go to a buffer, and what would help."""
         if fault.kind == _core.FaultKind.WRONG_LENGTH:
-            if buffer.rows_from is not None:
+            if buffer.rows_of == _core.RowsOf.ELEMENTS:
                 return (
-                    f"the list has {fault.length} values, where the other lists of its row call for {fault.expected}."
+                    f"the list has {fault.length} values, where its row calls for {fault.expected}. The lists of a "
+                    "Stack must be equally long in each row, and all vectors must have one length."
                 )
+            repair = "For lists that vary, use Ragged or Padded."
+            if buffer.rows_of is not None:
+                repair = "In Groups and Sliding, only vectors of one length become arrays."
+            return f"the list has {fault.length} values, not {fault.expected}. {repair}"
+        if fault.kind == _core.FaultKind.NULL and buffer.rows_of is not None:
             return (
-                f"the list has {fault.length} values, not {fault.expected}. For lists that vary, use Ragged or Padded."
+                f"it holds a null, which {buffer.dtype} cannot. Put Stack([name], fill=...) in place of its name, or "
+                "give the Loader nulls='mask'."
             )
         if fault.kind == _core.FaultKind.NULL:
             return (

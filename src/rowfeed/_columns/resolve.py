@@ -18,12 +18,27 @@ from rowfeed._columns.fields import ARROW, OFFSET, TEXT, Field
 from rowfeed._columns.made_lists import MadeLists
 from rowfeed._columns.numbers import Numbers, checked_value, moment, null_rule
 from rowfeed._columns.program import Buffer, Draft, Layout, Program
-from rowfeed._columns.specs import Category, Column, Mask, Padded, Ragged, RowIndex, SourceIndex, Spec, Stack, Tokens
+from rowfeed._columns.several_rows import Numeric, SeveralRows
+from rowfeed._columns.specs import (
+    Category,
+    Column,
+    Mask,
+    Padded,
+    Ragged,
+    RowIndex,
+    Sliding,
+    SourceIndex,
+    Spec,
+    Stack,
+    Tokens,
+    mask_key,
+)
 from rowfeed._columns.tokens import Tokenizing, ragged_layout
 from rowfeed._parquet import types
 from rowfeed._parquet.bfloat16 import BFLOAT16, computed_as
 from rowfeed._parquet.types import Dtype
 from rowfeed._tables.catalog import SourceColumn, usable
+from rowfeed._tables.groups import GroupedRows
 from rowfeed._tables.table import FileTable
 from rowfeed._text.tokenizer import open_tokenizer
 
@@ -49,11 +64,14 @@ class BatchOptions:
         return np.dtype(f"{dtype.kind}4") if self.only_32_bits and dtype.itemsize == 8 else dtype
 
 
-def resolve(table: FileTable, columns: Columns, options: BatchOptions) -> Program:
+def resolve(table: FileTable, columns: Columns, options: BatchOptions, groups: GroupedRows | None = None) -> Program:
     resolver = _Resolver(table, options)
     for key, choice in choices(table.catalog, columns, keep_structs=options.as_table):
         resolver.draft.begin(key)
-        resolver.add(key, choice)
+        if groups:
+            resolver.several.add_of_groups(key, choice, groups)
+        else:
+            resolver.add(key, choice)
     if resolver.draft.keys and not resolver.draft.fields:
         # `SourceIndex` reads nothing, but a window must hold something.
         resolver.draft.fields.append(Field(None, _INT64))
@@ -66,6 +84,7 @@ class _Resolver:
     def __init__(self, table: FileTable, options: BatchOptions) -> None:
         self._table, self._options = table, options
         self.draft = Draft()
+        self.several = SeveralRows(self, table, options.as_table, options.narrowed(_INT64))
         if options.only_32_bits:
             self.draft.cast_advice = " JAX has 64-bit integers only after jax.config.update('jax_enable_x64', True)."
 
@@ -77,9 +96,15 @@ class _Resolver:
                 self._add_column(key, choice)
             case Stack():
                 self._add_stack(key, choice)
-            case Padded() | Ragged():
+            case Padded() | Ragged() if not isinstance(choice.name, Stack) and not self.several.has_vectors(
+                choice.name
+            ):
                 self._add_list(key, choice, self._numbers(choice.name, choice, dense=False))
-            case Category() if types.is_list(self._table.catalog.find(choice.name).type):
+            case Padded() | Ragged():
+                self.several.add_lists(key, choice)
+            case Sliding():
+                self.several.add_sliding(key, choice)
+            case Category() if types.is_list(self._table.catalog.find(choice.name, in_lists=True).type):
                 self.add(key, Ragged(choice))
             case Category() | RowIndex():
                 source = self._numbers(choice, choice)
@@ -91,14 +116,27 @@ class _Resolver:
             case _:
                 raise TypeError(f"{choice!r} is not a column spec.")
 
+    def add_numbers(
+        self, key: str, spec: Numeric, owner: Spec, dtype: Any, fill: Any, mask: Mask, of_elements: bool
+    ) -> None:
+        """Add one row's or element's numbers, for a spec that stands in `owner` and takes these arguments from it."""
+        if isinstance(spec, Column | Stack):
+            fill = fill if spec.fill is None else spec.fill
+            spec = replace(spec, dtype=dtype or spec.dtype, fill=fill, mask=mask or spec.mask)
+            dtype, mask = spec.dtype, spec.mask
+        if isinstance(spec, Stack):
+            self._add_stack(key, spec, of_elements)
+        else:
+            source = self._numbers(spec, owner, of_elements=of_elements)
+            shape = source.shape[1:] if of_elements else source.shape
+            self._add_matrix(key, [(source, fill)], dtype or source.dtype, shape, mask)
+
     def _add_plain(self, key: str, column: SourceColumn) -> None:
         form = shapes.structure(column.type)
-        dtype = types.number_dtype(form.element)
-        dense = form.is_fixed or form.is_vector
-        if dtype is None or (form.depth > 1 and not dense):
-            self._add_other(key, column, Column(column.name))
-        elif dense or (dtype.kind == "f" and shapes.has_one_length(self._table, column)):
+        if shapes.is_dense(self._table, column):
             self._add_column(key, Column(column.name))
+        elif form.depth > 1 or types.number_dtype(form.element) is None:
+            self.add_other(key, column, Column(column.name))
         else:
             self.add(key, Ragged(column.name))
 
@@ -109,9 +147,9 @@ class _Resolver:
             source = self._numbers(spec, spec)
             self._add_matrix(key, [(source, spec.fill)], spec.dtype or source.dtype, source.shape, spec.mask)
         else:
-            self._add_other(key, column, spec)
+            self.add_other(key, column, spec)
 
-    def _add_other(self, key: str, column: SourceColumn, spec: Column) -> None:
+    def add_other(self, key: str, column: SourceColumn, spec: Column) -> None:
         """Add text, or any other column that becomes Python objects."""
         kind = types.plain(column.type)
         if not types.is_text(kind):
@@ -133,7 +171,7 @@ class _Resolver:
         else:
             self.draft.add_key(key, keys.ObjectKey(text.objects, description))
         if spec.mask:
-            self.draft.add_key(_mask_key(key, spec.mask), keys.Present(text.buffer))
+            self.draft.add_key(mask_key(key, spec.mask), keys.Present(text.buffer))
 
     def _add_nested(self, key: str, column: SourceColumn, description: str, may_have_nulls: bool) -> None:
         """Hold a column by its leaves if the direct decoder can read them all, and otherwise as Arrow arrays."""
@@ -155,7 +193,7 @@ class _Resolver:
         element = kind.value_type if types.is_list(kind) else kind
         as_is = not (pa.types.is_dictionary(element) or pa.types.is_decimal(element))
         if types.is_text(kind) and not pa.types.is_fixed_size_binary(kind):
-            self._add_other(key, column, Column(column.name))
+            self.add_other(key, column, Column(column.name))
             return
         if not as_is or types.number_dtype(element) is None:
             self._add_nested(key, column, str(kind), column.nullable)
@@ -173,10 +211,10 @@ class _Resolver:
             build = partial(arrow_keys.number_array, values, marks, kind)
         self.draft.add_key(key, arrow_keys.ArrowKey(build, str(kind), source.may_have_nulls))
 
-    def _add_stack(self, key: str, stack: Stack) -> None:
+    def _add_stack(self, key: str, stack: Stack, of_elements: bool = False) -> None:
         members = stack_members(self._table.catalog, stack)
         fills = [stack.fill if getattr(member, "fill", None) is None else member.fill for member in members]  # type: ignore[union-attr]
-        sources = [self._numbers(member, stack) for member in members]
+        sources = [self._numbers(member, stack, of_elements=of_elements) for member in members]
         dtypes = [
             getattr(member, "dtype", None) or source.dtype for member, source in zip(members, sources, strict=True)
         ]
@@ -210,7 +248,7 @@ class _Resolver:
         values, marks = copies.matrix_buffers(self.draft, rules, dtype, bool(mask), moments)
         self.draft.add_key(key, keys.Dense(values, dtype, shape))
         if marks is not None:
-            self.draft.add_key(_mask_key(key, mask), keys.Dense(marks, _BOOL, shape))
+            self.draft.add_key(mask_key(key, mask), keys.Dense(marks, _BOOL, shape))
 
     def _add_list(self, key: str, spec: Padded | Ragged, source: Numbers) -> None:
         if not source.is_list:
@@ -234,7 +272,7 @@ class _Resolver:
         self._add_list_keys(key, values, marks, mask, dtype, layout)
         if row_mask:
             row_marks = copies.row_marks(self.draft, rule.field)
-            self.draft.add_key(_mask_key(f"{key}_row", row_mask), keys.Dense(row_marks, _BOOL))
+            self.draft.add_key(mask_key(f"{key}_row", row_mask), keys.Dense(row_marks, _BOOL))
 
     def _add_tokens(self, key: str, spec: Tokens) -> None:
         column = self._find(spec.name)
@@ -270,13 +308,20 @@ class _Resolver:
         if offsets:
             self.draft.add_key(offsets, keys.Offsets(values, self._options.narrowed(_INT64)))
         if marks is not None:
-            self.draft.add_key(_mask_key(key, mask), key_for(marks, _BOOL))
+            self.draft.add_key(mask_key(key, mask), key_for(marks, _BOOL))
 
     def _find(self, name: str, *specs: Any) -> SourceColumn:
         expects_nulls = any(getattr(spec, "fill", None) is not None or getattr(spec, "mask", False) for spec in specs)
-        return usable(self._table.catalog.find(name), absent_is_null=expects_nulls)
+        return usable(self._table.catalog.find(name, in_lists=True), absent_is_null=expects_nulls)
 
-    def _numbers(self, what: str | Column | Category | RowIndex, owner: Spec | None, dense: bool = True) -> Numbers:
+    def _numbers(
+        self,
+        what: str | Column | Category | RowIndex,
+        owner: Spec | None,
+        dense: bool = True,
+        of_elements: bool = False,
+    ) -> Numbers:
+        """With `of_elements`, the shape is that of a list of one element."""
         if isinstance(what, RowIndex):
             return Numbers(None, _INT64, _INT64)
         column = self._find(what if isinstance(what, str) else what.name, what, owner)
@@ -297,7 +342,9 @@ class _Resolver:
         if asked is not None and not form.depth and np.prod(asked) not in (1, -1):
             raise ValueError(f"Column {column.name!r} holds single values, which do not fit shape={asked}.")
         shape = tuple(map(abs, asked or ()))
-        if form.depth and dense:
+        if of_elements:
+            shape = (1, *shapes.element_shape(self._table, column, asked))
+        elif form.depth and dense:
             shape = shapes.dense_shape(self._table, column, asked)
         has_nulls = prepare is None or form.depth > 0
         return Numbers(
@@ -315,7 +362,3 @@ class _Resolver:
 
     def _masks_itself(self, source: Numbers, fill: Any) -> bool:
         return self._options.mask_nulls and fill is None and source.nullable and source.dtype.kind != "f"
-
-
-def _mask_key(key: str, mask: Mask) -> str:
-    return mask if isinstance(mask, str) else f"{key}_mask"

@@ -15,6 +15,8 @@ from rowfeed._tables.catalog import SourceColumn
 from rowfeed._tables.list_lengths import sample_lengths, sample_values
 from rowfeed._tables.table import FileTable
 
+_MOST_SAMPLED_GROUPS = 64
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -51,7 +53,16 @@ def structure(kind: pa.DataType) -> Structure:
     return Structure(types.plain(kind), tuple(sizes))
 
 
-def has_one_length(table: FileTable, column: SourceColumn) -> bool:
+def is_dense(table: FileTable, column: SourceColumn) -> bool:
+    """Whether a column with no spec becomes an array whose rows all have one shape."""
+    form = structure(column.type)
+    if (dtype := types.number_dtype(form.element)) is None:
+        return False
+    may_be_vectors = form.depth == 1 and dtype.kind == "f" and not column.whole
+    return form.is_fixed or form.is_vector or (may_be_vectors and _has_one_length(table, column))
+
+
+def _has_one_length(table: FileTable, column: SourceColumn) -> bool:
     """Whether the footers and the start of the first row group show lists of one length."""
     filled = table.index.rows > 0
     chunks, rows = table.index.chunks(column.path)[filled], table.index.rows[filled]
@@ -79,17 +90,38 @@ def dense_shape(table: FileTable, column: SourceColumn, asked: tuple[int, ...] |
     return shape
 
 
+def element_shape(table: FileTable, column: SourceColumn, asked: tuple[int, ...] | None) -> tuple[int, ...]:
+    """Return the shape of the elements of a column's lists: as asked, as the type fixes it, or that of the first."""
+    sizes = structure(column.type).sizes[1:]
+    if asked is not None and len(asked) == len(sizes) and min(asked, default=0) > 0:
+        return asked
+    if None not in sizes or not table.rows:
+        return tuple(size or 0 for size in sizes)
+    for skipped in range(min(int(np.count_nonzero(table.index.rows)), _MOST_SAMPLED_GROUPS)):
+        if len(elements := sample_values(table, column, skipped).flatten().drop_null()):
+            return _shape_of(elements, len(sizes))
+    raise ValueError(
+        f"Column {column.name!r} starts with empty lists only, so the length of its vectors is unknown. "
+        f"Give it as in Stack([Column({column.name!r}, shape=4)])."
+    )
+
+
+def _shape_of(lists: pa.Array, depth: int) -> tuple[int, ...]:
+    """Return the lengths of the first list at each depth."""
+    shape = []
+    for _ in range(depth):
+        lists = lists.drop_null()[:1].flatten()
+        shape.append(len(lists))
+    return tuple(shape)
+
+
 def _first_shape(table: FileTable, column: SourceColumn, form: Structure) -> tuple[int, ...]:
     if not table.rows:
         return (0,) * form.depth
     if form.depth == 1 and types.is_list(column.type) and (lengths := sample_lengths(table, column))[0] != NULL_LENGTH:
         return (int(lengths[0]),)
-    for skipped in range(min(int(np.count_nonzero(table.index.rows)), 64)):
+    for skipped in range(min(int(np.count_nonzero(table.index.rows)), _MOST_SAMPLED_GROUPS)):
         lists = sample_values(table, column, skipped).drop_null()[:1]
         if len(lists):
-            lists, shape = arrow_values.densify_vectors(lists) if form.is_vector else lists, []
-            for _ in range(form.depth):
-                lists = lists.drop_null()[:1].flatten()
-                shape.append(len(lists))
-            return tuple(shape)
+            return _shape_of(arrow_values.densify_vectors(lists) if form.is_vector else lists, form.depth)
     raise ValueError(f"Column {column.name!r} starts with null lists only, so their length is unknown. Give shape=.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ import numpy as np
 from rowfeed._parquet.bfloat16 import BFLOAT16, name_of
 from rowfeed._runtime.arguments import flag, one_of, whole_number
 from rowfeed._tables.filters.split_keys import ByPosition
+from rowfeed._tables.key_runs import key_names
 
 Mask = bool | str
 # One row of this many int64 takes 2 GiB.
 MAX_ROW_VALUES = 1 << 28
 MAX_BUCKETS = 1 << 62
+MAX_OFFSETS, MAX_OFFSET = 1 << 18, 1 << 30
 
 
 class Spec:
@@ -107,7 +110,8 @@ class Padded(Spec):
     """A list column as `[rows, length]`, with a bool `<key>_mask` that is true at real values.
 
     Args:
-        name: The column, or a `Category` of it.
+        name: The column, or a `Category` of it, or a `Stack` of list columns. `"a.b"` may be a field of a list of
+            structs. A `Stack` and lists of vectors add dimensions at the end.
         length: The width of every batch. Longer lists are cut to it. The default is the batch's longest.
         max_length: In place of `length`: pad to the batch's longest, but cut lists at this many values.
         multiple_of: In place of `length`: round each batch's width up to a multiple of this, but not past `max_length`.
@@ -119,7 +123,7 @@ class Padded(Spec):
         row_mask: Add `<key>_row_mask`, or a key of this name, which is false for a null list.
     """
 
-    name: "str | Category"
+    name: "str | Category | Stack"
     _: KW_ONLY
     length: int | None = None
     max_length: int | None = None
@@ -132,7 +136,7 @@ class Padded(Spec):
     row_mask: Mask = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, Category):
+        if not isinstance(self.name, Category | Stack):
             _check_name("Padded", self.name)
         _check_padding(self)
         self._set(dtype=_dtype(self.dtype), mask=_mask("mask", self.mask), row_mask=_mask("row_mask", self.row_mask))
@@ -143,14 +147,15 @@ class Ragged(Spec):
     """A list column as flat values under `<key>`, and `<key>_offsets` of rows + 1 int64.
 
     Args:
-        name: The column, or a `Category` of it.
+        name: The column, or a `Category` of it, or a `Stack` of list columns. `"a.b"` may be a field of a list of
+            structs. A `Stack` and lists of vectors add dimensions at the end.
         dtype: The type to cast to.
         fill: The value for null elements.
         mask: Add `<key>_mask`, or a key of this name, which is false for a null element.
         row_mask: Add `<key>_row_mask`, or a key of this name, which is false for a null list.
     """
 
-    name: "str | Category"
+    name: "str | Category | Stack"
     _: KW_ONLY
     dtype: Any = None
     fill: Any = None
@@ -158,14 +163,51 @@ class Ragged(Spec):
     row_mask: Mask = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, Category):
+        if not isinstance(self.name, Category | Stack):
             _check_name("Ragged", self.name)
         self._set(dtype=_dtype(self.dtype), mask=_mask("mask", self.mask), row_mask=_mask("row_mask", self.row_mask))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
+class Sliding(Spec):
+    """A column's values in the rows near each one, as `[rows, len(offsets), ...]`, with a bool `<key>_mask`.
+
+    The neighbours are the source's own rows, after `where` and `split`, in stored order. Past the end of an episode or
+    of the source, the edge row repeats and the mask is false.
+
+    Args:
+        name: A column of numbers or vectors, or a `Stack`, `Column` or `Category`.
+        offsets: The rows to show, counted from each row. `[-1, 0]` is the one before it, and itself.
+        within: An episode is a run of rows with one value in this column, or in this list of columns. It is read when
+            the loader is made. Without it, all rows are one episode.
+        dtype: The type to cast to.
+    """
+
+    name: "str | Column | Category | Stack | RowIndex"
+    offsets: Iterable[int]
+    _: KW_ONLY
+    within: str | Sequence[str] | None = None
+    dtype: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, Column | Category | Stack | RowIndex):
+            _check_name("Sliding", self.name)
+        if not isinstance(self.offsets, Iterable) or isinstance(self.offsets, str | bytes | set | frozenset):
+            raise TypeError(
+                f"offsets must be a list or a range of integers, such as range(-7, 1), not {self.offsets!r}."
+            )
+        given = islice(self.offsets, MAX_OFFSETS + 1)
+        offsets = tuple(whole_number("offset", each, -MAX_OFFSET, MAX_OFFSET) for each in given)
+        if not 0 < len(offsets) <= MAX_OFFSETS:
+            raise ValueError(f"Sliding takes from 1 to {MAX_OFFSETS:,} offsets.")
+        self._set(offsets=offsets, dtype=_dtype(self.dtype))
+        if not isinstance(self.within, str | None):
+            self._set(within=key_names("within", self.within))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
 class Category(Spec):
-    """A column's values as int64 ids. It may stand for a name in `Stack`, `Padded` and `Ragged`.
+    """A column's values as int64 ids. It may stand for a name in `Stack`, `Padded`, `Ragged` and `Sliding`.
 
     Args:
         name: A column of strings, bytes, integers or bools, or of lists of them.
@@ -250,6 +292,10 @@ class RowIndex(Spec, ByPosition):
 @dataclass(frozen=True, repr=False, eq=False)
 class SourceIndex(Spec):
     """Each row's source, as its int64 position in the `Mix`. It is 0 without a mix, and -1 for rows of padding."""
+
+
+def mask_key(key: str, mask: Mask) -> str:
+    return mask if isinstance(mask, str) else f"{key}_mask"
 
 
 def _check_name(where: str, name: Any) -> None:

@@ -78,11 +78,11 @@ class Gatherer:
             row_work(gathered, stage)
         return [key.batches(gathered) for key in recipe.keys.values()], gathered.size
 
-    def _error(self, rows: StepRows, row: int, column: str, problem: str) -> DataError:
+    def _error(self, rows: StepRows, row: int, column: str, problem: str, place: int = 0) -> DataError:
         found = rows.locate(row)
         assert found
         number, window, position = found
-        group, its_row = window.origin(window.first_slot(position))
+        group, its_row = window.origin(window.first_slot(position) + place)
         return self._recipe.source(number, window.is_earlier).error(group, its_row, column, problem)
 
 

@@ -91,6 +91,21 @@ class Contents:
     slots: int
     samples: Samples | None = None  # or each slot is one
     failures: list[Failure] = field(default_factory=list)
+    # For `Sliding`: each sample's slot unless they count up, how many slots before and after it a sample may show, and
+    # for each spec the edges at which that stops.
+    own_slots: Array | None = None
+    reach: tuple[int, int] = (0, 0)
+    run_edges: list[Array] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """The bytes of its arrays."""
+        arrays = *(each.picks for each in self.ranges), *(self.samples or ()), self.own_slots, *self.run_edges
+        return sum(each.nbytes for each in arrays if each is not None)
+
+    def for_core(self, memory: Array | memoryview, blocks: Sequence[int]) -> _core.Window:
+        edges, ranges, numbers = self.samples or (None, None, None)
+        return _core.Window(memory, blocks, self.slots, edges, ranges, numbers, self.run_edges)
 
     def origin(self, slot: int) -> tuple[int, int]:
         """Return the row group and the row that a slot holds."""
@@ -100,16 +115,23 @@ class Contents:
         return held.group, int(held.runs[run, 0] + slot - held.slot - before[run])
 
     def first_slot(self, sample: int) -> int:
-        return sample if self.samples is None else int(self.samples.ranges[self.samples.edges[sample], 0])
+        if self.samples is not None:
+            return int(self.samples.ranges[self.samples.edges[sample], 0])
+        return sample if self.own_slots is None else self.own_slots.item(sample)
 
     def note_failure(self, rows: RowRange, error: Exception) -> None:
-        start, stop = rows.slot, rows.slot + rows.rows
+        """Give this error to each sample that needs one of these rows."""
+        start, stop = rows.slot - self.reach[1], rows.slot + rows.rows + self.reach[0]
         if self.samples is not None:
             firsts, counts, _ = self.samples.ranges.T
-            hit = np.flatnonzero((firsts < stop) & (firsts + counts > start))
-            start, last = (np.searchsorted(self.samples.edges, hit[[0, -1]], "right") - 1).tolist()
-            stop = last + 1
-        self.failures.append(Failure(start, stop, error))
+            ranges = np.flatnonzero((firsts < stop) & (firsts + counts > start))
+            hit = np.unique(np.searchsorted(self.samples.edges, ranges, "right") - 1)
+        elif self.own_slots is not None:
+            hit = np.flatnonzero((self.own_slots >= start) & (self.own_slots < stop))
+        else:
+            self.failures.append(Failure(start, stop, error))
+            return
+        self.failures += [Failure(*run, error) for run in int64s(_core.runs_of(hit)).reshape(-1, 2).tolist()]
 
 
 def contents_of_samples(pieces: Sequence[Samples], group_edges: Array) -> Contents:

@@ -5,17 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from rowfeed._columns.arrow_keys import ArrowKey
-from rowfeed._columns.choose import Columns, stack_members
+from rowfeed._columns.choose import Columns, stack_in, stack_members
 from rowfeed._columns.keys import Key
 from rowfeed._columns.resolve import BatchOptions
-from rowfeed._columns.specs import SourceIndex, Stack
+from rowfeed._columns.specs import SourceIndex
+from rowfeed._core import RowsOf
 from rowfeed._engine.source import Source
 from rowfeed._engine.table_source import TableSource
 from rowfeed._engine.token_source import TokenSource
 from rowfeed._errors import DataError
 from rowfeed._mix import Mixture, SourceName, SourceRows
 from rowfeed._parquet.labels import refuse_other_labels
-from rowfeed._tables.selection import Selection
+from rowfeed._tokens.packed_rows import PackedRows
 
 
 class Recipe:
@@ -32,7 +33,8 @@ class Recipe:
         self.mixture, self.identity, self.columns = mixture, mixture.identity, columns
         named = _open_all(mixture, columns, options)
         _check_keys(named)
-        _check_stacks(mixture, columns)
+        _check_groups(named)
+        _check_stacks(named, columns)
         _check_labels(named, columns)
         if len({_buffers_of(source) for source in named.values()}) > 1:
             options = replace(options, general=True)
@@ -62,7 +64,7 @@ class Recipe:
 
 
 def open_source(rows: SourceRows, columns: Columns, options: BatchOptions) -> Source:
-    return TableSource(rows, columns, options) if isinstance(rows, Selection) else TokenSource(rows, columns, options)
+    return TokenSource(rows, columns, options) if isinstance(rows, PackedRows) else TableSource(rows, columns, options)
 
 
 def _open_all(mixture: Mixture, columns: Columns, options: BatchOptions) -> dict[SourceName, Source]:
@@ -96,13 +98,24 @@ def _check_keys(sources: Mapping[SourceName, Source]) -> None:
                 )
 
 
-def _check_stacks(mixture: Mixture, columns: Columns) -> None:
+def _check_groups(sources: Mapping[SourceName, Source]) -> None:
+    """A group's rows and a list column may give the same keys, but from buffers that sources cannot share."""
+    drafts = {label: source.program.draft for label, source in sources.items()}
+    kinds = {any(each.rows_of == RowsOf.RANGES for each in draft.buffers): label for label, draft in drafts.items()}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"Source {kinds[True]!r} of the Mix is Groups, but source {kinds[False]!r} is not. Store both with a row "
+            "for each item and give Groups of both, or store both as lists."
+        )
+
+
+def _check_stacks(sources: Mapping[SourceName, Source], columns: Columns) -> None:
     """A pattern may match as many columns in two sources, but other ones or in another order."""
-    catalogs = {label: rows.table.catalog for label, rows in mixture.sources.items() if isinstance(rows, Selection)}
+    catalogs = {label: each.selection.table.catalog for label, each in sources.items() if isinstance(each, TableSource)}
     for name, spec in columns.items() if isinstance(columns, Mapping) and len(catalogs) > 1 else ():
-        if isinstance(spec, Stack):
+        if stack := stack_in(spec):
             matched = {
-                tuple(getattr(member, "name", "") for member in stack_members(catalog, spec)): label
+                tuple(getattr(member, "name", "") for member in stack_members(catalog, stack)): label
                 for label, catalog in catalogs.items()
             }
             if len(matched) > 1:

@@ -14,7 +14,7 @@ from rowfeed._core import ARENA_HEADER, SLACK
 from rowfeed._engine.fill import Filler
 from rowfeed._engine.ranges import Contents, RowRange
 from rowfeed._engine.source import Source
-from rowfeed._engine.window import core_window, in_slots
+from rowfeed._engine.window import in_slots
 from rowfeed._engine.workspace import Workspace
 from rowfeed._order.windows import EpochOrder, Piece
 from rowfeed._runtime.pages import ALIGNMENT, Bytes
@@ -80,9 +80,7 @@ class RowStore:
 
     def __init__(self, layout: StoreLayout, memory: Bytes, file: BinaryIO | None) -> None:
         self.layout, self.memory, self.file = layout, memory, file
-        self.for_core = core_window(
-            memory, layout.blocks, layout.rows, layout.contents.samples if layout.contents else None
-        )
+        self.for_core = (layout.contents or Contents([], layout.rows)).for_core(memory, layout.blocks)
         if file:
             weakref.finalize(self, file.close)
 

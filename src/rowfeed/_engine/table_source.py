@@ -10,29 +10,30 @@ from rowfeed._columns.fields import NUMBERS, TEXT, Block
 from rowfeed._columns.program import Buffer
 from rowfeed._columns.resolve import BatchOptions, resolve
 from rowfeed._engine.fallback import ArrowFallback
+from rowfeed._engine.planners import GroupPlanner, NeighbourPlanner
 from rowfeed._engine.ranges import Contents, RowRange
 from rowfeed._errors import DataError
 from rowfeed._parquet.fallback import Allowance
 from rowfeed._parquet.leaves import DirectLeaves
 from rowfeed._runtime.caching import cached_property
 from rowfeed._storage.files import StoredFile
+from rowfeed._tables.groups import GroupedRows
 from rowfeed._tables.memory.as_files import contents_of, values_in_memory
 from rowfeed._tables.selection import Selection
 from rowfeed._tables.table import ColumnReader
 
 
 class TableSource:
-    has_ranges = False
-
-    def __init__(self, selection: Selection, columns: Columns, options: BatchOptions) -> None:
+    def __init__(self, rows: Selection | GroupedRows, columns: Columns, options: BatchOptions) -> None:
+        selection, groups = (rows.selection, rows) if isinstance(rows, GroupedRows) else (rows, None)
         self.selection, self._table, table = selection, selection.table, selection.table
-        self.program, self.group_rows = resolve(table, columns, options), selection.group_rows
+        self.program, self.group_rows = resolve(table, columns, options, groups), rows.group_rows
         self.is_local, self._rows = table.index.is_local, max(table.rows, 1)
         blocks, fields, self.stored_rows = self.program.blocks, self.program.fields, table.index.rows
         self.columns = list(dict.fromkeys(field.column for field in fields if field.column))
         # The order follows from this. It must not depend on how windows are laid out, or on `output`.
-        counted = {leaf.path: leaf for field in fields if field.column for leaf in table.catalog.leaves(field.column)}
-        row_bytes = 16 + sum(-(-table.extent(leaf).bytes // self._rows) + 1 for leaf in counted.values())
+        counted = {leaf for field in fields if field.column for leaf in table.catalog.leaves(field.column)}
+        row_bytes = 16 + sum(-(-table.extent(leaf).bytes // self._rows) + 1 for leaf in counted)
         self.nominal_size = row_bytes, len(counted)
         self.leaves = DirectLeaves(
             table.index, [field.request(block.marks) for block in blocks for field in block.fields]
@@ -41,6 +42,15 @@ class TableSource:
         self.heap_row_bytes = sum(sizes) - sum(self.program.strides)
         # Each run of rows that a filter leaves takes 16 bytes.
         self.window_row_bytes = 4 + 16 * (1 - selection.group_rows.sum() / self._rows) + sum(sizes)
+
+        reaches = self.program.draft.reaches
+        self._planner = GroupPlanner(groups) if groups else NeighbourPlanner(selection, reaches) if reaches else None
+        self.has_ranges, self.group_size = self._planner is not None, groups.mean_size if groups else 1.0
+        if self._planner:
+            held_rows, extra = self._planner.rows_per_sample, self._planner.sample_bytes
+            self.nominal_size = int(row_bytes * held_rows) + extra, len(counted)
+            self.window_row_bytes = self.window_row_bytes * held_rows + extra
+            self.heap_row_bytes *= held_rows
 
     @cached_property
     def table(self) -> _core.Table:
@@ -68,8 +78,13 @@ class TableSource:
         }
 
     def contents(self, planned: list[RowRange]) -> Contents:
-        contents = Contents([], planned[-1].slot + planned[-1].rows)
-        for each in planned:
+        if self._planner:
+            contents = self._planner.contents(planned)
+        else:
+            contents = Contents(planned, planned[-1].slot + planned[-1].rows)
+        # So far, only the selected rows are counted.
+        wanted, contents.ranges = contents.ranges, []
+        for each in wanted:
             try:
                 selected = self.selection.selected(each.group, each.start, each.stop)
             except DataError as error:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rowfeed import _core
 from rowfeed._arrays import Array
-from rowfeed._engine.ranges import Contents, RowRange, Samples
+from rowfeed._engine.ranges import Contents, RowRange
 from rowfeed._order.windows import Part, Piece
 
 # What a sample takes besides its values when a window holds only a part of a shuffle. See `shuffle_part`.
@@ -68,9 +68,8 @@ class Window:
         """Claim blocks with these bytes for each slot."""
         self.blocks = [self.arena.claim(stride * contents.slots) for stride in strides]
         # These lie outside the arena, and a claim that is never written counts them.
-        self.arena.claim(sum(each.picks.nbytes for each in contents.ranges if each.picks is not None))
-        self.arena.claim(sum(each.nbytes for each in contents.samples or ()))
-        self.contents, self.for_core = contents, core_window(self.memory, self.blocks, contents.slots, contents.samples)
+        self.arena.claim(contents.size)
+        self.contents, self.for_core = contents, contents.for_core(self.memory, self.blocks)
 
     def served(self, start: int, stop: int) -> Array:
         """Return the samples at these positions, or raise the error of one that could not be read."""
@@ -78,7 +77,8 @@ class Window:
         for first, end, error in sorted(self.contents.failures, key=lambda each: (each.start, str(each.error))):
             if np.any((samples >= first) & (samples < end)):
                 raise error
-        return samples
+        own_slots = self.contents.own_slots
+        return samples if own_slots is None else own_slots.take(samples)
 
     def origin(self, slot: int) -> tuple[int, int]:
         """Return the row group and the row that a slot holds."""
@@ -97,10 +97,6 @@ class Window:
 
     def _new_array(self, count: int, dtype: type[np.generic]) -> Array:
         return np.frombuffer(self.memory, dtype, count, self.arena.claim(count * np.dtype(dtype).itemsize))
-
-
-def core_window(memory: Array | memoryview, blocks: Sequence[int], slots: int, samples: Samples | None) -> _core.Window:
-    return _core.Window(memory, blocks, slots, *samples or ())
 
 
 def in_slots(pieces: Sequence[Piece], slot: int) -> Iterator[RowRange]:

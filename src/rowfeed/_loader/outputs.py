@@ -1,7 +1,6 @@
 """Turns gathered arrays into batches of the kind that `output` names."""
 
 import importlib
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns.arrow_keys import ArrowKey
+from rowfeed._columns.arrow_keys import ArrowKey, rows_as_array
 from rowfeed._columns.keys import Dense, Key, ObjectKey, Varying
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._parquet.bfloat16 import BFLOAT16, as_float32
@@ -85,17 +84,9 @@ def _python_list(array: pa.Array) -> list[Any]:
 
 
 def _arrow_table(batch: Mapping[str, Any]) -> pa.Table:
-    return pa.table({name: _arrow_array(value) for name, value in batch.items()})
-
-
-def _arrow_array(value: Any) -> pa.Array:
-    if not isinstance(value, np.ndarray):
-        return value
-    array = pa.array(value.reshape(-1))
-    for axis in reversed(range(1, value.ndim)):
-        kind = pa.list_(array.type, value.shape[axis])
-        array = pa.Array.from_buffers(kind, math.prod(value.shape[:axis]), [None], children=[array])
-    return array
+    return pa.table(
+        {name: rows_as_array(each) if isinstance(each, np.ndarray) else each for name, each in batch.items()}
+    )
 
 
 def _frame_maker(keys: Mapping[str, Key]) -> Callable[[Mapping[str, Any]], Any]:

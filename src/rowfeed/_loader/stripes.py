@@ -21,7 +21,7 @@ class Stripes:
     def __init__(self, recipe: Recipe) -> None:
         self._proportions = recipe.mixture.proportions
         self._tables = {
-            number: (source.selection, source.columns)
+            number: (source.selection, source.columns, source.group_size)
             for number, source in enumerate(recipe.sources)
             if isinstance(source, TableSource)
         }
@@ -79,7 +79,8 @@ class Stripes:
 
     def _needed(self, number: int, window_rows: int) -> int:
         if number in self._tables and (number, window_rows) not in self._found:
-            by_column = stripes_needed(*self._tables[number], window_rows)
+            selection, columns, group_size = self._tables[number]
+            by_column = stripes_needed(selection, columns, int(window_rows * group_size))
             self._found[number, window_rows] = max(by_column.values(), default=0)
         return self._found.get((number, window_rows), 0)
 

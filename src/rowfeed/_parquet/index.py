@@ -124,14 +124,14 @@ class Index:
                 result[groups] += np.inf if leaf.physical == INT96 else most_decoded_bytes(leaf, table[:, number])
         return result
 
-    def extent(self, path: ColumnPath) -> Extent:
+    def extent(self, path: ColumnPath, field_path: ColumnPath = ()) -> Extent:
         size, may_have_nulls = 0, False
         for schema, (groups, table) in zip(self.schemas, self._tables, strict=True):
             filled = self.rows[groups] > 0
-            if path not in schema.nodes:
+            leaves = schema.nodes[path].leaves_of(field_path) if path in schema.nodes else range(0)
+            if not leaves:
                 may_have_nulls |= bool(filled.any())
-                continue
-            for number in schema.nodes[path].leaves:
+            for number in leaves:
                 leaf, chunks = schema.leaves[number], table[:, number]
                 values = int(chunks["values"][filled].sum())
                 size += values * leaf.width if leaf.width else values * 4 + int(chunks["raw_size"][filled].sum())

@@ -53,6 +53,18 @@ class Node:
     nullable: bool
     leaves: range
 
+    def leaves_of(self, field_path: ColumnPath) -> range:
+        """Return the leaves of one field of a list of structs, or without a path all leaves."""
+        if not field_path:
+            return self.leaves
+        kind, first = self.type.value_type if types.is_list(self.type) else pa.null(), self.leaves.start
+        for name in field_path:
+            if not pa.types.is_struct(kind) or (place := kind.get_field_index(name)) < 0:
+                return range(0)
+            first += sum(count_leaves(kind.field(before).type) for before in range(place))
+            kind = kind.field(place).type
+        return range(first, first + count_leaves(kind))
+
 
 class FileSchema:
     """The columns of all files whose footers describe them alike."""

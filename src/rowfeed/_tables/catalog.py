@@ -16,6 +16,7 @@ from rowfeed._parquet.labels import LabelNames
 from rowfeed._parquet.schema import ColumnPath
 from rowfeed._parquet.widening import is_widening
 from rowfeed._runtime.arguments import suggestion
+from rowfeed._runtime.caching import cached_property
 from rowfeed._tables.matching import Matcher, with_wide_codes
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
@@ -35,10 +36,13 @@ class SourceColumn:
     is_stray_index: bool = False  # pandas saved it in only some files, so it is read only by name
     label_names: LabelNames = dataclasses.field(default_factory=dict)  # its own, and those of its fields
     narrow_type: pa.DataType | None = None  # before its dictionaries' codes were widened
+    # One field of a list of structs is a list too. It has the `path` of that whole column.
+    whole: "SourceColumn | None" = None
+    field_path: ColumnPath = ()
 
     @property
     def name(self) -> str:
-        return ".".join(self.path)
+        return ".".join(self.path + self.field_path)
 
     @property
     def is_struct(self) -> bool:
@@ -85,7 +89,7 @@ class Catalog:
         for column in columns:
             if column.is_struct:
                 result += self.flattened(self.children(column.path))
-            elif self._by_name[column.name] is column:
+            elif column.whole or self._by_name[column.name] is column:
                 result.append(column)
         return result
 
@@ -102,12 +106,22 @@ class Catalog:
             result += matches or self.flattened([self.find(pattern)])
         return flat if patterns is None else list(dict.fromkeys(result))
 
-    def find(self, name: str) -> SourceColumn:
+    @cached_property
+    def list_fields(self) -> dict[str, SourceColumn]:
+        """The fields of all lists of structs, by name."""
+        lists = [column for column in self._by_name.values() if types.is_list(column.type)]
+        return {field.name: field for column in lists for field in _fields_of(column, column.type.value_type, ())}
+
+    def find(self, name: str, in_lists: bool = False) -> SourceColumn:
+        """Return a column or a struct's field, or with `in_lists` also a field of a list of structs."""
         if name in self._by_name:
             return self._by_name[name]
+        if in_lists and name in self.list_fields:
+            return self.list_fields[name]
+        known = [*self._by_name, *(self.list_fields if in_lists else ())]
         names = [column.name for column in self.visible]
         listed = ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
-        raise ValueError(f"There is no column {name!r}.{suggestion(name, self._by_name)} The columns are {listed}.")
+        raise ValueError(f"There is no column {name!r}.{suggestion(name, known)} The columns are {listed}.")
 
 
 def usable(column: SourceColumn, absent_is_null: bool = False) -> SourceColumn:
@@ -116,6 +130,15 @@ def usable(column: SourceColumn, absent_is_null: bool = False) -> SourceColumn:
     if problem:
         raise DataError(problem)
     return column
+
+
+def _fields_of(whole: SourceColumn, kind: pa.DataType, path: ColumnPath) -> Iterator[SourceColumn]:
+    if pa.types.is_struct(kind):
+        for field in kind:
+            yield from _fields_of(whole, field.type, (*path, field.name))
+    elif path:
+        labels = {key: names for key, names in whole.label_names.items() if key == whole.path + path}
+        yield replace(whole, type=pa.large_list(kind), label_names=labels, whole=whole, field_path=path)
 
 
 def _found(index: Index, keys: Mapping[str, SourceColumn]) -> Iterator[SourceColumn]:

@@ -66,8 +66,8 @@ def vocabulary(selection: Selection, name: str, min_count: int, max_size: int | 
     """Return a column's distinct values in order, each with its count."""
     if not isinstance(name, str):
         raise TypeError(f"vocabulary takes the name of one column, not {name!r}.")
-    column, reader = usable(selection.table.catalog.find(name), absent_is_null=True), ColumnReader(selection.table)
-    element = types.element(column.type)
+    column = usable(selection.table.catalog.find(name, in_lists=True), absent_is_null=True)
+    element, reader = types.element(column.type), ColumnReader(selection.table)
     if pa.types.is_null(element):
         return {}
     if not can_hash(element):

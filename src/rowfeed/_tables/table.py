@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowfeed._arrays import Array
+from rowfeed._arrays import Array, edges_of
 from rowfeed._parquet import types
 from rowfeed._parquet.fallback import Allowance, ArrowReader
 from rowfeed._parquet.index import Extent, Index
@@ -69,7 +69,7 @@ class FileTable:
 
     def extent(self, column: SourceColumn) -> Extent:
         if column.by_file is None:
-            return self.index.extent(column.path)
+            return self.index.extent(column.path, column.field_path)
         return Extent(8 * self.rows, column.nullable)
 
     def null_counts(self, column: SourceColumn) -> Array:
@@ -103,7 +103,9 @@ class ColumnReader:
 
     def read(self, group: int, column: SourceColumn, start: int, stop: int) -> Iterator[pa.Array]:
         """Yield these rows in arrays of moderate size. Text may come dictionary-encoded."""
-        if self._is_stored(group, column):
+        if column.whole:
+            yield from (_field_of(lists, column) for lists in self.read(group, column.whole, start, stop))
+        elif self._is_stored(group, column):
             yield from (_conformed(array, column) for array in self._arrow.read(group, column.path, start, stop))
         else:
             yield from (
@@ -136,6 +138,14 @@ class ColumnReader:
         if column.by_file is None:
             return pa.nulls(rows, column.type)
         return column.by_file.take(np.full(rows, self.index.file[group]))
+
+
+def _field_of(lists: pa.Array, column: SourceColumn) -> pa.Array:
+    """Return lists of one field of the structs in `lists`."""
+    values, offsets = lists.flatten(), edges_of(lists.value_lengths().fill_null(0).to_numpy())
+    for name in column.field_path:
+        values = values.flatten()[values.type.get_field_index(name)]
+    return pa.LargeListArray.from_arrays(offsets, values, column.type, mask=lists.is_null())
 
 
 def _conformed(array: pa.Array, column: SourceColumn) -> pa.Array:
