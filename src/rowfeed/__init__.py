@@ -12,6 +12,7 @@ __all__ = [
     "Column",
     "DataError",
     "Error",
+    "Features",
     "Groups",
     "JobError",
     "Loader",
@@ -42,6 +43,7 @@ _HOMES = {
         ["Category", "Column", "Padded", "Ragged", "RowIndex", "Sliding", "SourceIndex", "Stack", "Tokens"],
         "_columns.specs",
     ),
+    "Features": "_features.features",
     "Groups": "_tables.groups",
     "Loader": "_loader.loader",
     "MapDataset": "_loader.map_dataset",
@@ -59,6 +61,7 @@ _ADAPTERS = ("ray", "tensorflow", "torch", "transformers")
 
 if _typing.TYPE_CHECKING:
     from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, Sliding, SourceIndex, Stack, Tokens
+    from rowfeed._features.features import Features
     from rowfeed._jobs.assignment import get_worker_assignment
     from rowfeed._jobs.preprocess.job import preprocess
     from rowfeed._jobs.preprocess.registry import register_dataset

@@ -74,6 +74,17 @@ def comparable(value):
     return "nan" if isinstance(value, float) and math.isnan(value) else value
 
 
+def assert_same_batch(got, expected):
+    """The keys, their order, and the types, shapes and bits of arrays must be the same."""
+
+    def exactly(value):
+        return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else comparable(value)
+
+    assert list(got) == list(expected)
+    for key in expected:
+        assert exactly(got[key]) == exactly(expected[key]), (key, got[key], expected[key])
+
+
 def assert_uniform(counts, cells):
     counts = np.array([*counts, *[0] * (cells - len(counts))])
     chi_square = ((counts - counts.mean()) ** 2 / counts.mean()).sum()

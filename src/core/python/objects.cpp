@@ -6,7 +6,7 @@
 #include "base/hashes.h"
 #include "base/simd.h"
 #include "gather/gather.h"
-#include "python/seam.h"
+#include "python/requests.h"
 
 namespace rowfeed::python {
 namespace {
@@ -123,6 +123,7 @@ void join_text(const Gather& gather, const Shared<const uint64_t>& references, c
 }  // namespace
 
 void bind_objects(nb::module_& module) {
+  bind_requests(module);
   using Kind = Entries::Kind;
   nb::enum_<Kind>(module, "ObjectKind")
       .value("STRING", Kind::String)

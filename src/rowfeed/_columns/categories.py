@@ -21,17 +21,17 @@ class CategoryIds:
     def __init__(self, spec: Category, kind: pa.DataType) -> None:
         if not can_hash(kind):
             raise ValueError(f"Category takes strings, bytes or numbers, but column {spec.name!r} holds {kind}.")
-        self._strict = spec.unknown == "error"
-        self._first = 0 if self._strict else 1
-        self._vocabulary = _vocabulary(spec, kind)
+        self.is_strict = spec.unknown == "error"
+        self._first = 0 if self.is_strict else 1
+        self.vocabulary = _vocabulary(spec, kind)
         self._buckets = (spec.buckets or 0) - (self._first if spec.vocabulary is None else 0)
         # PyArrow's look-up would build its table anew for every array.
-        self._hashes = hash_values(self._vocabulary)
-        self._categories = _core.Categories(self._hashes, *_strings(self._vocabulary), self._buckets)
-        self.dtype = np.dtype(np.int32 if len(self._vocabulary) + self._buckets < (1 << 31) - 1 else np.int64)
+        self._hashes = hash_values(self.vocabulary)
+        self.lookup = _core.Categories(self._hashes, *_strings(self.vocabulary), self._buckets)
+        self.dtype = np.dtype(np.int32 if len(self.vocabulary) + self._buckets < (1 << 31) - 1 else np.int64)
         # With unknown="error", only the rows in use may be refused, which the direct decoder cannot tell.
         is_plain = types.is_text(kind) or pa.types.is_integer(kind)
-        self.for_decoder = self._categories if is_plain and not self._strict else None
+        self.for_decoder = self.lookup if is_plain and not self.is_strict else None
         self._kind = kind
 
     @property
@@ -49,7 +49,7 @@ class CategoryIds:
         else:
             ids = self._ids(array.dictionary_decode() if pa.types.is_dictionary(array.type) else array)
         ids[~arrow_values.present(array)] = self._first - 1
-        if self._strict and len(ids) and ids.min() < 0:
+        if self.is_strict and len(ids) and ids.min() < 0:
             value = array[int(ids.argmin())].as_py()
             raise DataError(
                 f"{value!r} has no id. Add it to the vocabulary, or leave out unknown='error' to give it 0."
@@ -57,10 +57,17 @@ class CategoryIds:
         return pa.array(ids)
 
     def _ids(self, values: pa.Array) -> Array:
-        ids = int64s(self._categories.find(hash_values(values), *_strings(values))) + (self._first - 1)
+        ids = int64s(self.lookup.find(hash_values(values), *_strings(values))) + (self._first - 1)
         if pa.types.is_floating(values.type):
             ids[values.cast(pa.float64()).is_null(nan_is_null=True).to_numpy(zero_copy_only=False)] = self._first - 1
         return ids.astype(self.dtype)
+
+
+def id_count(spec: Category) -> int:
+    """Return how many ids a category can give, which is the size of its embedding table."""
+    if spec.vocabulary is None:
+        return spec.buckets or 0
+    return len(spec.vocabulary) + (spec.buckets or 0) + (0 if spec.unknown == "error" else 1)
 
 
 def _strings(values: pa.Array) -> tuple[memoryview | Array, Array]:

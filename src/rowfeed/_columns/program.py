@@ -106,9 +106,9 @@ class Program:
         # Each block's bytes per row in a window, and then those of its marks.
         self.strides = [stride for block in self.blocks for stride in (block.stride, block.marks_stride)]
 
-    def for_core(self, buffers: Sequence[int]) -> _core.Program:
-        """Return the program for a gather in which its buffers have these numbers."""
-        fields = {
+    def homes(self) -> dict[Field, _core.Field]:
+        """Return where a window holds each field."""
+        return {
             each: _core.Field(
                 block.first_field + place,
                 block.number,
@@ -122,7 +122,11 @@ class Program:
             for block in self.blocks
             for place, each in enumerate(block.fields)
         }
-        return _core.Program([copy.for_core(Homes(fields, buffers)) for copy in self.draft.copies])
+
+    def for_core(self, buffers: Sequence[int]) -> _core.Program:
+        """Return the program for a gather in which its buffers have these numbers."""
+        homes = Homes(self.homes(), buffers)
+        return _core.Program([copy.for_core(homes) for copy in self.draft.copies])
 
     def explain(self, fault: _core.Fault, buffer: Buffer) -> str:
         """Say why a value could not go to a buffer, and what would help."""

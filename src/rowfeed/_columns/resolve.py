@@ -15,6 +15,7 @@ from rowfeed._columns import arrow_keys, copies, keys, nested, shapes, text_keys
 from rowfeed._columns.categories import CategoryIds
 from rowfeed._columns.choose import Columns, choices, stack_members
 from rowfeed._columns.fields import ARROW, OFFSET, TEXT, Field
+from rowfeed._columns.fitted import Fitted
 from rowfeed._columns.made_lists import MadeLists
 from rowfeed._columns.numbers import Numbers, checked_value, moment, null_rule
 from rowfeed._columns.program import Buffer, Draft, Layout, Program
@@ -65,6 +66,7 @@ class BatchOptions:
 
 
 def resolve(table: FileTable, columns: Columns, options: BatchOptions, groups: GroupedRows | None = None) -> Program:
+    table = columns.applied_to(table) if isinstance(columns, Fitted) else table
     resolver = _Resolver(table, options)
     for key, choice in choices(table.catalog, columns, keep_structs=options.as_table):
         resolver.draft.begin(key)

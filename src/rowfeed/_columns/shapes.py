@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,8 @@ from rowfeed._tables.list_lengths import sample_lengths, sample_values
 from rowfeed._tables.table import FileTable
 
 _MOST_SAMPLED_GROUPS = 64
+
+_Finder = Callable[[FileTable, SourceColumn], Any]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,22 @@ class Structure:
         return partial(arrow_values.flatten_nested, sizes=shape[1:]) if self.depth > 1 else None
 
 
+def _remembered(question: str) -> Callable[[_Finder], _Finder]:
+    """Keep what a function finds in a column's rows among the table's `findings`, which `Features` save."""
+
+    def decorate(find: _Finder) -> _Finder:
+        def found(table: FileTable, column: SourceColumn) -> Any:
+            answers = table.findings.setdefault(question, {})
+            if column.name not in answers and not table.stands_in:
+                answers[column.name] = find(table, column)
+            answer = answers[column.name]
+            return tuple(answer) if isinstance(answer, list) else answer
+
+        return found
+
+    return decorate
+
+
 def structure(kind: pa.DataType) -> Structure:
     if types.is_spark_vector(kind):
         return Structure(pa.float64(), (None,), is_vector=True)
@@ -62,6 +81,7 @@ def is_dense(table: FileTable, column: SourceColumn) -> bool:
     return form.is_fixed or form.is_vector or (may_be_vectors and _has_one_length(table, column))
 
 
+@_remembered("one_length")
 def _has_one_length(table: FileTable, column: SourceColumn) -> bool:
     """Whether the footers and the start of the first row group show lists of one length."""
     filled = table.index.rows > 0
@@ -80,7 +100,7 @@ def dense_shape(table: FileTable, column: SourceColumn, asked: tuple[int, ...] |
     form = structure(column.type)
     if asked is not None and -1 not in asked and not form.is_fixed and form.depth in (1, len(asked)):
         return asked
-    found = tuple(size or 0 for size in form.sizes) if form.is_fixed else _first_shape(table, column, form)
+    found = tuple(size or 0 for size in form.sizes) if form.is_fixed else _first_shape(table, column)
     if asked is None:
         return found
     rest = math.prod(size for size in asked if size != -1)
@@ -95,7 +115,13 @@ def element_shape(table: FileTable, column: SourceColumn, asked: tuple[int, ...]
     sizes = structure(column.type).sizes[1:]
     if asked is not None and len(asked) == len(sizes) and min(asked, default=0) > 0:
         return asked
-    if None not in sizes or not table.rows:
+    return _first_element_shape(table, column) if None in sizes else tuple(size or 0 for size in sizes)
+
+
+@_remembered("element_shape")
+def _first_element_shape(table: FileTable, column: SourceColumn) -> tuple[int, ...]:
+    sizes = structure(column.type).sizes[1:]
+    if not table.rows:
         return tuple(size or 0 for size in sizes)
     for skipped in range(min(int(np.count_nonzero(table.index.rows)), _MOST_SAMPLED_GROUPS)):
         if len(elements := sample_values(table, column, skipped).flatten().drop_null()):
@@ -115,7 +141,9 @@ def _shape_of(lists: pa.Array, depth: int) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _first_shape(table: FileTable, column: SourceColumn, form: Structure) -> tuple[int, ...]:
+@_remembered("row_shape")
+def _first_shape(table: FileTable, column: SourceColumn) -> tuple[int, ...]:
+    form = structure(column.type)
     if not table.rows:
         return (0,) * form.depth
     if form.depth == 1 and types.is_list(column.type) and (lengths := sample_lengths(table, column))[0] != NULL_LENGTH:

@@ -1,6 +1,6 @@
 """Fills in, through PyArrow, the chunks that the direct decoder leaves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +35,21 @@ class ArrowFallback:
             if len(values) == 1
             else (np.concatenate(values), np.concatenate(marks))
         )
+
+
+def store_column(arena: Arena, blocks: Sequence[int], block: Block, field: Field, array: pa.Array) -> None:
+    """Write one field of all rows of a window, whose blocks lie at these offsets."""
+    if not len(array):
+        return
+    array = field.prepare(array) if field.prepare else array
+    if block.is_list:
+        _store_lists(arena, array, field, blocks[block.number])
+        return
+    (values, marks), shape = _stored(arena, array, field), (len(array), len(block.fields))
+    place = block.fields.index(field)
+    np.ndarray(shape, field.dtype, arena.memory, blocks[block.number])[:, place] = values
+    if block.marks:
+        np.ndarray(shape, bool, arena.memory, blocks[block.number + 1])[:, place] = marks
 
 
 def _store_lists(arena: Arena, array: pa.Array, field: Field, offset: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._arrays import Array
+from rowfeed._arrays import Array, cut_at
 from rowfeed._errors import DataError
 from rowfeed._jobs.fingerprints import content_digest
 from rowfeed._parquet import types
@@ -69,6 +69,16 @@ class RowRanges:
 
     def place(self, row: int) -> str:
         return self.selection.table.index.place(self.selection.group_of(row))
+
+    def origins(self, rows: range) -> tuple[Array, Array]:
+        """Return each row's row group, and its number among all rows of that."""
+        edges = self.selection.edges
+        _, groups, starts, stops = cut_at(edges, np.array([rows.start]), np.array([rows.stop]))
+        numbers = []
+        for group, start, stop in zip(groups, starts - edges[groups], stops - edges[groups], strict=True):
+            selected = self.selection.selected(group, start, stop)
+            numbers.append(np.arange(start, stop) if selected is None else selected)
+        return np.repeat(groups, stops - starts), np.concatenate(numbers)
 
     def row_bytes(self) -> Array:
         """Return [groups]: about how many bytes a row takes in memory.

@@ -72,6 +72,8 @@ class Index:
 
     def place(self, group: int, row: int | None = None) -> str:
         """Name a row group, or one of its rows. A user knows nothing of the row groups of a table in memory."""
+        if not len(self.rows):  # it stands in for a request
+            return f"Row {row}"
         if not self.in_memory:
             return f"{self.file_of(group)}, row group {self.number_in_file[group]}" + f", row {row}" * (row is not None)
         first = self.first_row_in_file(group)

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -64,13 +64,24 @@ class Catalog:
     ) -> None:
         self.is_declared = declared is not None
         columns = _found(index, keys) if declared is None else _declared(index, keys, (), declared, False)
+        self._left_out = left_out
+        self._list(columns)
+
+    def changed(self, change: Callable[[SourceColumn], SourceColumn]) -> "Catalog":
+        """Return a catalog of what `change` makes of each column and of each field of a struct."""
+        other = Catalog.__new__(Catalog)
+        other.is_declared, other._left_out = self.is_declared, self._left_out
+        other._list(map(change, self._by_path.values()))
+        return other
+
+    def _list(self, columns: Iterable[SourceColumn]) -> None:
         self._by_path = {column.path: column for column in columns}
         # A column that is really called "a.b" wins over field b of struct a.
         deepest_first = sorted(self._by_path.values(), key=lambda column: -len(column.path))
         self._by_name = {column.name: column for column in deepest_first}
         self._children: dict[ColumnPath, list[SourceColumn]] = defaultdict(list)
         for path, column in self._by_path.items():
-            if not (column.is_stray_index or (len(path) == 1 and path[0] in left_out)):
+            if not (column.is_stray_index or (len(path) == 1 and path[0] in self._left_out)):
                 self._children[path[:-1]].append(column)
         self.top_level = self.children(())
         # What a user sees as the columns. A copy of the rows also keeps an index that has no name.

@@ -67,6 +67,11 @@ def group_edges(selection: Selection, columns: Sequence[SourceColumn]) -> Array:
     return np.concatenate([*starts, selection.edges[-1:]])
 
 
+def run_starts(keys: _Keys) -> Array:
+    """Return the first row of each run in some rows, of which there must be one."""
+    return np.flatnonzero(np.append(True, ~_are_equal([key[1:] for key in keys], [key[:-1] for key in keys])))
+
+
 def _find(selection: Selection, columns: Sequence[SourceColumn], with_hashes: bool) -> Iterator[_Found]:
     """Yield each run once."""
     table, last_key = selection.table, None
@@ -85,8 +90,7 @@ def _read(
     done, found = selection.edges.item(groups[0]), []
     for rows in selection.read(range(done, selection.edges.item(groups[-1] + 1)), columns, reader=reader):
         keys = [computable(column) for column in rows.columns]
-        goes_on = _are_equal([key[1:] for key in keys], [key[:-1] for key in keys])
-        starts = np.flatnonzero(np.append(True, ~goes_on))
+        starts = run_starts(keys)
         hashes = np.zeros(len(starts) if with_hashes else 0, np.uint64)
         for key in keys if with_hashes else ():
             hashes = mix(hashes) ^ hash_values(key.take(starts))

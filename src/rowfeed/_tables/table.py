@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,9 @@ from rowfeed._tables.filters import bitmaps
 from rowfeed._tables.memory.reader import MemoryReader
 
 STEP_ROWS = 1 << 16
+
+# By a question and a column's name: what its first rows have shown, as JSON.
+Findings = dict[str, dict[str, Any]]
 
 
 class FileTable:
@@ -51,6 +55,8 @@ class FileTable:
         # For each row group with deleted rows, a shrunk bitmap of the others.
         self.live_rows = delta.live_rows(self.index) if delta else {}
         self.rows = int(self.index.rows.sum())
+        self.findings: Findings = {}
+        self.stands_in = False  # it has no rows, and stands for any that a request may bring
         digest, contents = hashlib.sha256(), list[bytes]()
         for name, file, footer in zip(names, files, footers, strict=True):
             contents.append(b"%d\0" % file.size + footer.digest)
@@ -68,6 +74,8 @@ class FileTable:
         return shared_metadata(self.index, [rows.schema.metadata for rows in self.memory_rows])
 
     def extent(self, column: SourceColumn) -> Extent:
+        if self.stands_in:
+            return Extent(0, may_have_nulls=True)
         if column.by_file is None:
             return self.index.extent(column.path, column.field_path)
         return Extent(8 * self.rows, column.nullable)
@@ -104,7 +112,7 @@ class ColumnReader:
     def read(self, group: int, column: SourceColumn, start: int, stop: int) -> Iterator[pa.Array]:
         """Yield these rows in arrays of moderate size. Text may come dictionary-encoded."""
         if column.whole:
-            yield from (_field_of(lists, column) for lists in self.read(group, column.whole, start, stop))
+            yield from (field_of(lists, column) for lists in self.read(group, column.whole, start, stop))
         elif self._is_stored(group, column):
             yield from (_conformed(array, column) for array in self._arrow.read(group, column.path, start, stop))
         else:
@@ -140,7 +148,7 @@ class ColumnReader:
         return column.by_file.take(np.full(rows, self.index.file[group]))
 
 
-def _field_of(lists: pa.Array, column: SourceColumn) -> pa.Array:
+def field_of(lists: pa.Array, column: SourceColumn) -> pa.Array:
     """Return lists of one field of the structs in `lists`."""
     values, offsets = lists.flatten(), edges_of(lists.value_lengths().fill_null(0).to_numpy())
     for name in column.field_path:

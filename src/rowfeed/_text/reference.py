@@ -22,7 +22,7 @@ class ReferenceTokenizer:
             self._tokenizer = tokenizer = library.Tokenizer.from_str(definition.json)
         except Exception as error:
             raise ValueError(f"{definition.name} is not a valid tokenizer.json: {printable(str(error))}") from None
-        self._definition = definition
+        self._definition, self._is_serving = definition, False
         self.json = definition.json
         if tokenizer.truncation or tokenizer.padding:
             tokenizer.no_truncation()
@@ -39,12 +39,20 @@ class ReferenceTokenizer:
         self.prefix, self.suffix = self._frame()
         self.largest_id: int = max([0, *tokenizer.get_vocab().values(), *self.prefix, *self.suffix])
 
+    def serve(self) -> None:
+        """From now on, start no threads and leave out no merges at random."""
+        self._is_serving = True
+        if self.is_random:
+            self._tokenizer.model.dropout, self.is_random = None, False
+
     def encode(self, texts: Texts) -> Encoded:
         """Return the ids without `prefix` and `suffix`, as every back end does."""
         return Encoded.from_lists(self.encode_strings(texts.to_strings()))
 
     def encode_strings(self, texts: Sequence[str]) -> list[list[int]]:
         try:
+            if self._is_serving:
+                return [self._tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
             # Unlike `encode`, this lets go of the GIL.
             encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:

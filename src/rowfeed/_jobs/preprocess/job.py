@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from rowfeed._errors import warn
 from rowfeed._jobs.inputs import column_names, list_inputs
@@ -19,6 +19,9 @@ from rowfeed._storage.listing import Listing, PathLike, Paths, list_paths
 from rowfeed._storage.locate import locate
 from rowfeed._tables.memory.frames import holds_tables, is_instance, is_table, tables_in
 
+if TYPE_CHECKING:
+    from rowfeed._columns.choose import Columns
+
 
 def preprocess(
     dataset: Any,
@@ -27,7 +30,7 @@ def preprocess(
     fn: Callable[..., Any] | None = None,
     setup: Callable[..., Any] | None = None,
     batch_size: int | None = None,
-    columns: Sequence[str] | None = None,
+    columns: "Columns" = None,
     keep: Sequence[str] | Literal[True] | None = None,
     batch_format: str = "numpy",
     checkpoint: PathLike | None = None,
@@ -58,7 +61,8 @@ def preprocess(
         setup: This runs once in each worker. Its result is the second argument of `fn`.
         batch_size: Each call of `fn` gets this many rows, and each call of `__getitems__` this many indices. For `fn`,
             the default is 64 to 1,024, or fewer if 64 rows take over 64 MiB.
-        columns: `fn` gets these columns. The default is all.
+        columns: `fn` gets these columns. The default is all. With a dict, column specs or `Features`, it gets the batch
+            that a `Loader` would give.
         keep: These input columns, or all with True, are written too. `fn` must then return a row for each row.
         batch_format: `fn` gets `"arrow"`, `"pandas"` or `"numpy"`. The last is a dict of arrays and lists, in which
             integers with nulls are masked arrays.
@@ -181,6 +185,7 @@ def _row_job(
     batch_format: str,
     **common: Any,
 ) -> PreprocessJob:
+    from rowfeed._columns.specs import Spec
     from rowfeed._jobs.preprocess.from_arrow import BATCH_FORMATS
     from rowfeed._tables.dataset import ParquetDataset, open_selection, selection_of
 
@@ -196,9 +201,20 @@ def _row_job(
     is_open = isinstance(source, ParquetDataset) or holds_tables(source)
     selection = selection_of(source) if is_open else open_selection(list_inputs(source, output, options))
     names = [column.name for column in selection.table.catalog.top_level]
+    specs = None
+    if isinstance(columns, Mapping) or (
+        isinstance(columns, list | tuple) and any(isinstance(each, Spec) for each in columns)
+    ):
+        # The engine is slow to import.
+        from rowfeed._jobs.preprocess.spec_batches import SpecBatches
+
+        specs = SpecBatches(selection, columns, batch_format, common["seed"])
+        columns = specs.names
     columns = names if columns is None else column_names("columns", columns)
     keep = names if keep is True else column_names("keep", keep) if keep else []
-    return row_job(selection, fn=fn, setup=setup, columns=columns, keep=keep, batch_format=batch_format, **common)
+    return row_job(
+        selection, fn=fn, setup=setup, columns=columns, keep=keep, batch_format=batch_format, specs=specs, **common
+    )
 
 
 def _unchanged(rows: Any, *state: Any) -> Any:

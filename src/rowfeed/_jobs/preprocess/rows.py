@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -15,6 +15,9 @@ from rowfeed._jobs.preprocess.work import Failures, RangeWork, error_text, failu
 from rowfeed._jobs.row_ranges import RowRanges
 from rowfeed._parquet import types
 
+if TYPE_CHECKING:
+    from rowfeed._jobs.preprocess.spec_batches import SpecBatches
+
 
 @dataclass(kw_only=True)
 class RowWork(RangeWork):
@@ -25,6 +28,7 @@ class RowWork(RangeWork):
     setup: Callable[..., Any] | None
     batch_format: str
     step: int  # rows to read at a time
+    specs: "SpecBatches | None" = None  # makes the batch, if `columns` had any
 
     def __post_init__(self) -> None:
         table = self.source.selection.table
@@ -32,7 +36,7 @@ class RowWork(RangeWork):
         self._dense = frozenset(
             column.name
             for column in self.source.columns
-            if self.batch_format == "numpy" and column.name in self.columns
+            if self.batch_format == "numpy" and not self.specs and column.name in self.columns
             if types.is_list(column.type) and pa.types.is_floating(column.type.value_type)
             if shapes.has_one_length(table, column)
         )
@@ -43,13 +47,26 @@ class RowWork(RangeWork):
             self._state = (self.call_setup(self.setup, device),)
 
     def tables(self, start: int, stop: int, failed: Failures) -> Iterator[pa.Table]:
-        for table in regrouped(self.source.read(start, stop, self.step), self.batch_size):
-            yield from self._apply(table, range(start, start + len(table)), failed)
-            start += len(table)
+        read = self._with_neighbours(range(start, stop))
+        tables = regrouped(self.source.read(read.start, read.stop, self.step), self.batch_size)
+        held, first = list[pa.Table](), read.start
+        for at in range(start, stop, self.batch_size):
+            needed = self._with_neighbours(rows := range(at, min(at + self.batch_size, stop)))
+            while held and first + len(held[0]) <= needed.start:
+                first += len(held.pop(0))
+            while first + sum(map(len, held)) < needed.stop:
+                held.append(next(tables))
+            yield from self._apply(pa.concat_tables(held), first, rows, failed)
 
-    def _apply(self, table: pa.Table, rows: range, failed: Failures) -> Iterator[pa.Table]:
-        batch = batch_maker(self.batch_format, self._dense)(table.select(self.columns))
+    def _with_neighbours(self, rows: range) -> range:
+        """Return the rows that a batch of these shows, which with `Sliding` are more."""
+        before, after = (self.specs.before, self.specs.after) if self.specs else (0, 0)
+        return range(max(rows.start - before, 0), min(rows.stop + after, self.source.rows))
+
+    def _apply(self, held: pa.Table, first: int, rows: range, failed: Failures) -> Iterator[pa.Table]:
+        """Call `fn` on some of the rows in `held`, which begins with row `first`."""
         try:
+            batch = self._batch(held, first, rows)
             with self.watched():
                 result = self.fn(batch, *self._state)
         except Exception as error:
@@ -58,15 +75,22 @@ class RowWork(RangeWork):
             problem = error_text(error)
         else:
             if self.writes:
-                yield self._output(result, table, rows)
+                yield self._output(result, held.slice(rows.start - first, len(rows)), rows)
             return
         if len(rows) == 1:
             failed.append((rows[0], problem))
             return
         # By halves, so that only the rows at fault are lost.
         half = len(rows) // 2
-        yield from self._apply(table.slice(0, half), rows[:half], failed)
-        yield from self._apply(table.slice(half), rows[half:], failed)
+        yield from self._apply(held, first, rows[:half], failed)
+        yield from self._apply(held, first, rows[half:], failed)
+
+    def _batch(self, held: pa.Table, first: int, rows: range) -> Any:
+        shown = self._with_neighbours(rows)
+        table, skipped = held.slice(shown.start - first, len(shown)), rows.start - shown.start
+        if self.specs:
+            return self.specs(table, *self.source.origins(shown), range(skipped, skipped + len(rows)))
+        return batch_maker(self.batch_format, self._dense)(table.select(self.columns))
 
     def _output(self, result: Any, table: pa.Table, rows: range) -> pa.Table:
         try:

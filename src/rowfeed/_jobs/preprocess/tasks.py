@@ -130,6 +130,8 @@ def row_job(selection: "Selection", batch_size: int | None, task_size: int | Non
     )
     job.former_task_size = None if task_size else _task_size(ranges.rows, most_rows, batch_size or 1)
     job.settings |= {name: common[name] for name in ("columns", "keep", "batch_format")}
+    if specs := common["specs"]:
+        job.settings["columns"] = specs.settings
     job.ranges, job.input_files = ranges, selection_files(selection, job_for)
     if selection.table.listed:  # the filter left out whole files
         job.open_sizes = open_sizes
