@@ -8,6 +8,7 @@ from rowfeed._errors import DataError, Error, JobError, RowfeedWarning, StateErr
 __version__ = "0.1.0"
 
 __all__ = [
+    "ByLength",
     "Category",
     "Column",
     "DataError",
@@ -45,6 +46,7 @@ _HOMES = {
     ),
     "Features": "_features.features",
     "Groups": "_tables.groups",
+    "ByLength": "_loader.by_length",
     "Loader": "_loader.loader",
     "MapDataset": "_loader.map_dataset",
     "Mix": "_mix",
@@ -68,6 +70,7 @@ if _typing.TYPE_CHECKING:
     from rowfeed._jobs.reshard.arguments import reshard
     from rowfeed._jobs.tokenize.chat import tokenize_chat
     from rowfeed._jobs.tokenize.text import tokenize
+    from rowfeed._loader.by_length import ByLength
     from rowfeed._loader.loader import Loader
     from rowfeed._loader.map_dataset import MapDataset
     from rowfeed._mix import Mix

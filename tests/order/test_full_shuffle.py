@@ -28,13 +28,8 @@ def epochs(rows, count, seed=0, start=0, places=None):
     """[count, places]: the order of the first epochs, without any file."""
     plan = EpochPlan(rows, Share.of(0, 1, None, 1, "short"), Position())
     starts, counts = start + np.arange(count) * rows, np.full(count, places or rows)
-    return (
-        FullEpoch(Proportions(rows, [rows], None), seed, plan)
-        .draws(0, starts, counts)[0]
-        .rows()
-        .reshape(count, -1)
-        .astype(np.int64)
-    )
+    (draws,) = FullEpoch(Proportions(rows, [rows], None), seed, plan).draws_among(0, starts, counts)
+    return np.frombuffer(draws.rows().evaluate(), np.int32).reshape(count, -1).astype(np.int64)
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ class Segment(NamedTuple):
 
 
 class LaneBuffer:
-    """Only the consumer's thread calls it. `batch` is the most rows that a step takes from it.
+    """Only the consumer's thread calls it. `batch` is the most rows that a step takes from it, or usually does.
 
     `source_of` gives the source, as it was before it gained files or as it is.
     """
@@ -127,7 +127,7 @@ class LaneBuffer:
     def _plan(self, window: Window, tasks: TaskGroup) -> None:
         """Add the tasks that fill a window. Runs on a worker thread."""
         source = self._source_of(window.is_earlier)
-        planned, shuffles = self._tally.time("shuffle", window.arrange)
+        planned, shuffles = self._tally.time("shuffle", window.arrange, source.group_rows)
         window.hold(contents := self._tally.time("decode", source.contents, planned), source.program.strides)
         for shuffle in shuffles:
             tasks.add(shuffle)

@@ -27,9 +27,7 @@ from rowfeed._engine.budget import Budget
 from rowfeed._engine.gather import Gatherer
 from rowfeed._engine.lane import LaneBuffer
 from rowfeed._engine.recipe import Recipe
-from rowfeed._engine.source import Source
-from rowfeed._engine.steps import StepReader, StepRows
-from rowfeed._engine.store_steps import StoreReader
+from rowfeed._engine.steps import StepReader, StepRows, ordering_of, sources_read
 from rowfeed._engine.stores import Stores
 from rowfeed._engine.window import Window
 from rowfeed._engine.workspace import Workspace
@@ -50,8 +48,6 @@ _RUN_SECONDS = 0.004
 _PROCESS_RUN_SECONDS = 0.15
 _TRAINER_SECONDS = 1.0
 _NO_ROW_WORK = RowStage()
-
-Reader = StepReader | StoreReader
 
 
 @dataclass
@@ -130,10 +126,8 @@ class Pipeline:
         self._gatherer = Gatherer(recipe, self._batches, not finisher.finishes_late, into)
         self._workspace = Workspace(budget, all(source.is_local for source in recipe.sources), tally)
         self._stores, self._is_native = stores, finisher.converts_late and not self._has_row_work
-        self._reader: Reader | None = (
-            StoreReader(stores, seed or 0)
-            if stores
-            else StepReader(recipe, seed, window_rows, plan.share, partial(self._new_buffer, recipe), stripes)
+        self._reader: StepReader | None = StepReader(
+            ordering_of(recipe, seed, window_rows, stripes), plan.share, partial(self._new_buffer, recipe), stores
         )
         self._reader.add_epoch(plan)
         self._following: EpochPlan | None = None
@@ -203,9 +197,9 @@ class Pipeline:
             reader.add_epoch(following)
         return following
 
-    def _next_run(self, reader: Reader, stop: int, read_past_epoch: bool | None) -> Run | None:
+    def _next_run(self, reader: StepReader, stop: int, read_past_epoch: bool | None) -> Run | None:
         self.pool.resume()
-        if isinstance(reader, StoreReader) and not self._open_stores(reader.sources_of(self.plan)):
+        if self._stores and not self._open_stores(self._stores):
             return None
         if self._current:
             _release(self._current.rows.used_up)
@@ -233,18 +227,16 @@ class Pipeline:
             self._schedule(reader, stop, read_past_epoch)
         return run
 
-    def _open_stores(self, sources: Sequence[Source]) -> bool:
+    def _open_stores(self, stores: Stores) -> bool:
         """Returns False if the pipeline is closed."""
-        if self._stores and not self._stores.opened.keys() >= set(sources):
+        if not stores.opened.keys() >= set(sources := sources_read(stores.recipe, self.plan)):
             try:
-                self._tally.time(
-                    "waiting for windows", self._stores.open, sources, self._budget, self.pool, self._tally
-                )
+                self._tally.time("waiting for windows", stores.open, sources, self._budget, self.pool, self._tally)
             except CancelledError:
                 return False
         return True
 
-    def _schedule(self, reader: Reader, stop: int, read_past_epoch: bool | None) -> LaneBuffer | None:
+    def _schedule(self, reader: StepReader, stop: int, read_past_epoch: bool | None) -> LaneBuffer | None:
         """Start all fills and runs that there is room for. Returns the buffer that the next run waits for, if any."""
         for buffer in reader.buffers:
             buffer.advance()
@@ -297,13 +289,13 @@ class Pipeline:
             self._waited += time.perf_counter() - start
         return not self.pool.closed
 
-    def _held(self, reader: Reader) -> int:
+    def _held(self, reader: StepReader) -> int:
         batches = sum([run.size for run, _ in self._pending]) + self._batches.idle_bytes
         batches += self._stores.held if self._stores else 0
         batches += self._crew.take_held() if self._has_row_work else 0
         return batches + self._workspace.take_held() + sum([buffer.held for buffer in reader.buffers])
 
-    def _floor(self, reader: Reader) -> str:
+    def _floor(self, reader: StepReader) -> str:
         """Name the largest thing that cannot be made smaller, and what would help."""
         page, where = self._workspace.largest_page
         rewrite = "Raise memory=, lower threads=, or write the file with smaller pages"

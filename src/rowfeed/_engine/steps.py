@@ -1,21 +1,26 @@
-"""Takes the rows of the next steps from the buffers of all sources and lanes."""
+"""Takes the rows of the next steps from the buffers of all sources and lanes, or from the sources' stores."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 
 from rowfeed._arrays import Array
 from rowfeed._engine.lane import LaneBuffer, Segment
 from rowfeed._engine.recipe import Recipe
+from rowfeed._engine.source import Source
+from rowfeed._engine.store import StoreView
+from rowfeed._engine.stores import Stores
 from rowfeed._engine.window import DecodedRows, Window
-from rowfeed._order.interleaving import Interleaving
-from rowfeed._order.mixing import MixEpoch
+from rowfeed._order.full import FullEpoch, StoreDraws
+from rowfeed._order.lane_order import LaneOrder, Ordering
+from rowfeed._order.length_plan import LengthPlan
 from rowfeed._order.plan import EpochPlan, Share
 from rowfeed._runtime.caching import cached_property
+
+Order = LaneOrder | FullEpoch | LengthPlan
 
 
 @dataclass
@@ -96,108 +101,90 @@ class StepRows:
 
 
 class StepReader:
-    """Has a buffer for each source and lane. Only the consumer's thread calls it."""
+    """Has a buffer for each source and lane. Only the consumer's thread calls it.
+
+    With `stores` it has none, and never waits for a window. They must be open before `take`.
+    """
 
     def __init__(
-        self,
-        recipe: Recipe,
-        seed: int | None,
-        window_rows: int,
-        share: Share,
-        new_buffer: Callable[[int], LaneBuffer],
-        stripes: Sequence[int],
+        self, ordering: Ordering, share: Share, new_buffer: Callable[[int], LaneBuffer], stores: Stores | None
     ) -> None:
-        self._stripes = stripes or [0] * len(recipe.sources)
-        self._recipe, self._seed, self._window_rows, self._share = recipe, seed, window_rows, share
+        self._ordering, self._stores, self._sources = ordering, stores, range(len(ordering.group_rows))
         # Source by source, and in each lane by lane.
-        self.buffers = [new_buffer(number) for number in range(len(recipe.sources)) for _ in share.lanes]
-        # Of this epoch and the next.
-        self._interleavings: deque[tuple[EpochPlan, Interleaving | None]] = deque(maxlen=2)
+        self.buffers = [] if stores else [new_buffer(number) for number in self._sources for _ in share.lanes]
+        self._orders: deque[tuple[EpochPlan, Order]] = deque(maxlen=2)  # of this epoch and the next
 
     def add_epoch(self, plan: EpochPlan) -> None:
-        recipe, proportions, interleaving = self._recipe, self._recipe.mixture.proportions, None
-        if proportions.weights is None:
-            cycle = proportions.quotas(plan.position)[0].cycle
-            is_earlier, stripes = bool(cycle.files), plan.position.stripes_of(cycle, self._stripes[0])
-            parts = plan.parts(
-                recipe.source(0, is_earlier).group_rows, self._seed, self._window_rows, is_earlier, stripes
-            )
+        order: Order
+        if isinstance(plan, LengthPlan):
+            order = plan
+        elif self._stores:
+            order = FullEpoch(self._ordering.proportions, self._ordering.seed or 0, plan)
         else:
-            groups = [source.group_rows for source in recipe.sources]
-            earlier = {number: source.group_rows for number, source in recipe.earlier.items()}
-            epoch = MixEpoch(proportions, groups, earlier, self._seed, self._window_rows, plan, self._stripes)
-            parts = [epoch.parts(source, lane) for source in range(len(groups)) for lane in self._share.lanes]
-            interleaving = epoch.interleaving
-        self._interleavings.append((plan, interleaving))
-        for buffer, its_parts in zip(self.buffers, parts, strict=True):
-            buffer.add_epoch(its_parts)
+            order = LaneOrder(self._ordering, plan)
+        self._orders.append((plan, order))
+        if self.buffers:
+            assert not isinstance(order, FullEpoch)
+            for buffer, parts in zip(self.buffers, order.parts_by_source(), strict=True):
+                buffer.add_epoch(parts)
 
     def take(self, plan: EpochPlan, step: int, steps: int) -> StepRows | LaneBuffer:
         """Take as many of these steps as the filled windows allow, or else return a buffer that lacks rows."""
-        lanes, sizes = self._share.lanes, lane_sizes(plan, step, steps)
-        interleaving = next(interleaving for its_plan, interleaving in self._interleavings if its_plan is plan)
-        # [steps, buffers]: the rows that each has given by the end of each step.
-        drawn, firsts = sizes.cumsum(axis=0), None
-        if interleaving:
-            firsts = np.array([plan.taken(lane, step) for lane in lanes], interleaving.sizes.dtype)
-            edges, mine = np.vstack([firsts, firsts + drawn.astype(firsts.dtype)]), slice(lanes.start, lanes.stop)
-            drawn = np.hstack([interleaving.drawn(source, edges, mine) for source in range(len(self._recipe.sources))])
-            drawn = (drawn[1:] - drawn[0]).astype(np.int64)
-        lacks = drawn > [buffer.available for buffer in self.buffers]
-        if lacks[-1].any():
-            steps, lacking = divmod(int(lacks.argmax()), len(self.buffers))
-            if not steps:
-                return self.buffers[lacking]
-        sizes = sizes[:steps]
-        real_rows, room, bounds = step_bounds(plan, sizes)
-        taken = StepRows(
-            [[] for _ in self._recipe.sources],
-            partial(_targets, sizes, room, interleaving, lanes, firsts),
-            bounds,
-            real_rows,
-            [],
-        )
-        for number, (buffer, count) in enumerate(zip(self.buffers, drawn[steps - 1].tolist(), strict=True)):
-            taken.used_up += [(buffer, window) for window in buffer.take(count, taken.segments[number // len(lanes)])]
-        return taken
+        order, sizes = next(order for its_plan, order in self._orders if its_plan is plan), plan.sizes(step, steps)
+        used_up = list[tuple[LaneBuffer, Window]]()
+        if self._stores:
+            assert not isinstance(order, LaneOrder)
+            by_source = enumerate(order.draws(step, sizes))
+            segments = [[_in_store(self._stores, source, each) for each in draws] for source, draws in by_source]
+        else:
+            assert not isinstance(order, FullEpoch)
+            drawn = order.drawn(step, sizes)
+            lacks = drawn > [buffer.available for buffer in self.buffers]
+            if lacks[-1].any():
+                steps, lacking = divmod(int(lacks.argmax()), len(self.buffers))
+                if not steps:
+                    return self.buffers[lacking]
+                sizes = sizes[:steps]
+            segments, lanes = [[] for _ in self._sources], sizes.shape[1]
+            for number, (buffer, count) in enumerate(zip(self.buffers, drawn[len(sizes) - 1].tolist(), strict=True)):
+                used_up += [(buffer, window) for window in buffer.take(count, segments[number // lanes])]
+        real_rows, room, bounds = plan.bounds(sizes)
+        sources = partial(order.sources, step, sizes) if len(segments) > 1 else None
+        # A store gives its rows step by step, as one lane would.
+        targets = partial(_targets, sizes.reshape(-1, 1) if self._stores else sizes, room, sources)
+        return StepRows(segments, targets, bounds, real_rows, used_up)
 
 
-def lane_sizes(plan: EpochPlan, step: int, steps: int) -> Array:
-    """Return [steps, lanes]: the rows that each of this rank's lanes gives in these steps."""
-    sizes = np.full((steps, len(plan.share.lanes)), min(plan.share.cut.batch, plan.rows))
-    # Only an epoch's last two steps can be short.
-    if step + steps > plan.steps - 2:
-        sizes.T[:] = [plan.lane_rows(lane, step, step + steps) for lane in plan.share.lanes]
-    return sizes
+def ordering_of(recipe: Recipe, seed: int | None, window_rows: int, stripes: Sequence[int]) -> Ordering:
+    groups = [source.group_rows for source in recipe.sources]
+    earlier = {number: source.group_rows for number, source in recipe.earlier.items()}
+    return Ordering(recipe.mixture.proportions, groups, earlier, seed, window_rows, stripes)
 
 
-def step_bounds(plan: EpochPlan, sizes: Array) -> tuple[list[int], int | None, list[int]]:
-    """Return each step's rows, the size to which a lane's rows are padded, and the steps' bounds."""
-    cut, (steps, lanes) = plan.share.cut, sizes.shape
-    real_rows, room = sizes.sum(axis=1).tolist(), cut.batch if cut.tail == "pad" else None
-    return real_rows, room, list(accumulate([room * lanes] * steps if room else real_rows, initial=0))
+def sources_read(recipe: Recipe, plan: EpochPlan) -> list[Source]:
+    """Return the sources that a plan's epoch draws from."""
+    quotas = recipe.mixture.proportions.quotas(plan.position) if recipe.earlier else ()
+    earlier = [recipe.earlier[number] for number, quota in enumerate(quotas) if quota.cycle.files]
+    return earlier if earlier and recipe.mixture.weights is None else earlier + recipe.sources
 
 
-def by_source(targets: Array, sources: Array) -> Array:
-    """Return the targets of each source's rows in turn."""
-    # NumPy sorts narrow integers by radix.
-    return targets[np.argsort(sources.astype(np.min_scalar_type(sources.max(initial=0))), kind="stable")]
+def _in_store(stores: Stores, source: int, draws: StoreDraws) -> Segment:
+    store = stores.opened[stores.recipe.source(source, draws.is_earlier)]
+    return Segment(StoreView(store, *draws), 0, len(draws.samples))
 
 
-def _targets(
-    sizes: Array, room: int | None, interleaving: Interleaving | None, lanes: Sequence[int], firsts: Array | None
-) -> Array | None:
-    """Return the number in the steps of each buffer's rows in turn. A step has each lane's rows in turn."""
-    is_padded = room is not None and sizes.min() < room
-    if len(lanes) == 1 and interleaving is None and not is_padded:
+def _targets(sizes: Array, room: int | None, find_sources: Callable[[], Array] | None) -> Array | None:
+    """Return the number in the steps of each source's rows in turn, lane by lane. A step has each lane's in turn."""
+    is_in_order = sizes.shape[1] == 1 and (room is None or sizes.min() == room)
+    if is_in_order and not find_sources:
         return None
     targets = np.arange(sizes.sum())
-    if len(lanes) > 1 or is_padded:
+    if not is_in_order:
         rooms, by_lane = np.full_like(sizes, room) if room else sizes, sizes.T.ravel()
         starts = (np.cumsum(rooms).reshape(sizes.shape) - rooms).T.ravel()
         targets += np.repeat(starts - (np.cumsum(by_lane) - by_lane), by_lane)
-    if interleaving is None or firsts is None:
+    if not find_sources:
         return targets
-    ranges = zip(lanes, firsts.tolist(), sizes.sum(axis=0).tolist(), strict=True)
-    sources = np.concatenate([interleaving.sources(lane, first, first + count) for lane, first, count in ranges])
-    return by_source(targets, sources)
+    sources = find_sources()
+    # NumPy sorts narrow integers by radix.
+    return targets[np.argsort(sources.astype(np.min_scalar_type(sources.max(initial=0))), kind="stable")]

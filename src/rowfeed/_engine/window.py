@@ -6,12 +6,14 @@ from typing import Protocol
 import numpy as np
 
 from rowfeed import _core
-from rowfeed._arrays import Array
+from rowfeed._arrays import Array, edges_of
 from rowfeed._engine.ranges import Contents, RowRange
 from rowfeed._order.windows import Part, Piece
 
 # What a sample takes besides its values when a window holds only a part of a shuffle. See `shuffle_part`.
 PICKED_ROW_BYTES = 16
+# Listed samples that lie further apart are read apart, as the slices of a shuffle are.
+_MOST_GAP_SAMPLES = 1 << 12
 
 
 class DecodedRows(Protocol):
@@ -47,9 +49,11 @@ class Window:
         self.order: Array = np.empty(0, np.int32)  # the samples, as they are served
         self.blocks: list[int] = []  # each block's offset in the arena
 
-    def arrange(self) -> tuple[list[RowRange], list[_core.Shuffle]]:
+    def arrange(self, group_rows: Array) -> tuple[list[RowRange], list[_core.Shuffle]]:
         """Number the samples. Returns them as the plan knows them, and the work that is left to fill `order`."""
         self.order = self._new_array(self.rows, np.int32)
+        if self.parts[0].samples is not None:
+            return _listed(self.parts, group_rows, self.order), []
         ranges, shuffles, first = list[RowRange](), list[_core.Shuffle](), 0
         for part in self.parts:
             order = self.order[first : first + part.rows]
@@ -116,6 +120,19 @@ def _picked(part: Part, key: int, order: Array, first: int) -> Iterator[RowRange
             picks[done:end] += piece.start - passed
             yield RowRange.of_rows(piece.group, picks[done:end], first + done)
         passed, done = passed + piece.rows, end
+
+
+def _listed(parts: Sequence[Part], group_rows: Array, order: Array) -> list[RowRange]:
+    """Hold each sample that the parts list, once."""
+    listed = [part.samples[part.start : part.stop] for part in parts if part.samples is not None]
+    held, order[:] = np.unique(np.concatenate(listed), return_inverse=True)
+    edges = edges_of(group_rows)
+    groups = np.searchsorted(edges, held, "right") - 1
+    firsts = [0, *(np.flatnonzero((np.diff(groups) > 0) | (np.diff(held) > _MOST_GAP_SAMPLES)) + 1).tolist()]
+    return [
+        RowRange.of_rows(groups.item(first), held[first:stop] - edges[groups[first]], first)
+        for first, stop in zip(firsts, [*firsts[1:], len(held)], strict=True)
+    ]
 
 
 def _trimmed(part: Part) -> list[Piece]:

@@ -41,7 +41,7 @@ def save(
     state = replace(whole, stripes=stripes).as_dict()
     if continues or len(json.dumps(state | {"cuts": ""})) <= _MOST_BYTES:
         return state
-    bare = Position(position.epoch, position.cuts, position.just_ended)
+    bare = Position(position.epoch, position.cuts, position.just_ended, length_cuts=position.length_cuts)
     is_unchanged = position.rows is None and _state(mixture, identity, window_rows, bare).as_dict() == whole.as_dict()
     return State(identity, window_rows, bare, stripes=stripes).as_dict() if is_unchanged else state
 
@@ -55,10 +55,15 @@ def _state(mixture: Mixture, identity: Mapping[str, Any], window_rows: int, posi
     return State(identity, window_rows, replace(settled, cycles=(*cycles, *settled.cycles[len(cycles) :])), totals)
 
 
-def progress(mixture: Mixture, position: Position, is_full: bool) -> dict[SourceName, dict[str, Any]]:
-    """Return each source's rows and passes so far, over all ranks."""
+def progress(
+    mixture: Mixture, position: Position, is_full: bool, by_length: Sequence[int]
+) -> dict[SourceName, dict[str, Any]]:
+    """Return each source's rows and passes so far, over all ranks. `by_length` has those that cuts by length took."""
     settled, totals = mixture.proportions.settled(position, is_full)
     cycles = _from_now(settled, totals, is_full)
+    cycles[: len(by_length)] = [
+        replace(each, start=each.start - rows) for each, rows in zip(cycles, by_length, strict=False)
+    ]
     by_name = {cycle.name: cycle for cycle in cycles[len(totals) :]}
     by_name |= dict(zip(map(name_in_state, mixture.sources), cycles, strict=False))
     found = {name: by_name.get(name_in_state(name), Cycle(0, 0)) for name in mixture.names}
@@ -80,6 +85,11 @@ def restore(
     is_mix = str(state.identity["selection"]).startswith("mix of ")
     if differences.keys() & {"shuffle", "seed"} or is_mix != (mixture.weights is not None):
         raise StateError(f"{values} {_SAME_ARGUMENTS}.")
+    if differences and is_mix and state.position.length_cuts:
+        raise StateError(
+            f"{values} With ByLength, a Mix can change only between epochs. {_SAME_ARGUMENTS} until epoch "
+            f"{state.position.epoch} ends, and load the state from there into {_CONTINUE}."
+        )
     if not state.totals:
         return _restore_version_1(state, mixture, identity, values), {}
     change = _Change(state, mixture, is_same=not differences)
@@ -182,7 +192,8 @@ class _Change:
         kept, earlier = _earlier_rows(saved, rows)
         has_same_files = present.sums.startswith(saved.sums)
         has_other_rows = cycle.rows != size if has_same_files else bool(kept) and earlier is None
-        if (has_same_files and cycle.start) or (rows.sides and has_other_rows):
+        has_begun = bool(cycle.start or self.state.position.length_cuts)
+        if (has_same_files and has_begun) or (rows.sides and has_other_rows):
             problem = "has the same files, but in another order or with other rows selected"
             floats = f" {_BY_FLOATS}" if any(side.columns for side in rows.sides) else ""
             self.refusals.append(f"{subject} {problem}. {_SAME_ARGUMENTS}.{floats}")
@@ -207,7 +218,7 @@ class _Change:
                 f"moved, you can also {self._other_way}. A split by a column would stay through any change."
             )
             return cycle
-        if not cycle.start:
+        if not has_begun:
             return replace(cycle, rows=size, files=None)
         if earlier is not None:
             self.earlier[number] = earlier
@@ -224,18 +235,19 @@ class _Change:
     def _give_up(self, cycle: Cycle, size: int, counts: str, is_certain: bool) -> Cycle:
         """Return the next cycle of a source whose current one cannot be ended."""
         epoch, is_plain = self.state.position.epoch, self.mixture.weights is None
+        left = "the rows" if self.state.position.length_cuts else f"the {cycle.stop:,} rows"
         if not is_certain:
             # Another rank, whose copies of the files have other times, may have found them.
             self.news.pop()
             self.refusals.append(
                 f"{counts}. Either some are gone, or too many new ones lie among the old to tell them apart, since "
                 f"they were not written last. Give the loader only the old files until they are used up, or "
-                f"{self._other_way}, which skips the {cycle.stop:,} rows that are left of them."
+                f"{self._other_way}, which skips {left} that are left of them."
             )
         part = f"epoch {epoch}" if is_plain else "its current pass"
         following = f"epoch {epoch + 1}" if is_plain else "its next pass"
         self.losses.append(
-            f"{counts}, and some of the old ones were removed, renamed or rewritten. So the {cycle.stop:,} rows that "
+            f"{counts}, and some of the old ones were removed, renamed or rewritten. So {left} that "
             f"were left of {part} are skipped, and {following} starts now, with all {size:,} rows that there are."
         )
         return Cycle(cycle.slot, size, cycle.number + 1, cycle.before - cycle.start)

@@ -11,6 +11,7 @@ from rowfeed._loader.devices import bytes_by_place, open_device
 from rowfeed._loader.outputs import converter, framework, is_quick
 from rowfeed._loader.transforms import WRAPPED_IN_WORKERS, Transform
 from rowfeed._order import hashing
+from rowfeed._order.length_plan import LengthPlan
 from rowfeed._runtime.tally import Tally
 
 
@@ -71,11 +72,9 @@ class BatchFinisher:
         """`values` are only kept from reuse: a transform may drop an array that the GPU has yet to read."""
         steps, plan = iter(batches), run.plan
         if self.transforms and batches:
-            # A batch that is all padding takes a place beyond the epoch's.
-            places = [plan.rows + plan.share.lanes[0] if place is None else place for place in run.rows.first_places()]
             # Places count anew after a change of the mix.
             stage = [plan.position.earlier_steps] if plan.position.earlier_steps else []
-            keys = [hashing.key(hashing.TRANSFORM, self._seed, plan.position.epoch, place, *stage) for place in places]
+            keys = [hashing.key(hashing.TRANSFORM, self._seed, plan.position.epoch, at, *stage) for at in _places(run)]
             first_step = plan.position.steps + run.first_step
             steps = self._transform.apply(
                 batches, keys[: len(batches)], plan.position.epoch, first_step, self._tasks, self._output
@@ -105,3 +104,13 @@ class BatchFinisher:
                 "Other ranks must then leave out their batch of that step, too."
             )
             raise
+
+
+def _places(run: Run) -> list[int]:
+    """Return a number for each of a run's batches that no other batch of the epoch has, and that a resume keeps."""
+    plan, lane = run.plan, run.plan.share.lanes[0]
+    if isinstance(plan, LengthPlan):
+        first = plan.position.steps + run.first_step
+        return [hashing.key(first + step, lane) for step in range(len(run.rows.real_rows))]
+    # A batch that is all padding takes a place beyond the epoch's.
+    return [plan.rows + lane if place is None else place for place in run.rows.first_places()]

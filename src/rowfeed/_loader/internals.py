@@ -20,6 +20,20 @@ class Internals:
         return self._loader._recipe.mixture.rows
 
     @property
+    def batch_rows(self) -> int:
+        """The rows of a batch, or with `ByLength` of an average one."""
+        return self._loader._batch_rows
+
+    @property
+    def has_unequal_epochs(self) -> bool:
+        """Whether whole epochs may differ in their number of steps."""
+        return self._loader._has_unequal_epochs
+
+    def steps_of(self, epoch: int) -> int:
+        """Return the steps of a later epoch."""
+        return self._loader._plan_from(self._loader._where().top_of(epoch)).steps
+
+    @property
     def row_bytes(self) -> int:
         """The size of a decoded row, as the footers suggest it."""
         return int(self._loader._recipe.window_row_bytes)

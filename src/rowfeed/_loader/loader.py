@@ -13,6 +13,7 @@ from rowfeed._engine.recipe import Recipe
 from rowfeed._engine.stores import Stores
 from rowfeed._errors import printable
 from rowfeed._loader import changes
+from rowfeed._loader.by_length import ByLength, LengthPlanner, check_batching
 from rowfeed._loader.devices import check_device
 from rowfeed._loader.finisher import BatchFinisher
 from rowfeed._loader.limits import MOST_THREADS, check_batch_bytes
@@ -40,7 +41,8 @@ class Loader:
     Args:
         source: The rows come from this file, folder, glob pattern or URL, from a list of them, from a table in memory,
             or from a `ParquetDataset`, `TokenDataset` or `Mix`.
-        batch_size: Each rank gets this many rows in a step.
+        batch_size: Each rank gets this many rows in a step. With `ByLength`, it gets rows of like length, as many as
+            fit a budget.
         columns: A batch has these keys. Give a list of names, or a dict from a key to a name or a column spec. The
             default is all columns.
         nulls: A null in an integer or bool column with no rule of its own is an `"error"`. With `"mask"`, it becomes 0,
@@ -77,7 +79,7 @@ class Loader:
     def __init__(
         self,
         source: AnyDataset | Mix,
-        batch_size: int,
+        batch_size: int | ByLength,
         *,
         columns: Columns = None,
         nulls: str = "error",
@@ -98,7 +100,9 @@ class Loader:
         store: str | os.PathLike[str] | None = None,
         on_change: str = "error",
     ) -> None:
-        self._batch_size = whole_number("batch_size", batch_size, minimum=1)
+        by_length = batch_size if isinstance(batch_size, ByLength) else None
+        self._batch_rows = 1 if by_length else whole_number("batch_size", batch_size, minimum=1)
+        self._batch_size: int | ByLength = by_length or self._batch_rows
         self._shuffle, self._seed = _shuffle_kind(shuffle), whole_number("seed", seed)
         self._tail, self._output = one_of("tail", tail, TAILS), one_of("output", output, OUTPUTS)
         self._continues = one_of("on_change", on_change, ("error", "continue")) == "continue"
@@ -121,19 +125,27 @@ class Loader:
             self._share()
 
         self._recipe = Recipe(mixture_of(source), columns, batch_options(nulls, output, pads=tail == "pad"))
-        check_batch_bytes(self._recipe, self._batch_size if tail == "pad" else 1)
-        self._window = WindowSize(window_rows, self._shuffle is True, self._memory, self._lanes or 1, self._recipe)
+        check_batch_bytes(self._recipe, self._batch_rows if tail == "pad" else 1)
+        # The order then depends on the size of a window.
+        self._has_windows = self._shuffle is True or (by_length is not None and not is_full)
+        self._window = WindowSize(window_rows, self._has_windows, self._memory, self._lanes or 1, self._recipe)
         self._stripes = Stripes(self._recipe) if self._shuffle is True else None
         self._store_folder = local_folder("store", store)
         self._stores = Stores(self._recipe, self._memory, self._store_folder) if is_full else None
         self._statistics = Statistics(self._memory)
         converter(output, self._recipe.keys)  # fails now if the framework is missing
         check_device(device, output)
+        self._lengths: LengthPlanner | None = None
+        self._lengths_told = set[int]()
+        if by_length:
+            seed_used = self._seed if self._shuffle else None
+            self._lengths = LengthPlanner(by_length, self._recipe, seed_used, is_full, self._stripes, self._window.rows)
+            self._batch_rows = self._lengths.mean_rows
         self._passes = Passes(self._statistics, bool(self._shuffle))
 
     @property
-    def batch_size(self) -> int:
-        """Each rank gets this many rows in a step."""
+    def batch_size(self) -> int | ByLength:
+        """Each rank gets this many rows in a step, or as many as this `ByLength` allows."""
         return self._batch_size
 
     @property
@@ -163,7 +175,8 @@ class Loader:
     def __len__(self) -> int:
         """Return the current epoch's steps, those that are done and those to come."""
         position = self._where()
-        return position.steps + self._plan_from(position).steps
+        self._lengths_told.add(steps := position.steps + self._plan_from(position).steps)
+        return steps
 
     def __iter__(self) -> Iterator[Any]:
         """Return one pass, from the top of the epoch or from a loaded state, to the epoch's end."""
@@ -185,7 +198,7 @@ class Loader:
 
         It is the same on every rank, so save it on one and load it on all.
         """
-        position, window_rows = self._where(), self._window.rows if self._shuffle is True else 0
+        position, window_rows = self._where(), self._window.rows if self._has_windows else 0
         stripes = self._stripes.letters(position, window_rows) if self._stripes else ""
         return changes.save(self._recipe.mixture, self._identity(), window_rows, position, self._continues, stripes)
 
@@ -197,11 +210,14 @@ class Loader:
         """
         saved = State.from_dict(state)
         position, earlier = changes.restore(saved, self._recipe.mixture, self._identity(), self._continues)
-        if self._shuffle is True and saved.window_rows != self._window.rows:
-            self._window.adopt(saved.window_rows, self._plan_from(position), must_fit=not self._continues)
+        check_batching(position, self._batch_size)
+        if self._has_windows and saved.window_rows not in (0, self._window.rows):
+            self._window.adopt(saved.window_rows, self._row_plan(position), must_fit=not self._continues)
         self._passes.load(self._stripes.restored(position, saved) if self._stripes else position)
         if (recipe := self._recipe.with_earlier(earlier)) is not self._recipe:
             self._recipe, self._stores = recipe, self._stores and Stores(recipe, self._memory, self._store_folder)
+        if self._lengths:
+            self._lengths.use(self._recipe, earlier, self._window.rows)
 
     def stats(self) -> dict[str, Any]:
         """Return what this loader has done so far, as a dict.
@@ -220,7 +236,9 @@ class Loader:
         `passes` has a fraction, so 1.5 is the middle of a source's second pass. Rows that were skipped, or dropped at
         the end of an epoch, count as given.
         """
-        sources = changes.progress(self._recipe.mixture, self._where(), self._shuffle == "full")
+        position = self._where()
+        by_length = self._lengths.given(position) if self._lengths else ()
+        sources = changes.progress(self._recipe.mixture, position, self._shuffle == "full", by_length)
         return self._statistics.report() | {"sources": sources}
 
     def close(self) -> None:
@@ -254,9 +272,23 @@ class Loader:
 
     def _share(self) -> Share:
         """Find this rank's share anew at each use, since a loader is often made before its process group."""
-        return Share.of(*self._ranks.find(), self._lanes, self._batch_size, self._tail)
+        rank, world_size = self._ranks.find()
+        if isinstance(self._batch_size, ByLength) and self._lanes not in (None, world_size):
+            raise ValueError(
+                f"With ByLength, each rank has one lane, so lanes={self._lanes} does not suit a world size of "
+                f"{world_size}. Leave out lanes=: a state can still be loaded on any world size."
+            )
+        return Share.of(rank, world_size, self._lanes, self._batch_rows, self._tail)
+
+    @property
+    def _has_unequal_epochs(self) -> bool:
+        """Each epoch of a mix draws other rows, whose lengths make another number of batches."""
+        return bool(self._lengths and self._recipe.mixture.weights)
 
     def _plan_from(self, position: Position) -> EpochPlan:
+        return self._lengths.plan(self._share(), position) if self._lengths else self._row_plan(position)
+
+    def _row_plan(self, position: Position) -> EpochPlan:
         return EpochPlan(self._recipe.identity["rows"], self._share(), position)
 
     def _pipeline_from(self, position: Position, paused: Pipeline | None) -> Pipeline:
@@ -267,7 +299,7 @@ class Loader:
             return paused
         if sharding := self._ranks.sharding:
             varying = [name for name, key in recipe.keys.items() if isinstance(key, Varying)]
-            sharding.check_shapes(plan, self._batch_size, varying, self._transform.function is not None)
+            sharding.check_shapes(plan, varying, self._transform.function is not None)
         self._window.warn_once(plan)
         threads = default_threads(self._memory) if self._threads is None else self._threads
         finisher = BatchFinisher(
@@ -304,4 +336,15 @@ def _shuffle_kind(shuffle: Any) -> bool | str:
 
 class _Sampler:
     def __init__(self, loader: Loader) -> None:
-        self.set_epoch = loader.set_epoch
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        loader = self._loader
+        position = loader._where()
+        if loader._has_unequal_epochs and epoch > position.epoch and position.steps in loader._lengths_told:
+            raise RuntimeError(
+                f"Epoch {position.epoch} was left after {position.steps:,} of its {len(loader):,} steps, which is "
+                "the length of another epoch. With ByLength, the epochs of a Mix differ in length, so ask len(loader) "
+                "anew for each. In Lightning, give the Trainer reload_dataloaders_every_n_epochs=1."
+            )
+        loader.set_epoch(epoch)

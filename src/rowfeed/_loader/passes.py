@@ -58,13 +58,13 @@ class Passes:
     def skip(self, plan: EpochPlan, steps: int) -> None:
         """Move on by some steps from the start of this plan. An iterator that is under way goes on from there."""
         plan.check()
-        if steps and steps >= plan.steps:
+        while steps and steps >= plan.steps:
             steps, plan = steps - plan.steps, plan.following()
             if steps:
                 plan.check()
                 if not plan.steps:
                     _explain_empty_epoch(plan, one_epoch=False)
-                epochs, steps = divmod(steps, plan.steps)
+                epochs, steps = divmod(steps, plan.steps) if plan.has_equal_epochs else (0, steps)
                 plan = plan.following(epochs) if epochs else plan
         self._close_pipeline()
         self._start_passes_at(plan.after(steps))
@@ -199,8 +199,7 @@ class Passes:
 def _explain_empty_epoch(plan: EpochPlan, one_epoch: bool) -> None:
     if plan.position.steps:
         return
-    cut = plan.share.cut
-    why = f"its {plan.rows:,} rows are fewer than one global batch of {cut.lanes * cut.batch:,}, and tail='drop'"
+    why = f"{plan.why_empty}, and tail='drop'"
     if not one_epoch:
         raise ValueError(f"The loader has no batches to give: {why if plan.rows else 'the dataset has no rows'}.")
     if plan.rows:

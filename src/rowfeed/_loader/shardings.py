@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rowfeed._order.lanes import cut_sizes
+from rowfeed._order.length_plan import LengthPlan
 from rowfeed._order.plan import EpochPlan
 
 
@@ -32,10 +33,15 @@ class RowSharding:
                 f"of {world_size}. Leave out rank= and world_size=."
             )
 
-    def check_shapes(self, plan: EpochPlan, batch_size: int, varying_keys: Sequence[str], transforms: bool) -> None:
+    def check_shapes(self, plan: EpochPlan, varying_keys: Sequence[str], transforms: bool) -> None:
         """Refuse batches whose shapes could differ between processes. A transform may still pad `varying_keys`."""
         if self.world_size == 1:
             return
+        if isinstance(plan, LengthPlan):
+            raise ValueError(
+                "The sharding in device= needs one shape in all processes, but with ByLength each has batches of its "
+                "own size. Give batch_size a number."
+            )
         if varying_keys and not transforms:
             raise ValueError(
                 f"The sharding in device= needs one shape in all processes, but that of {varying_keys[0]!r} depends on "
@@ -44,7 +50,7 @@ class RowSharding:
         for epoch in (plan, plan.following()):
             cut, rows = epoch.cuts[-1], cut_sizes(epoch.rows, epoch.cuts)[-1]
             # These are the rows of the last step, over all ranks, if it is a short one.
-            rest = rows % (batch_size * self.world_size) if cut.tail == "short" else 0
+            rest = rows % (cut.batch * cut.lanes) if cut.tail == "short" else 0
             if rest and (transforms or rest % cut.lanes or rest % (self.world_size * self.shards_per_rank)):
                 raise ValueError(
                     f"The sharding in device= needs one shape in all processes, but an epoch ends with a short step of "

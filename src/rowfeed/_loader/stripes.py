@@ -1,7 +1,8 @@
 """How many stripes each source is shuffled in: as a saved state says, or else as its data needs.
 
 A cycle ends in the order in which it began, so a state has a letter for the current cycle of each source. Later
-cycles get what the loader finds, since the files, the columns or the window may have changed.
+cycles get what the loader finds, since the files, the columns or the window may have changed. Batches by length are
+planned for a whole epoch, so their state has a second letter for each source, for the later cycles of that epoch.
 """
 
 from dataclasses import replace
@@ -43,19 +44,22 @@ class Stripes:
             return ""
         settled, totals = self._proportions.settled(position, is_full=False)
         made, lasts = draws_made(totals, settled, is_full=False), _last_cycles(self._proportions, position)
-        letters = ""
+        letters = later = ""
         for number, cycle in enumerate(settled.cycles):
             is_drawn_from = number < len(needed)
             usual = needed[number] if is_drawn_from else 0
             stripes = position.stripes_of(cycle, usual)
             at_end = position.stripes_of(replace(cycle, number=lasts.get(cycle.slot, cycle.number)), usual)
+            later += STRIPE_LETTERS[at_end]
             if not stripes and not at_end:
                 letters += UNSTRIPED_EPOCH
-            elif is_drawn_from and cycle.start == made[number]:
+            elif is_drawn_from and cycle.start == made[number] and not position.length_cuts:
                 letters += NOT_BEGUN
             else:
                 letters += STRIPE_LETTERS[stripes]
-        return letters if letters.strip(UNSTRIPED_EPOCH) else ""
+        if not letters.strip(UNSTRIPED_EPOCH):
+            return ""
+        return letters + later if position.length_cuts else letters
 
     def restored(self, position: Position, state: State) -> Position:
         """Return the position at which a state goes on, with the stripes that it must keep."""
@@ -75,6 +79,8 @@ class Stripes:
                     kept.append(SavedStripes(cycle.slot, 0, cycle.number))
                 elif rows == cycle.rows:
                     kept.append(SavedStripes(cycle.slot, 0, lasts[cycle.slot]))
+        for cycle, letter in zip(cycles, state.stripes[len(cycles) :], strict=False):
+            kept.append(SavedStripes(cycle.slot, counts[letter], lasts.get(cycle.slot, cycle.number)))
         return replace(position, stripes=tuple(kept))
 
     def _needed(self, number: int, window_rows: int) -> int:

@@ -9,8 +9,10 @@ A plain dataset has one cycle in each epoch. The sources of a mix are interleave
 Saved states stand for this order: any change to it needs a new state version.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +26,14 @@ from rowfeed._order.windows import Counts
 
 # Rows are numbered as int32.
 MAX_SHUFFLED_ROWS = 1 << 31
+
+
+class StoreDraws(NamedTuple):
+    """Some of one source's samples, in the order in which they are served."""
+
+    samples: NDArray[np.int32] | Permutation
+    place: Callable[[int], int]  # of each in the epoch
+    is_earlier: bool
 
 
 @dataclass(frozen=True)
@@ -48,11 +58,11 @@ class DrawRanges:
 
 
 class FullEpoch:
-    """The order of a plan's epoch."""
+    """The order of a plan's epoch. `sizes` are those that the plan gives for the steps from `step` on."""
 
     def __init__(self, proportions: Proportions, seed: int, plan: EpochPlan) -> None:
         self._source_rows, self.quotas = proportions.source_rows, proportions.quotas(plan.position)
-        totals = [quota.total for quota in self.quotas]
+        self._plan, totals = plan, [quota.total for quota in self.quotas]
         self._bases = list(accumulate(totals, initial=0))
         self._interleaving = Interleaving([plan.rows], totals, plan.position.epoch)
         seeds = [
@@ -60,7 +70,15 @@ class FullEpoch:
         ]
         self._keys = [hashing.key(hashing.FULL, each) for each in seeds]
 
-    def draws(self, source: int, starts: Counts, counts: Counts) -> list[DrawRanges]:
+    def draws(self, step: int, sizes: Counts) -> list[list[StoreDraws]]:
+        """Return each source's rows in these steps."""
+        places = step_places(self._plan, step, sizes.sum(axis=1))
+        return [
+            [StoreDraws(each.rows(), each.place, each.is_earlier) for each in self.draws_among(source, *places)]
+            for source in range(len(self.quotas))
+        ]
+
+    def draws_among(self, source: int, starts: Counts, counts: Counts) -> list[DrawRanges]:
         """Return a source's draws among `counts[i]` places from each of the ascending `starts[i]` on.
 
         Those from its earlier files, if there are any, come first and apart from the others.
@@ -84,8 +102,9 @@ class FullEpoch:
             bool(cycle.files),
         )
 
-    def sources(self, starts: Counts, counts: Counts) -> NDArray[np.int32]:
-        """Return the source of each of these places."""
+    def sources(self, step: int, sizes: Counts) -> NDArray[np.int32]:
+        """Return the source of each row, step by step."""
+        starts, counts = step_places(self._plan, step, sizes.sum(axis=1))
         ranges = zip(starts.tolist(), (starts + counts).tolist(), strict=True)
         return np.concatenate([self._interleaving.sources(0, start, stop) for start, stop in ranges])
 

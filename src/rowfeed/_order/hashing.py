@@ -11,7 +11,7 @@ _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E37_79B9_7F4A_7C15
 
 # The first part of every key, so that no two uses draw the same numbers.
-GROUPS, WINDOW, TRANSFORM, SPLIT, SOURCE, FULL, STRIPES, ROWS = range(8)
+GROUPS, WINDOW, TRANSFORM, SPLIT, SOURCE, FULL, STRIPES, ROWS, BY_LENGTH = range(9)
 
 
 def mix(words: Words) -> Words:

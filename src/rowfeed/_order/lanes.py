@@ -9,6 +9,7 @@ ranks agree on them without a message.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import TypeVar
 
 TAILS = ("short", "drop", "pad")
 
@@ -64,7 +65,25 @@ class Cut:
             yield self.lane_start(rows, lane) + self.taken(rows, lane, self.steps), self.lane_start(rows, lane + 1)
 
 
-def continued(cuts: tuple[Cut, ...], wanted: Cut) -> tuple[Cut, ...]:
+@dataclass(frozen=True)
+class LengthCut:
+    """One way to cut rows into batches by their lengths, and the steps that were taken with it."""
+
+    lanes: int
+    column: str  # a hash of its name
+    budget: float
+    max_rows: int | None
+    tail: str
+    steps: int = 0
+
+    def after(self, steps: int) -> "LengthCut":
+        return replace(self, steps=steps)
+
+
+AnyCut = TypeVar("AnyCut", Cut, LengthCut)
+
+
+def continued(cuts: tuple[AnyCut, ...], wanted: AnyCut) -> tuple[AnyCut, ...]:
     """The cuts so far, ending with the one that is to be used from here."""
     return cuts if cuts and cuts[-1].after(0) == wanted else (*cuts, wanted)
 

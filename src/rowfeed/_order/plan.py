@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
+
+import numpy as np
 
 from rowfeed._order.lanes import Cut, continued, cut_sizes, places_to_come
 from rowfeed._order.position import Position
@@ -36,6 +38,8 @@ class Share:
 class EpochPlan:
     """The steps from `position` to the end of its epoch, where a usual one has `rows` rows. They count from 0."""
 
+    has_equal_epochs = True  # all that follow have the same number of steps
+
     def __init__(self, rows: int, share: Share, position: Position) -> None:
         self._usual_rows, self.share, self.position = rows, share, position
         self.rows = rows if position.rows is None else position.rows
@@ -50,6 +54,11 @@ class EpochPlan:
                 f"{rows} cannot give {self._cut.lanes} ranks or lanes the same number of batches of at most "
                 f"{self._cut.batch}, with none empty. Use tail='pad' to keep every row, or tail='drop'."
             )
+
+    @property
+    def why_empty(self) -> str:
+        """Why an epoch that has rows has no steps."""
+        return f"its {self.rows:,} rows are fewer than one global batch of {self._cut.lanes * self._cut.batch:,}"
 
     def following(self, epochs: int = 1) -> "EpochPlan":
         position = self.position.top_of(self.position.epoch + epochs, just_ended=True)
@@ -85,6 +94,20 @@ class EpochPlan:
             return [self._cut.batch] * full
         taken = [self.taken(lane, step) for step in range(start + max(full, 0), stop + 1)]
         return [self._cut.batch] * full + [after - before for before, after in pairwise(taken)]
+
+    def sizes(self, step: int, steps: int) -> Counts:
+        """Return [steps, lanes]: the rows that each of this rank's lanes gives in these steps, or in the first few."""
+        sizes = np.full((steps, len(self.share.lanes)), min(self._cut.batch, self.rows))
+        # Only an epoch's last two steps can be short.
+        if step + steps > self.steps - 2:
+            sizes.T[:] = [self.lane_rows(lane, step, step + steps) for lane in self.share.lanes]
+        return sizes
+
+    def bounds(self, sizes: Counts) -> tuple[list[int], int | None, list[int]]:
+        """Return the real rows in steps of these sizes, the size to which a lane's rows are padded, and the bounds."""
+        steps, lanes = sizes.shape
+        real_rows, room = sizes.sum(axis=1).tolist(), self._cut.batch if self._cut.tail == "pad" else None
+        return real_rows, room, list(accumulate([room * lanes] * steps if room else real_rows, initial=0))
 
     def parts(
         self, group_rows: Counts, seed: int | None, window_rows: int, is_earlier: bool = False, stripes: int = 0

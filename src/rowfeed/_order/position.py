@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rowfeed._order.file_sets import FileSet
-from rowfeed._order.lanes import Cut
+from rowfeed._order.lanes import Cut, LengthCut
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,12 @@ class Position:
     cycles: tuple[Cycle, ...] = ()
     stages: tuple[Stage, ...] = ()
     stripes: tuple[SavedStripes, ...] = ()
+    # In place of `cuts`, for batches by length. All else then describes the start of the epoch.
+    length_cuts: tuple[LengthCut, ...] = ()
 
     @property
     def steps(self) -> int:
-        return self.earlier_steps + sum(cut.steps for cut in self.cuts)
+        return self.earlier_steps + sum(cut.steps for cut in self.cuts or self.length_cuts)
 
     def stripes_of(self, cycle: Cycle, usual: int) -> int:
         """Return the stripes of a cycle, given those that its source's data needs."""
@@ -89,4 +91,4 @@ class Position:
         """Return the start of another epoch. Going back forgets all changes, as a new loader would."""
         if epoch <= self.epoch:
             return Position(epoch)
-        return replace(self, epoch=epoch, cuts=(), just_ended=just_ended, rows=None, earlier_steps=0)
+        return replace(self, epoch=epoch, cuts=(), length_cuts=(), just_ended=just_ended, rows=None, earlier_steps=0)

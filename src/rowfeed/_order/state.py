@@ -2,8 +2,8 @@
 
 All versions have the same keys, and only numbers and text as values: `torch.distributed.checkpoint` flattens lists
 into keys, and refuses a checkpoint that lacks a key of today's state. Version 1 names only the whole of the data.
-Version 2 adds each source's cycle and files, which a change needs. Version 3 adds each source's stripes, and a state
-has it only if its epoch has any.
+Version 2 adds each source's cycle and files, which a change needs. Version 3 adds each source's stripes, and cuts by
+length. A state has it only if it needs it.
 """
 
 import base64
@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 from rowfeed._errors import StateError
 from rowfeed._order.file_sets import CHECK_BYTES, FEWEST_SUMS, MOST_SUMS, RULES_BYTES, FileSet
-from rowfeed._order.lanes import TAILS, Cut, cut_sizes
+from rowfeed._order.lanes import TAILS, Cut, LengthCut, cut_sizes
 from rowfeed._order.position import Cycle, Position, Stage, StageQuota
 from rowfeed._order.windows import MAX_WINDOW_ROWS
 
@@ -41,6 +41,7 @@ MAX_LANES = 1 << 20
 _KEYS = ("format", "version", *IDENTITY, "window_rows", "epoch", "just_ended", "cuts")
 _LONGEST_TEXT, _LONGEST_NAME = 240, 24
 _CUT = re.compile(rf"([0-9]{{1,19}})x([0-9]{{1,19}}):({'|'.join(TAILS)}):([0-9]{{1,19}})")
+_LENGTH_CUT = re.compile(rf"([0-9]{{1,19}})x([0-9a-f]{{6}})<([0-9.e+-]+),([0-9]*):({'|'.join(TAILS)}):([0-9]{{1,19}})")
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class State:
         sources = [_source_text(cycle, total, sums) for cycle, total in zip_longest(position.cycles, self.totals)]
         current = f"{position.earlier_steps}/" * bool(position.earlier_steps) + _cuts_text(position.cuts)
         data, version = self.identity["data"], 2 if sources else 1
+        if position.length_cuts:
+            current, version = current + " ".join(map(_length_cut_text, position.length_cuts)), 3
         if self.stripes:
             data, version = f"{data}/{self.stripes}", 3
         state = {
@@ -93,7 +96,11 @@ class State:
             *stages, current = state["cuts"].split("|")
             earlier_steps, _, cuts = current.rpartition("/")
             found = list(map(_source, sources))
-            position = Position(state["epoch"], _cuts(cuts), bool(state["just_ended"]), None, int(earlier_steps or 0))
+            position = Position(state["epoch"], (), bool(state["just_ended"]), None, int(earlier_steps or 0))
+            if "<" in cuts:
+                position = replace(position, length_cuts=tuple(map(_length_cut, cuts.split())))
+            else:
+                position = replace(position, cuts=_cuts(cuts))
             position = replace(position, cycles=tuple(cycle for cycle, _ in found), stages=tuple(map(_stage, stages)))
             identity = {name: state[name] for name in IDENTITY} | {"data": data}
             totals = [total for _, total in found if total is not None]
@@ -115,6 +122,8 @@ class State:
             return False
         if not set(self.stripes) <= {*STRIPE_LETTERS.values(), UNSTRIPED_EPOCH, NOT_BEGUN}:
             return False
+        if not all(cut.steps and cut.budget > 0 and 0 < cut.lanes <= MAX_LANES for cut in position.length_cuts):
+            return False
         stages = [(sum(quota.total for quota in stage.quotas), stage.cuts) for stage in position.stages]
         stages.append((sum(self.totals) if self.totals else self.identity["rows"], position.cuts))
         return least_window <= self.window_rows <= MAX_WINDOW_ROWS and all(_can_cut(*stage) for stage in stages)
@@ -124,6 +133,10 @@ def name_in_state(name: str | int) -> str:
     """Return a source's name as a short word without the state's separators."""
     word = quote(str(name), safe="", errors="surrogatepass")
     return word if len(word) <= _LONGEST_NAME else f"{word[: _LONGEST_NAME // 2]}~{_checksum(word)[:10]}"
+
+
+def column_in_state(name: str) -> str:
+    return _checksum(name)[:6]
 
 
 def _check_format(state: Any) -> None:
@@ -161,6 +174,17 @@ def _cuts(text: str) -> tuple[Cut, ...]:
     if not all(matches):
         raise StateError(f"The state is damaged: its cuts are {text!r}.")
     return tuple(Cut(int(match[1]), int(match[2]), match[3], int(match[4])) for match in matches if match)
+
+
+def _length_cut_text(cut: LengthCut) -> str:
+    budget = repr(cut.budget).removesuffix(".0")
+    return f"{cut.lanes}x{cut.column}<{budget},{cut.max_rows or ''}:{cut.tail}:{cut.steps}"
+
+
+def _length_cut(word: str) -> LengthCut:
+    if not (match := _LENGTH_CUT.fullmatch(word)):
+        raise StateError(f"The state is damaged: one of its cuts is {word!r}.")
+    return LengthCut(int(match[1]), match[2], float(match[3]), int(match[4] or 0) or None, match[5], int(match[6]))
 
 
 def _can_cut(rows: int, cuts: Sequence[Cut]) -> bool:

@@ -47,6 +47,8 @@ class Part:
     start: int
     stop: int
     is_earlier: bool  # its row groups are those that the source had before it gained files
+    # If set, it stands for the pieces and their shuffle: the source's samples, as they are served.
+    samples: Counts | None = None
 
     @property
     def rows(self) -> int:

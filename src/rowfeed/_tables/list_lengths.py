@@ -11,7 +11,7 @@ from rowfeed._parquet import types
 from rowfeed._parquet.direct import core_file
 from rowfeed._parquet.leaves import DirectLeaves, LeafRequest
 from rowfeed._tables.catalog import SourceColumn
-from rowfeed._tables.scan import scan
+from rowfeed._tables.scan import computable, scan
 from rowfeed._tables.table import ColumnReader, FileTable
 
 _SAMPLE_VALUES = 1 << 17
@@ -23,7 +23,7 @@ class ListLengths:
     """Reads the lengths of a column's lists from their levels, without their values. Any thread may use it."""
 
     def __init__(self, table: FileTable, column: SourceColumn) -> None:
-        kind, self._table, self._column = types.plain(column.type.value_type), table, column
+        kind, self._table, self._column = types.plain(types.plain(column.type).value_type), table, column
         request = LeafRequest(column.path, (None,), kind, types.stored_dtype(kind), only_lengths=True)
         self._leaves = DirectLeaves(table.index, [request])
         self._core_table = self._leaves.for_core([_core.Block(0, 1, 8, True, False)], edges_of(table.index.rows))
@@ -33,7 +33,7 @@ class ListLengths:
         if self._leaves.possible[group, 0] and (lengths := self._decode(group, rows)) is not None:
             return lengths
         steps = scan(ColumnReader(self._table), group, [self._column], range(rows))
-        chunks = (chunk for (step,) in steps for chunk in step.chunks)
+        chunks = (computable(chunk) for (step,) in steps for chunk in step.chunks)
         return np.concatenate([chunk.value_lengths().fill_null(_core.NULL_LENGTH).to_numpy() for chunk in chunks])
 
     def _decode(self, group: int, rows: int) -> Array | None:

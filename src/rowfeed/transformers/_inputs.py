@@ -38,7 +38,7 @@ class InputsMaker:
         if model is not None and (self._is_causal or self._loader.packs):
             self._separator = DocumentSeparator(trainer, self._loader.packs)
             if self._loader.packs and "position_ids" in self._loader.has_fixed_shape:
-                self._separator.check_parallelism(loader.batch_size)
+                self._separator.check_parallelism(self._loader.batch_rows)
 
     def by_row(self, batch: Any) -> Inputs:
         """Return the inputs with their labels. Each of their tensors has a value for each row."""

@@ -100,7 +100,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         loader = self.train_dataset
         if not isinstance(loader, Loader):
             return super().get_train_dataloader()
-        self.args.per_device_train_batch_size = self._train_batch_size = loader.batch_size
+        self.args.per_device_train_batch_size = self._train_batch_size = Internals(loader).batch_rows
         self._check_ranks(loader)
         if None not in (seeds := (self.args.data_seed, Internals(loader).shuffle_seed)) and seeds[0] != seeds[1]:
             raise ValueError(f"The loader shuffles with seed={seeds[1]}, not by data_seed. Give it seed={seeds[0]}.")
@@ -169,17 +169,24 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         values = super().set_initial_training_values(args, dataloader)
-        if not isinstance(dataloader, TrainerBatches) or self._saved_position is None:
+        if not isinstance(dataloader, TrainerBatches):
+            return values
+        loader, updates = dataloader.loader, 0
+        if self._saved_position is not None:
+            updates, state = self._saved_position
+            loader.load_state_dict(state)
+        elif not Internals(loader).has_unequal_epochs:
             return values
         epochs, epoch_updates, *unchanged, max_steps = values
-        loader, (updates_done, state) = dataloader.loader, self._saved_position
-        loader.load_state_dict(state)
-        steps, done = self._steps_of_epoch()
-        updates_left = math.ceil((steps - done) / args.gradient_accumulation_steps)
-        # How many more updates there are up to this epoch's end than if all had been made with today's settings.
-        surplus = updates_done + updates_left - epoch_updates * (loader.epoch + 1)
+        accumulated, (steps, done) = args.gradient_accumulation_steps, self._steps_of_epoch()
+        updates += math.ceil((steps - done) / accumulated)
+        # How many more updates there are up to an epoch's end than if all had as many as Trainer assumes.
+        surplus, epoch = updates - epoch_updates * (loader.epoch + 1), loader.epoch + 1
+        while Internals(loader).has_unequal_epochs and (updates < max_steps if args.max_steps > 0 else epoch < epochs):
+            updates += math.ceil(Internals(loader).steps_of(epoch) * self.get_sp_size() / accumulated)
+            surplus, epoch = updates - epoch_updates * (epoch + 1), epoch + 1
         if args.max_steps > 0:
-            epochs = math.ceil((max_steps - surplus) / epoch_updates)
+            epochs = max(math.ceil((max_steps - surplus) / epoch_updates), epoch)
         else:
             max_steps += surplus
         return epochs, epoch_updates, *unchanged, max_steps
@@ -242,7 +249,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # Every process may also evaluate all rows.
         if loader.world_size > 1:
             self._check_ranks(loader)
-        self.args.per_device_eval_batch_size = loader.batch_size
+        self.args.per_device_eval_batch_size = Internals(loader).batch_rows
         return EvaluationBatches(loader, self._inputs_maker(loader, "Evaluation"), self.accelerator)
 
     def _inputs_maker(self, loader: Loader, purpose: str) -> InputsMaker:
