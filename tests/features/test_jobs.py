@@ -15,6 +15,7 @@ SPECS = {
     "user": "user",
     "day": "day",
     "row": rf.RowIndex(),
+    "near": rf.Sliding("id", [-11, 0, 2], within="day"),
 }
 
 

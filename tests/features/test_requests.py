@@ -252,3 +252,39 @@ def test_a_tokenizer_drops_no_merges():
     tokenizer.model.dropout = 0.9
     features = rf.Features(TRAINING, [rf.Tokens("site", tokenizer)])
     assert features([{"site": "the cat and the rest"}] * 5)["site"].tolist() == [expected] * 5
+
+
+EVENTS = pa.table(
+    {
+        "user": ["a", "a", "a", None, "b", "b"],
+        "item": [1, 2, None, 4, 5, 6],
+        "price": [0.5, 1.5, 2.5, None, 4.5, 5.5],
+        "objects": [[{"box": [n, 1.0], "label": "x", "unused": 0}] * (n % 3) for n in range(6)],
+    }
+)
+ITEMS, NUMBERS_OF_EVENTS = rf.Category("item", buckets=9), rf.Stack(["i*", "price"], fill=0, mean=1)
+
+
+@pytest.mark.parametrize(
+    ("by", "specs"),
+    [
+        ("user", {"items": rf.Padded(ITEMS), "x": rf.Ragged(NUMBERS_OF_EVENTS), "row": rf.RowIndex()}),
+        (None, {"near": rf.Sliding(NUMBERS_OF_EVENTS, [-2, 0, 1], within="user"), "all": rf.Sliding(ITEMS, [-1])}),
+        (None, {"boxes": rf.Padded("objects.box"), "labels": rf.Ragged(rf.Category("objects.label", buckets=5))}),
+    ],
+)
+def test_groups_neighbours_and_vectors_come_from_the_requests_rows(by, specs):
+    training, source = (rf.Groups(each, by) if by else each for each in (EVENTS[:2], EVENTS))
+    features = pickle.loads(pickle.dumps(rf.Features(training, specs)))
+    for batch in (features(EVENTS.to_pylist()), features(EVENTS), one_batch(source, features)):
+        assert_same_batch(batch, one_batch(source, specs))
+    assert not any(len(values) for key, values in features([]).items() if not key.endswith("offsets"))
+
+
+def test_what_a_request_cannot_give_is_refused():
+    with pytest.raises(rf.DataError, match="'user' comes again"):
+        rf.Features(rf.Groups(EVENTS, "user"), [rf.Padded(ITEMS)])(EVENTS.to_pylist() * 2)
+    with pytest.raises(ValueError, match="any size"):
+        rf.Features(rf.Groups(EVENTS[:2], "user"), [rf.Column("price")])
+    with pytest.raises(TypeError, match="no TokenDataset"):
+        rf.Features(rf.TokenDataset({"input_ids": [[1, 2, 3]]}, 2), ["input_ids"])

@@ -70,7 +70,9 @@ class Dense:
     shape: tuple[int, ...] = ()
 
     def batches(self, gathered: Gathered) -> Sequence[Any]:
-        return _cut(gathered.buffers[self.buffer].reshape(gathered.bounds[-1], *self.shape), gathered.bounds)
+        values, bounds = gathered.buffers[self.buffer], gathered.bounds
+        rows = values.reshape(bounds[-1], *self.shape) if self.shape else values
+        return [rows] if len(bounds) == 2 else _cut(rows, bounds)
 
     def __str__(self) -> str:
         return f"{name_of(self.dtype)} [{', '.join(['rows', *map(str, self.shape)])}]"

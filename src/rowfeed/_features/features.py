@@ -47,7 +47,8 @@ class Features(Fitted):
         sources = [rows for rows in mixture.sources.values() if not isinstance(rows, PackedRows)]
         if len(sources) < len(mixture.sources):
             raise TypeError("A request has no packed rows, so Features take no TokenDataset. For text, use Tokens.")
-        Recipe(mixture, columns, OPTIONS)  # refuses what a loader would
+        if len(sources) > 1:
+            Recipe(mixture, columns, OPTIONS)  # refuses sources whose batches differ
         self._serve(fit(sources, columns))
 
     def __call__(self, rows: Sequence[Mapping[str, Any]] | TableLike | Mapping[str, Any]) -> dict[str, Any]:

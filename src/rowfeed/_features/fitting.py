@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from rowfeed._columns.categories import CategoryIds
@@ -94,7 +93,7 @@ def _explicit_stack(catalog: Catalog, stack: Stack) -> Stack:
     def numbers(given: Any) -> Any:
         if is_by_name(given):
             return {name: numbers(given[name]) for name in names if name in given}
-        return None if given is None else np.array(given, float).tolist()
+        return given.tolist() if hasattr(given, "tolist") else copy.deepcopy(given)
 
     moments = {"mean": numbers(stack.mean), "std": numbers(stack.std)}
     return dataclasses.replace(stack, names=members, exclude=(), fill=None if is_by_name(fill) else fill, **moments)

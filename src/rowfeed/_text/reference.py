@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from types import ModuleType
 
 from rowfeed._errors import DataError, printable
 from rowfeed._text.definition import Definition, text_extra
@@ -36,7 +37,7 @@ class ReferenceTokenizer:
         self.is_byte_level = "ByteLevel" in repr(tokenizer.pre_tokenizer) + repr(tokenizer.decoder)
         self.normalizes = tokenizer.normalizer is not None
         self.is_random = bool(getattr(tokenizer.model, "dropout", None))
-        self.prefix, self.suffix = self._frame()
+        self.prefix, self.suffix = self._frame(library)
         self.largest_id: int = max([0, *tokenizer.get_vocab().values(), *self.prefix, *self.suffix])
 
     def serve(self) -> None:
@@ -83,10 +84,10 @@ class ReferenceTokenizer:
             return self.suffix[-1]
         return found[0] if len(found) == 1 else None
 
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def _frame(self, library: ModuleType) -> tuple[list[int], list[int]]:
         """Return the special tokens that the tokenizer puts before and after every document."""
-        marker = self._tokenizer.encode("", add_special_tokens=False)
-        marker.pad(len(marker) + 1, pad_id=_NO_REAL_ID)
+        # A tokenizer of one word makes the marker, since padding an encoding would start the library's threads.
+        marker = library.Tokenizer(library.models.WordLevel({"text": _NO_REAL_ID}, "text")).encode("text")
         ids = self._tokenizer.post_process(marker).ids
         if ids.count(_NO_REAL_ID) != 1:
             raise ValueError(f"The post-processor of {self._definition.name} must hold the text exactly once.")
