@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-import sys
+import resource
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("The dataset has no rows to stream.")
     settings = {name: getattr(options, name) for name in ("batch_size", "shuffle", "output", "threads", "memory")}
     new_loader = functools.partial(Loader, dataset, columns=names, nulls="mask", world_size=1, **settings)
-    # The first batch may have to compile kernels, which would count as decoding.
+    # The first batch imports modules, which would count as decoding.
     with new_loader() as loader:
         next(iter(loader))
     first_batch_seconds = time.perf_counter() - opened
@@ -88,11 +88,7 @@ def _stream(loader: Loader, seconds: float, progress: Progress) -> None:
 
 def _usage() -> dict[str, float]:
     """Return the CPU seconds of the process and of this thread, and blocks read from a disk."""
-    blocks = 0
-    if sys.platform != "win32":
-        import resource
-
-        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     return {"process": time.process_time(), "thread": time.thread_time(), "disk": blocks}
 
 

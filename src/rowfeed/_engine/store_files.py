@@ -12,6 +12,7 @@ docs/reference/formats.md describes the format.
 """
 
 import errno
+import fcntl
 import hashlib
 import json
 import mmap
@@ -77,8 +78,6 @@ class StoreFile:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """The system frees the lock if its holder dies. A wait inside `flock` could not be ended."""
-        import fcntl
-
         with self._lock.open("ab") as lock:
             while True:
                 with suppress(BlockingIOError):

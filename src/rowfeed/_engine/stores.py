@@ -1,7 +1,6 @@
 """Decides where each source's decoded rows are kept: in memory if they fit, and otherwise in a folder."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -35,8 +34,6 @@ class Stores:
     """
 
     def __init__(self, recipe: Recipe, memory: int, folder: Path | None, shared: bool = False) -> None:
-        if folder and sys.platform == "win32":
-            raise ValueError("store= needs file locks that Windows lacks. Leave it out, and raise memory=.")
         self.recipe, self._memory, self._folder, self._shared = recipe, memory, folder, shared
         self.opened: dict[Source, RowStore] = {}
         self.held = 0  # of this process's memory
@@ -52,8 +49,7 @@ class Stores:
 
     def __getstate__(self) -> dict[str, Any]:
         files = [store.file for store in self.opened.values() if store.file] if context.get_spawning_popen() else []
-        is_whole = self._shared and sys.platform != "win32"
-        return self.__dict__ | {"opened": [reduction.DupFd(file.fileno()) for file in files if is_whole], "held": 0}
+        return self.__dict__ | {"opened": [reduction.DupFd(file.fileno()) for file in files if self._shared], "held": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

@@ -81,8 +81,7 @@ class Mailbox:
         if self._mapping is None or len(self._mapping) < size:
             # Pages cost nothing until they are written.
             self._mapping, capacity = None, max(1 << (size - 1).bit_length(), mmap.PAGESIZE)
-            # Windows grows the file as it maps it, and will not truncate one that is mapped.
-            if os.name == "posix" and os.fstat(self.file.fileno()).st_size < capacity:
+            if os.fstat(self.file.fileno()).st_size < capacity:
                 self.file.truncate(capacity)
             self._mapping = mmap.mmap(self.file.fileno(), capacity)
         return self._mapping

@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 from rowfeed._runtime.mailbox import NOTICE
 from rowfeed._runtime.worker import PROGRAM, STACK_SIGNAL
@@ -58,14 +57,15 @@ class WorkerProcess:
             self._replies, their_replies = _pipe()
             their_stdin, self._lifeline = _pipe()
             with their_requests, their_replies, their_stdin:
-                self._handles, options = _inheritance([their_requests, their_replies, *files])
+                self._descriptors = [file.fileno() for file in (their_requests, their_replies, *files)]
                 try:
                     self._process = subprocess.Popen(
                         [sys.executable, "-P", *["-O"] * sys.flags.optimize, "-c", PROGRAM],
                         stdin=their_stdin,
                         cwd=launch.folder,
                         env=launch.environment,
-                        **options,
+                        pass_fds=self._descriptors,
+                        process_group=0,
                     )
                 except BaseException:
                     self._close_pipes()
@@ -76,7 +76,7 @@ class WorkerProcess:
     def send_setup(self, number: int) -> None:
         """Send what the worker needs to begin. This waits for it if `setup` is large."""
         launch = self._launch
-        for value in ((launch.path, launch.argv, self._handles, number), launch.pickled_setup):
+        for value in ((launch.path, launch.argv, self._descriptors, number), launch.pickled_setup):
             rest = memoryview(pickle.dumps(value))
             with suppress(OSError):  # it died, which its first task will show
                 while rest:
@@ -91,15 +91,12 @@ class WorkerProcess:
         return self._replies.read(NOTICE.size)
 
     def print_stack(self) -> None:
-        if STACK_SIGNAL:
-            self._process.send_signal(STACK_SIGNAL)
+        self._process.send_signal(STACK_SIGNAL)
 
     def kill(self) -> None:
         """Kill the process, and any that it started."""
         with suppress(OSError):
-            if sys.platform == "win32":
-                self._process.kill()
-            elif self._process.returncode is None:
+            if self._process.returncode is None:
                 os.killpg(self.pid, signal.SIGKILL)
 
     def end(self) -> int:
@@ -125,20 +122,6 @@ def _pipe() -> tuple[io.FileIO, io.FileIO]:
     return io.FileIO(reading, "r"), io.FileIO(writing, "w")
 
 
-def _inheritance(files: Sequence[io.FileIO]) -> tuple[list[int], dict[str, Any]]:
-    """Return the numbers by which a child knows these files, and the options that make Popen pass them."""
-    handles = [file.fileno() for file in files]
-    if sys.platform == "win32":
-        import msvcrt
-
-        handles = [msvcrt.get_osfhandle(descriptor) for descriptor in handles]
-        for handle in handles:
-            os.set_handle_inheritable(handle, True)
-        inherit = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
-        return handles, {"startupinfo": inherit, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    return handles, {"pass_fds": handles, "process_group": 0}
-
-
 def _after_fork() -> None:
     global _spawning
     _spawning = threading.RLock()
@@ -146,8 +129,7 @@ def _after_fork() -> None:
         child.disown()
 
 
-if hasattr(os, "register_at_fork"):
-    # A fork in the middle of a spawn would hold pipes that nothing knows of yet.
-    os.register_at_fork(
-        before=lambda: _spawning.acquire(), after_in_parent=lambda: _spawning.release(), after_in_child=_after_fork
-    )
+# A fork in the middle of a spawn would hold pipes that nothing knows of yet.
+os.register_at_fork(
+    before=lambda: _spawning.acquire(), after_in_parent=lambda: _spawning.release(), after_in_child=_after_fork
+)

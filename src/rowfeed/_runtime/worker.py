@@ -1,6 +1,7 @@
 """What runs in a worker process. It imports little, so that it starts quickly."""
 
 import faulthandler
+import fcntl
 import io
 import itertools
 import os
@@ -19,23 +20,24 @@ from rowfeed._runtime.pickling import Codec, load_setup
 
 # The whole program of a worker. Unlike multiprocessing's, it never imports the parent's script.
 PROGRAM = (
-    "import pickle, sys; sys.path[:], sys.argv[:], handles, number = pickle.load(sys.stdin.buffer); "
-    "from rowfeed._runtime.worker import main; main(handles, number)"
+    "import pickle, sys; sys.path[:], sys.argv[:], descriptors, number = pickle.load(sys.stdin.buffer); "
+    "from rowfeed._runtime.worker import main; main(descriptors, number)"
 )
 # Makes a worker print its stack. Until the worker is ready for it, this signal is ignored.
-STACK_SIGNAL = getattr(signal, "SIGURG", None)
+STACK_SIGNAL = signal.SIGURG
 IDLE_BUFFER_BYTES = 64 << 20
 
 
-def main(handles: list[int], number: int) -> NoReturn:
+def main(descriptors: list[int], number: int) -> NoReturn:
     status = 1
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         with suppress(RuntimeError):  # there may be no stderr
             faulthandler.enable()
-            if STACK_SIGNAL:
-                faulthandler.register(STACK_SIGNAL, all_threads=False)
-        _serve(number, *map(_inherited, handles))
+            faulthandler.register(STACK_SIGNAL, all_threads=False)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        _serve(number, *descriptors)
         status = 0
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else 1
@@ -52,10 +54,9 @@ def main(handles: list[int], number: int) -> NoReturn:
 def _serve(number: int, requests: int, replies: int, *files: int) -> None:
     pickled_setup = pickle.load(sys.stdin.buffer)
     _end_with_parent()
-    if hasattr(os, "register_at_fork"):
-        # The parent learns of this process's end when the pipe closes, so no child may hold it open.
-        spare = io.FileIO(os.devnull, "w")
-        os.register_at_fork(after_in_child=lambda: os.dup2(spare.fileno(), replies, inheritable=False))
+    # The parent learns of this process's end when the pipe closes, so no child may hold it open.
+    spare = io.FileIO(os.devnull, "w")
+    os.register_at_fork(after_in_child=lambda: os.dup2(spare.fileno(), replies, inheritable=False))
     buffers = BufferPool(IDLE_BUFFER_BYTES)
     mailboxes = [Mailbox(file, buffers) for file in files]
     codec, function = Codec(), None
@@ -96,8 +97,6 @@ def _end_with_parent() -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     if sys.platform == "linux":
-        import fcntl
-
         # The kernel then kills this process and its children, even in a call that holds the GIL.
         with suppress(OSError):
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
@@ -109,15 +108,6 @@ def _end_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="rowfeed-lifeline", daemon=True).start()
-
-
-def _inherited(handle: int) -> int:
-    if sys.platform == "win32":
-        import msvcrt
-
-        handle = msvcrt.open_osfhandle(handle, 0)
-    os.set_inheritable(handle, False)
-    return handle
 
 
 def _flush() -> None:

@@ -8,10 +8,10 @@ turns by locking `usage`, which holds the bytes in use. That number is raised be
 written, so a crash can only overstate it, and it is counted anew whenever it reaches the cap.
 """
 
+import fcntl
 import hashlib
 import os
 import re
-import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -47,8 +47,6 @@ class Cache:
         folder, size = argument if is_pair else (argument, _DEFAULT_SIZE)
         if not isinstance(folder, str | os.PathLike) or not os.fsdecode(folder) or "://" in os.fsdecode(folder):
             raise TypeError("cache must be a local folder, or a folder and a size such as ('/scratch/cache', '50GiB').")
-        if sys.platform == "win32":
-            raise ValueError("cache= needs file locks that Windows lacks. Leave it out.")
         cache = cls(os.path.join(os.path.abspath(os.path.expanduser(folder)), _LAYOUT), byte_size("cache's size", size))
         os.makedirs(cache.folder, exist_ok=True)
         return cache
@@ -91,8 +89,6 @@ class Cache:
 
     @contextmanager
     def _usage(self) -> Iterator[int]:
-        import fcntl
-
         os.makedirs(self.folder, exist_ok=True)
         descriptor = os.open(os.path.join(self.folder, "usage"), os.O_RDWR | os.O_CREAT, 0o666)
         try:

@@ -139,7 +139,7 @@ def room_for(path: str) -> Iterator[None]:
 
 
 def _sync_folder(path: str) -> None:
-    """Make a change of names outlast a power cut. Windows and some network file systems cannot."""
+    """Make a change of names outlast a power cut. Some network file systems cannot."""
     with suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY)
         try:
