@@ -6,18 +6,19 @@
 #include <cstdlib>
 
 #include "base/errors.h"
+#include "base/threshold.h"
+
+#ifdef ROWFEED_SANITIZED
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace rowfeed {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kMostBytes = size_t{1} << 46;
-#ifdef ROWFEED_SANITIZED
 // Sanitizers watch only the heap.
-constexpr size_t kLeastMapped = kMostBytes;
-#else
-constexpr size_t kLeastMapped = 256 << 10;
-#endif
+constexpr size_t kLeastMapped = threshold(256 << 10, kMostBytes);
 
 }  // namespace
 
@@ -37,7 +38,10 @@ Memory::Memory(size_t size, size_t expected) : size_(size) {
   data_ = mapping_.data() + (0 - reinterpret_cast<uintptr_t>(start)) % alignment;
 #ifdef MADV_HUGEPAGE
   // Huge pages are faulted in far faster. One that reached beyond the buffer would waste memory.
-  if (const size_t huge = std::min(size, expected) / kHugePage * kHugePage) madvise(data_, huge, MADV_HUGEPAGE);
+  const size_t huge = std::min(size, expected) / kHugePage * kHugePage;
+  if (huge) madvise(data_, huge, MADV_HUGEPAGE);
+  // Some systems give huge pages unasked.
+  if (expected < size) madvise(data_ + huge, size - huge, MADV_NOHUGEPAGE);
 #endif
 }
 
@@ -57,7 +61,7 @@ Shared<Byte> reserve(size_t size, size_t expected) {
 void Scratch::grow(size_t size, size_t kept) {
   if (!kept) memory_ = Memory();
   // A chunk's pages differ a little in size.
-  Memory grown(size + std::min<size_t>(size / 4, 1 << 20));
+  Memory grown(size + std::min(size / 4, threshold(1 << 20, 0)));
   if (kept) std::memcpy(grown.data(), memory_.data(), kept);
   memory_ = std::move(grown);
 }
@@ -72,6 +76,9 @@ std::optional<size_t> Arena::try_claim(size_t size) {
   do {
     if (size > end_ - start || round_up(size, kCacheLine) > end_ - start) return std::nullopt;
   } while (!next_.compare_exchange_weak(start, start + round_up(size, kCacheLine)));
+#ifdef ROWFEED_SANITIZED
+  ASAN_UNPOISON_MEMORY_REGION(data() + start, size);
+#endif
   return start;
 }
 

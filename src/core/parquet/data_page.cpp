@@ -1,12 +1,14 @@
 #include "parquet/data_page.h"
 
+#include "base/threshold.h"
+
 namespace rowfeed {
 namespace {
 
 // A larger page is streamed. A smaller one is decompressed whole, even if only its levels are needed.
-constexpr size_t kGiantPage = 2 << 20, kSmallPage = 160 << 10;
-constexpr size_t kManyValues = 1 << 15;
-constexpr size_t kChecksumStep = 256 << 10;
+constexpr size_t kGiantPage = threshold(2 << 20, 200), kSmallPage = threshold(160 << 10, 100);
+constexpr size_t kManyValues = threshold(1 << 15, 24);
+constexpr size_t kChecksumStep = threshold(256 << 10, 64);
 
 struct LevelCount {
   size_t equal;

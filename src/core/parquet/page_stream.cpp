@@ -2,12 +2,13 @@
 
 #include <vector>
 
+#include "base/threshold.h"
 #include "parquet/snappy.h"
 
 namespace rowfeed {
 namespace {
 
-constexpr size_t kReadBytes = 256 << 10;
+constexpr size_t kReadBytes = threshold(256 << 10, 32);
 
 class PlainStream : public PageStream {
  public:
@@ -17,7 +18,7 @@ class PlainStream : public PageStream {
   size_t seek(size_t position) override { return position; }
 
   void produce() override {
-    const size_t size = std::min(snappy::kBlock, body_.size - produced());
+    const size_t size = std::min(threshold(64 << 10, 48), body_.size - produced());
     const Bytes stored = fetch(produced(), size);
     std::memcpy(extend(size).data(), stored.data(), size);
   }
@@ -75,7 +76,7 @@ class ZstdStream : public PageStream {
 
  private:
   // zstd's own blocks have this size.
-  static constexpr size_t kStep = 128 << 10;
+  static constexpr size_t kStep = threshold(128 << 10, 48);
 
   void rewind() {
     context_.reset();
@@ -154,7 +155,8 @@ std::span<Byte> PageStream::extend(size_t size) {
 
 Bytes PageStream::fetch(size_t offset, size_t least) {
   // The first read may be for no more than a page's levels.
-  const size_t wanted = std::min(offset ? kReadBytes : snappy::kMostStoredBlock + 5, body_.size - offset);
+  const size_t wanted =
+      std::min(offset ? kReadBytes : threshold(snappy::kMostStoredBlock + 5, 32), body_.size - offset);
   return stored_->fetch(body_.start + offset, least, wanted);
 }
 

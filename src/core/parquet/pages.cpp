@@ -1,9 +1,11 @@
 #include "parquet/pages.h"
 
+#include "base/threshold.h"
+
 namespace rowfeed {
 namespace {
 
-constexpr size_t kSmallChunk = 256 << 10;
+constexpr size_t kSmallChunk = threshold(256 << 10, 300);
 // Below this size, a page is given its memory without a look at the footer. Some writers get its sizes wrong.
 constexpr size_t kHarmlessPage = 4 << 20;
 // No encoding of a number, with its two levels, comes near this many bytes.

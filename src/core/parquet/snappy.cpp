@@ -103,7 +103,7 @@ ROWFEED_KERNEL void copy_back(Byte* to, size_t distance, size_t length) {
 
 ROWFEED_KERNEL std::optional<size_t> elements(const Byte* source, size_t end, Byte* target, size_t size) {
   Place place;
-  auto& [in, out] = place;
+  size_t &in = place.in, &out = place.out;
   while (true) {
     place = short_elements(source, end, target, size, place);
     if (out == size) return in;
