@@ -46,7 +46,7 @@ def start() -> None:
     _, *outputs = (subprocess.run(command, capture_output=True, check=True).stdout for _ in range(4))
     imports, batches = map(statistics.median, zip(*(map(float, output.split()) for output in outputs), strict=True))
     report("Importing Loader", imports, "s", most=0.7)
-    report("First batch of clicks, with the kernels cached", batches, "s", most=1.5)
+    report("First batch of clicks", batches, "s", most=0.5)
 
 
 def growth_over_three_epochs() -> int:

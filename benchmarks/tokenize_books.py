@@ -1,6 +1,6 @@
 """`rowfeed.tokenize` with GPT-2 on the corpus's books, beside the libraries that it is built on.
 
-Each figure comes from a new process, so no word cache is warm. NumPy, PyArrow, Numba and rowfeed's own
+Each figure comes from a new process, so no word cache is warm. NumPy, PyArrow and rowfeed's own
 modules are imported before the clock starts. rowfeed's time is the whole call: importing and loading the tokenizer
 libraries, probing, reading Parquet, sampling, and writing to disk durably.
 """

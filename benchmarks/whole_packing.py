@@ -75,7 +75,7 @@ def compare_speed(folder, count):
 
 
 def plan(path):
-    rf.TokenDataset(as_table(some_lengths(9, 300)), SEQ_LEN, pack="whole")  # loads the kernels
+    rf.TokenDataset(as_table(some_lengths(9, 300)), SEQ_LEN, pack="whole")  # imports all that it needs
     before = resident()
     return seconds(partial(rf.TokenDataset, path, SEQ_LEN, pack="whole")), resident("VmHWM") - before
 

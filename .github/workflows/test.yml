@@ -12,6 +12,9 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: true
 
+env:
+  ROWFEED_WERROR: "ON"
+
 jobs:
   test:
     name: make ${{ matrix.target }} on Python ${{ matrix.python }}
@@ -38,3 +41,14 @@ jobs:
         run: make test
       - if: matrix.target == 'test-oldest'
         run: make test-oldest
+
+  core:
+    name: The core on threads, other processors and clang
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: sudo apt-get update && sudo apt-get install --yes clang libclang-rt-dev g++-aarch64-linux-gnu qemu-user
+      - run: make test-threads test-arm test-old-x86 fuzz FUZZ_RUNS=100000

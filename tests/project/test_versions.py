@@ -11,10 +11,11 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from support import ROOT
 
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PROJECT, BUILD = SETTINGS["project"], SETTINGS["build-system"]
 REQUIREMENTS = [
     Requirement(line)
-    for lines in (PROJECT["dependencies"], *PROJECT["optional-dependencies"].values())
+    for lines in (BUILD["requires"], PROJECT["dependencies"], *PROJECT["optional-dependencies"].values())
     for line in lines
     if not line.startswith("rowfeed[")
 ]
@@ -29,13 +30,6 @@ def test_make_test_oldest_installs_every_lower_bound():
     for requirement in REQUIREMENTS:
         bounds = [Version(part.version) for part in requirement.specifier if part.operator == ">="]
         assert bounds == [oldest.get(requirement.name)], requirement
-
-
-def test_numba_is_capped_at_the_minor_version_that_is_tested():
-    (numba,) = [requirement.specifier for requirement in REQUIREMENTS if requirement.name == "numba"]
-    tested = pins("constraints.txt")["numba"]
-    assert tested in numba
-    assert f"{tested.major}.{tested.minor + 1}" not in numba
 
 
 def test_in_ci_only_a_skip_for_a_missing_library_fails(tmp_path):
