@@ -5,7 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from resuming import assert_resumes_from_every_step, ids_by_step, on_ranks, saved
+from s3_support import same_batches
 from support import comparable, ids, loader, one_batch, rows_of, write
+from tokenizer_support import tiny_tokenizer
 
 import rowfeed as rf
 
@@ -103,6 +105,22 @@ def test_every_output_and_map_dataset(tmp_path):
     assert (rows[7]["text"], rows[7]["vector"].tolist()) == (lists[7]["text"], lists[7]["vector"])
     padded = rf.MapDataset(groups, columns=[rf.Padded("row")], output="numpy")[[3, 1]]
     assert padded["row"][padded["row_mask"]].tolist() == lists[3]["row"] + lists[1]["row"]
+
+
+def test_remote_files_give_the_same_batches(tmp_path, s3):
+    folder = in_files(tmp_path / "data", queries(0).select(["id", "row", "vector", "text"]))
+    remote = rf.ParquetDataset(s3.upload(folder, "data"), storage_options=s3.options)
+    options = {"shuffle": True, "window_rows": 20, "rank": 1, "world_size": 2}
+    same_batches(loader(rf.Groups(folder, "id"), 5, **options), loader(rf.Groups(remote, "id"), 5, **options))
+
+
+def test_tokens_come_for_the_rows_of_all_groups():
+    table, tokenizer = pa.table({"q": [1, 1, 2], "t": ["the and", "in", None]}), tiny_tokenizer()
+    columns = {"padded": rf.Tokens("t", tokenizer), "ragged": rf.Tokens("t", tokenizer, ragged=True)}
+    batch = next(iter(loader(rf.Groups(table, "q"), 3, columns=columns, tail="pad")))
+    for key, expected in one_batch(table, columns).items():
+        np.testing.assert_array_equal(batch[key], expected, strict=True)
+    assert batch["padded_offsets"].tolist() == batch["ragged_group_offsets"].tolist() == [0, 2, 3, 3]
 
 
 def test_keys_of_any_kind():

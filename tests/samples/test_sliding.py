@@ -4,6 +4,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from resuming import assert_resumes_from_every_step, ids_by_step, on_ranks
+from s3_support import same_batches
 from support import loader, one_batch, write
 
 import rowfeed as rf
@@ -106,6 +107,27 @@ def test_a_fault_is_named_where_it_lies(tmp_path):
         with pytest.raises(rf.DataError, match=r"a\.parquet, row group 1, row 0, column 'x': it holds a null"):
             next(batches.steps(1))
     assert one_batch(path, {"x": rf.Sliding(rf.Stack(["x"], fill=9), [1])})["x"].ravel().tolist() == [1, 2, 9, 9]
+
+
+def test_long_stretches_of_vectors_with_a_few_odd_ones(tmp_path):
+    values = np.arange(3 * 2000.0).reshape(-1, 3)
+    lists = [None if row == 700 else each for row, each in enumerate(values.tolist())]
+    values[700] = np.nan
+    path, columns = write(tmp_path / "a.parquet", {"x": lists}, data_page_size=4096), [rf.Sliding("x", range(-2, 3))]
+    found, _ = neighbours(np.zeros(2000), range(-2, 3))
+    np.testing.assert_array_equal(one_batch(path, columns)["x"], values[found], strict=True)
+    # Together, these two take as much room as they should.
+    lists[1500:1502] = [1.0, 2], [3.0, 4, 5, 6]
+    with pytest.raises(rf.DataError, match="row 1500, column 'x': the list has 2 values, not 3"):
+        one_batch(write(path, {"x": lists}), columns)
+
+
+def test_remote_files_give_the_same_batches(tmp_path, s3):
+    write(tmp_path / "data" / "a.parquet", episodes(0, 3000), row_group_size=250, data_page_size=512)
+    remote = rf.ParquetDataset(s3.upload(tmp_path / "data", "data"), storage_options=s3.options)
+    columns = [rf.Sliding("action", [-9, 0, 9], within="episode")]
+    options = {"columns": columns, "shuffle": True, "window_rows": 400, "rank": 1, "world_size": 2}
+    same_batches(loader(tmp_path / "data", 50, **options), loader(remote, 50, **options))
 
 
 def test_a_damaged_neighbour_is_an_error(tmp_path):

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/errors.h"
+#include "base/simd.h"
 
 namespace rowfeed {
 namespace {
@@ -25,11 +26,14 @@ size_t count_elements(const Expansion& expansion, const Rows& samples, size_t sa
   return elements.value_or(0);
 }
 
-// The binary search has no branches, since the slots of a shuffle are unpredictable.
-const int64_t* run_of(std::span<const int64_t> edges, int64_t slot) {
-  const int64_t* first = edges.data();
-  for (size_t left = edges.size() - 1; left > 1; left -= left / 2) first += first[left / 2] <= slot ? left / 2 : 0;
-  return first;
+ROWFEED_KERNEL void find_neighbours(int64_t own, const int64_t* run, std::span<const int64_t> offsets,
+                                    int32_t* __restrict slots, Byte* __restrict mask) {
+  const auto before = static_cast<int32_t>(run[0] - own), after = static_cast<int32_t>(run[1] - 1 - own);
+  for (size_t at = 0; at < offsets.size(); ++at) {
+    const auto wanted = static_cast<int32_t>(offsets[at]), found = std::min(std::max(wanted, before), after);
+    slots[at] = static_cast<int32_t>(own) + found;
+    mask[at] = found == wanted;
+  }
 }
 
 void append_targets(size_t before, size_t count, size_t target, ExpandedRows& rows) {
@@ -43,6 +47,22 @@ void append_targets(size_t before, size_t count, size_t target, ExpandedRows& ro
 }
 
 }  // namespace
+
+// The binary searches have no branches, since the slots of a shuffle are unpredictable. They go in step, so that none
+// waits for its own last load.
+std::vector<const int64_t*> find_runs(const Expansion& expansion, const Rows& samples) {
+  if (expansion.of != Expansion::Of::Neighbours) return {};
+  const std::span<const int64_t> edges = samples.window.run_edges.at(expansion.runs);
+  std::vector<const int64_t*> runs(samples.count, edges.data());
+  for (size_t left = edges.size() - 1; left > 1; left -= left / 2) {
+    for (size_t at = 0; at < runs.size(); ++at) {
+      // The sign of a difference is a mask that the compiler does not turn back into a branch.
+      const int64_t is_reached = (runs[at][left / 2] - 1 - samples.slots[at]) >> 63;
+      runs[at] += static_cast<int64_t>(left / 2) & is_reached;
+    }
+  }
+  return runs;
+}
 
 size_t expanded_length(const Expansion& expansion, const Rows& samples, size_t sample) {
   if (expansion.of == Expansion::Of::Neighbours) return expansion.offsets.size();
@@ -62,13 +82,8 @@ void append_rows(const Expansion& expansion, const Rows& samples, size_t sample,
   append_targets(before, count, target, rows);
   int32_t* slots = &rows.slots[before];
   if (expansion.of == Expansion::Of::Neighbours) {
-    const int64_t* const run = run_of(samples.window.run_edges.at(expansion.runs), own);
-    for (size_t at = 0; at < count; ++at) {
-      const int64_t wanted = own + expansion.offsets[first + at], found = std::clamp(wanted, run[0], run[1] - 1);
-      slots[at] = static_cast<int32_t>(found);
-      mask[at] = found == wanted;
-    }
-    return;
+    return vectorized<find_neighbours>(int64_t{own}, rows.runs[sample],
+                                       std::span(expansion.offsets).subspan(first, count), slots, mask);
   }
   std::memset(mask, 1, count);
   if (expansion.of == Expansion::Of::Elements) {

@@ -168,6 +168,7 @@ void Gather::expand(Phase phase, const Expansion& expansion, const Rows& samples
   if (phase == Phase::MeasureSamples && layout.length) return;
   require(samples.window.rows <= INT32_MAX, "Groups are limited to 2**31 - 1 rows in one window or store.");
   ExpandedRows rows;
+  rows.runs = find_runs(expansion, samples);
   const auto flush = [&] {
     const uint32_t* const elements = rows.elements.empty() ? nullptr : rows.elements.data();
     const int64_t* const targets = rows.targets.empty() ? nullptr : rows.targets.data();

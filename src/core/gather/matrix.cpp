@@ -8,7 +8,7 @@ namespace {
 constexpr size_t kStageBytes = 16 << 10;
 // A longer list goes straight to its buffer.
 constexpr size_t kWideRow = 512;
-constexpr size_t kRowsAhead = 32;
+constexpr size_t kRowsAhead = 32, kListsAhead = 48;
 
 // Copies from kSize to twice as many bytes, in two moves that may overlap.
 template <size_t kSize, bool kIsExact, class Source>
@@ -58,6 +58,20 @@ struct FromBand {
 struct FromPlaces {
   const Byte* const* places;
   ROWFEED_KERNEL const Byte* operator()(size_t row) const { return places[row]; }
+};
+
+// Each row prefetches one that comes later.
+struct FromComingPlaces {
+  const Byte* const* places;
+  size_t size, last;
+
+  ROWFEED_KERNEL const Byte* operator()(size_t row) const {
+    const size_t coming = std::min(row + kListsAhead, last);
+    // A list that follows the one before it starts in a line that is on its way.
+    if (!coming || places[coming] != places[coming - 1] + size) prefetch(places[coming]);
+    prefetch_list(places[coming] + (size - 1) % kCacheLine, size);
+    return places[row];
+  }
 };
 
 struct FromMatrix {
@@ -155,6 +169,28 @@ class MatrixCopier {
             member.count};
   }
 
+  // Copies neighbours' lists while it fetches later ones. Returns false if any has marks or another length.
+  bool copy_even_lists(const Member& member, Byte* stage, size_t stride) const {
+    if (rows_.window.even_lists.empty() || rows_.elements || !member.count) return false;
+    const EvenLists& even = rows_.window.even_lists[member.field.block / 2];
+    const Span* const spans = rows_.window.spans(member.field);
+    const Byte* const memory = rows_.window.memory.data();
+    const size_t count = rows_.count, length = member.count, size = length * width_of(member.field.type);
+    const Byte* places[Rows::kMost + kListsAhead];
+    const size_t last = count + std::min(rows_.ahead, kListsAhead) - 1;
+    for (size_t row = 0; row <= last; ++row) {
+      int64_t offset = even.find(spans, rows_.slot(row), length, size);
+      if (offset < 0) {
+        const Span& span = spans[rows_.slot(row)];
+        if (span.size() != length || span.marks >= 0) return false;
+        offset = span.values;
+      }
+      places[row] = memory + offset;
+    }
+    copy_rows(FromComingPlaces{places, size, last}, count, size, stage, stride);
+    return true;
+  }
+
   // Returns as many zeros as a member's values take, and as many ones as its marks.
   std::pair<const Byte*, const Byte*> constants(const Member& member) {
     const size_t size = member.count * width_of(member.field.type);
@@ -172,6 +208,7 @@ class MatrixCopier {
     const size_t count = member.count, size = count * width_of(field.type), stride = width_ * width_of(staged_);
     const Transfer transfer(field, member.missing, staged_, rows_.segment, bench_);
     const Byte *places[Rows::kMost], *marks_places[Rows::kMost];
+    if (field.is_list && transfer.is_plain() && copy_even_lists(member, stage, stride)) return nullptr;
     bool has_marks = field.has_marks && !field.is_list;
     for (size_t row = 0; field.is_list && row < rows_.count; ++row) {
       const Values list = list_of(member, row);

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/memory.h"
+#include "gather/even_lists.h"
 #include "gather/program.h"
 #include "parquet/leaf.h"
 
@@ -25,6 +26,7 @@ struct Window {
   Shared<const int64_t> sample_numbers;  // in the dataset
   // Ascending slots, from 0 to `rows`, between which rows are neighbours. There is a list for each kind of run.
   std::vector<Shared<const int64_t>> run_edges;
+  std::vector<EvenLists> even_lists;  // none, or one for each pair of blocks
 
   size_t samples() const { return sample_edges.empty() ? rows : sample_edges.size() - 1; }
 

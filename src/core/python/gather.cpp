@@ -95,9 +95,14 @@ std::shared_ptr<Window> new_window(Shared<const Byte> memory, std::vector<size_t
                                    std::optional<Shared<const int64_t>> numbers,
                                    std::vector<Shared<const int64_t>> run_edges) {
   using Numbers = Shared<const int64_t>;
-  auto window = std::make_shared<Window>(Window{std::move(memory), std::move(blocks), rows, edges.value_or(Numbers()),
-                                                ranges.value_or(Shared<const SlotRange>()), numbers.value_or(Numbers()),
-                                                std::move(run_edges)});
+  auto window = std::make_shared<Window>(Window{std::move(memory),
+                                                std::move(blocks),
+                                                rows,
+                                                edges.value_or(Numbers()),
+                                                ranges.value_or(Shared<const SlotRange>()),
+                                                numbers.value_or(Numbers()),
+                                                std::move(run_edges),
+                                                {}});
   const auto reach = [](const Numbers& all, size_t last) {
     return !all.empty() && !all.front() && static_cast<size_t>(all.back()) == last && std::ranges::is_sorted(all);
   };
@@ -110,6 +115,10 @@ std::shared_ptr<Window> new_window(Shared<const Byte> memory, std::vector<size_t
             "A range lies outside its window.");
   }
   for (const Numbers& each : window->run_edges) require(reach(each, rows), "Runs must cover their window.");
+  // They are not counted against any budget, so a large store goes without.
+  if (!window->run_edges.empty() && rows * window->blocks.size() <= size_t{1} << 27) {
+    for (size_t block = 0; block < window->blocks.size(); block += 2) window->even_lists.emplace_back(rows);
+  }
   return window;
 }
 

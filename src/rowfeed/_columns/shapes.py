@@ -78,11 +78,11 @@ def is_dense(table: FileTable, column: SourceColumn) -> bool:
     if (dtype := types.number_dtype(form.element)) is None:
         return False
     may_be_vectors = form.depth == 1 and dtype.kind == "f" and not column.whole
-    return form.is_fixed or form.is_vector or (may_be_vectors and _has_one_length(table, column))
+    return form.is_fixed or form.is_vector or (may_be_vectors and has_one_length(table, column))
 
 
 @_remembered("one_length")
-def _has_one_length(table: FileTable, column: SourceColumn) -> bool:
+def has_one_length(table: FileTable, column: SourceColumn) -> bool:
     """Whether the footers and the start of the first row group show lists of one length."""
     filled = table.index.rows > 0
     chunks, rows = table.index.chunks(column.path)[filled], table.index.rows[filled]

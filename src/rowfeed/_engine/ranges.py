@@ -131,7 +131,7 @@ class Contents:
         else:
             self.failures.append(Failure(start, stop, error))
             return
-        self.failures += [Failure(*run, error) for run in int64s(_core.runs_of(hit)).reshape(-1, 2).tolist()]
+        self.failures += [Failure(low, high, error) for low, high in int64s(_core.runs_of(hit)).reshape(-1, 2).tolist()]
 
 
 def contents_of_samples(pieces: Sequence[Samples], group_edges: Array) -> Contents:
