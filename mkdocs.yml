@@ -76,6 +76,7 @@ nav:
       - topics/sample-data.md
       - topics/datasets.md
       - topics/columns.md
+      - topics/features.md
       - topics/epochs.md
       - topics/mixing.md
       - topics/changes.md

@@ -1,4 +1,4 @@
-"""Train a classifier on a table with nulls and string categories, with a split that does not leak.
+"""Train a classifier on a table with nulls and categories, save it, score all rows, and answer one request.
 
 With no arguments, it makes up monthly records of loans. For real ones:
 
@@ -9,6 +9,7 @@ With no arguments, it makes up monthly records of loans. For real ones:
 import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -38,31 +39,30 @@ def generate(folder: Path) -> None:
             "channel": rng.choice(["bank", "broker", "online"], loans),
             "late": pa.array(risk + rng.logistic(size=loans) > 1.5, mask=rng.random(loans) < 0.02),
         }
-        (folder / f"month={month}").mkdir()
+        (folder / f"month={month}").mkdir(parents=True)
         pq.write_table(pa.table(table), folder / f"month={month}" / "part-0.parquet")
 
 
 class Model(torch.nn.Module):
-    def __init__(self, numbers: int, vocabulary_sizes: list[int]) -> None:
+    def __init__(self, features: rf.Features) -> None:
         super().__init__()
-        # Id 0 stands for a null, and for a value that training never saw.
-        tables = [torch.nn.Embedding(size + 1, EMBEDDING_WIDTH) for size in vocabulary_sizes]
+        tables = [torch.nn.Embedding(size, EMBEDDING_WIDTH) for size in features.sizes.get("categories", [])]
         self.embeddings = torch.nn.ModuleList(tables)
-        width = 2 * numbers + EMBEDDING_WIDTH * len(tables)
+        width = 2 * len(features["numbers"].names) + EMBEDDING_WIDTH * len(tables)
         self.layers = torch.nn.Sequential(torch.nn.Linear(width, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1))
 
     def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         # That a value is missing often says something, so the mask is a feature too.
-        features = [batch["numbers"].nan_to_num(), batch["numbers_mask"].float()]
-        features += [embed(batch["categories"][:, place]) for place, embed in enumerate(self.embeddings)]
-        return self.layers(torch.cat(features, dim=1))[:, 0]
+        inputs = [batch["numbers"].nan_to_num(), batch["numbers_mask"].float()]
+        inputs += [embed(batch["categories"][:, place]) for place, embed in enumerate(self.embeddings)]
+        return self.layers(torch.cat(inputs, dim=1))[:, 0]
 
 
 def loss_of(logits: torch.Tensor, batch: dict[str, torch.Tensor]) -> torch.Tensor:
     return torch.nn.functional.binary_cross_entropy_with_logits(logits, (batch["target"] > 0).float())
 
 
-def train(path: str | Path, target: str, by: str, numbers: list[str], categories: list[str]) -> None:
+def train(path: str | Path, target: str, by: str, numbers: list[str], categories: list[str], saved: Path) -> None:
     labelled = rf.ParquetDataset(path, where=pc.field(target).is_valid())
     training, held_out = labelled.split(0.2, by=by, seed=0)
     if not len(training) or not len(held_out):
@@ -71,17 +71,18 @@ def train(path: str | Path, target: str, by: str, numbers: list[str], categories
 
     # Everything that is learnt from the data comes from the training rows alone.
     moments = training.describe(numbers)
-    vocabularies = {name: training.vocabulary(name, min_count=5) for name in categories}
-    filled = [rf.Column(name, fill=mean) for name, mean in moments.mean.items()]
-    columns = {
-        "numbers": rf.Stack(filled, dtype="float32", mask=True, mean=moments.mean, std=moments.std),
-        "target": rf.Column(target, dtype="float32"),
+    specs = {
+        "numbers": rf.Stack(numbers, dtype="float32", fill=moments.mean, mask=True, mean=moments.mean, std=moments.std)
     }
     if categories:
-        columns["categories"] = rf.Stack([rf.Category(name, vocabulary=known) for name, known in vocabularies.items()])
+        specs["categories"] = rf.Stack(
+            [rf.Category(name, vocabulary=training.vocabulary(name, min_count=5)) for name in categories]
+        )
+    features = rf.Features(training, specs)
+    columns = {**features, "target": rf.Column(target, dtype="float32")}
 
     torch.manual_seed(0)
-    model = Model(len(filled), [len(known) for known in vocabularies.values()])
+    model = Model(features)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     with (
         rf.Loader(training, BATCH_SIZE, columns=columns, shuffle=True) as loader,
@@ -98,6 +99,30 @@ def train(path: str | Path, target: str, by: str, numbers: list[str], categories
             with torch.no_grad():
                 total = sum(loss_of(model(batch), batch) * len(batch["target"]) for batch in checker)
             print(f"round {number}: held-out loss {total / len(held_out):.4f}")
+    features.save(saved / "features.json")
+    torch.save(model.state_dict(), saved / "weights.pt")
+
+
+def load_model(saved: Path) -> Model:
+    model = Model(rf.Features.load(saved / "features.json"))
+    model.load_state_dict(torch.load(saved / "weights.pt"))
+    return model.eval()
+
+
+def score(batch: dict[str, np.ndarray], model: Model) -> dict[str, torch.Tensor]:
+    with torch.no_grad():
+        return {"score": model({key: torch.from_numpy(array) for key, array in batch.items()}).sigmoid()}
+
+
+def predict(path: str | Path, by: str, saved: Path, output: Path) -> None:
+    """Use only what was saved: first on all rows, and then on one, as a server would."""
+    features, setup = rf.Features.load(saved / "features.json"), partial(load_model, saved)
+    rf.preprocess(path, output, columns=features, fn=score, setup=setup, keep=[by], processes=0, progress=False)
+    scores = rf.ParquetDataset(output)
+    print(f"Scored {len(scores):,} rows. The first has the score {scores.head(1)['score'][0].as_py():.4f}")
+
+    request = rf.ParquetDataset(path).head(1).to_pylist()
+    print(f"As a request, it has the score {score(features(request), setup())['score'].item():.4f}")
 
 
 def main() -> None:
@@ -111,9 +136,11 @@ def main() -> None:
     torch.set_num_threads(1)
     try:
         with tempfile.TemporaryDirectory() as folder:
+            data, saved = options.data or Path(folder, "data"), Path(folder, "model")
             if not options.data:
-                generate(Path(folder))
-            train(options.data or folder, options.target, options.by, options.numbers, options.categories)
+                generate(data)
+            train(data, options.target, options.by, options.numbers, options.categories, saved)
+            predict(data, options.by, saved, Path(folder, "scores"))
     except (rf.Error, ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 

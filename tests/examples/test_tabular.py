@@ -15,7 +15,10 @@ def losses(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["tabular.py", *arguments.split()])
         monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
         runpy.run_path(str(ROOT / "examples" / "tabular.py"), run_name="__main__")
-        return [float(loss) for loss in re.findall(r"held-out loss (\S+)", capsys.readouterr().out)]
+        printed = capsys.readouterr().out
+        in_job, in_request = map(float, re.findall(r"has the score (\S+)", printed))
+        assert in_job == pytest.approx(in_request, abs=2e-4)
+        return [float(loss) for loss in re.findall(r"held-out loss (\S+)", printed)]
 
     return run
 

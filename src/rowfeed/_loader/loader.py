@@ -55,7 +55,8 @@ class Loader:
             up. With `"pad"`, every batch has a bool key `valid`.
         output: Batches are made for `"torch"`, `"numpy"`, `"jax"`, `"arrow"` or `"pandas"`.
         transform: This is called on each batch, off the training thread, after `output` and before `device`. Its result
-            is one step. If it has a parameter `rng`, it gets a NumPy generator that a resume reproduces.
+            is one step. If it has a parameter `rng`, it gets a NumPy generator that a resume reproduces. With
+            a parameter `epoch`, it gets the batch's epoch.
         device: Arrays are copied ahead to this torch device, or JAX device or sharding.
         threads: The default is this rank's share of the cores, up to one for each 32 MiB of `memory`. With 0, all work
             is done on the calling thread.
