@@ -172,6 +172,8 @@ def test_what_has_no_meaning_is_refused():
         one_batch(rf.Mix([(groups, 1), (pa.table({"row": [[1]]}), 1)], rows=4), ["row"])
     with pytest.raises(ValueError, match="by takes strings"):
         rf.Groups(table, "list")
+    with pytest.raises(TypeError, match="not a Groups"):
+        rf.preprocess(groups, fn=len)
     with pytest.raises(rf.StateError):
         loader(groups, 2).load_state_dict(saved(loader(rf.Groups(table, "row"), 2)))
 

@@ -22,10 +22,10 @@ class GroupPlanner:
     def __init__(self, groups: GroupedRows) -> None:
         self._groups, self.rows_per_sample = groups, groups.mean_size
 
-    def contents(self, planned: Sequence[RowRange]) -> Contents:
+    def contents(self, planned: Sequence[RowRange], most_gap: int) -> Contents:
         groups = self._groups
         numbers = np.concatenate([piece.numbers() + groups.group_starts[piece.group] for piece in planned])
-        return _holding(groups.edges[numbers], groups.edges[numbers + 1], groups.selection)
+        return _holding(groups.edges[numbers], groups.edges[numbers + 1], groups.selection, most_gap)
 
 
 class NeighbourPlanner:
@@ -43,7 +43,7 @@ class NeighbourPlanner:
         beside = min(self._before + self._after, 2 * rows / max(min(map(len, self._edges)) - 1, 1))
         self.rows_per_sample = 1 + beside * max(int(np.count_nonzero(selection.group_rows)) - 1, 0) / rows
 
-    def contents(self, planned: Sequence[RowRange]) -> Contents:
+    def contents(self, planned: Sequence[RowRange], most_gap: int) -> Contents:
         firsts = self._selection.edges
         starts, stops = np.concatenate(
             [self._without_small_gaps(piece.runs) + firsts[piece.group] for piece in planned]
@@ -52,7 +52,7 @@ class NeighbourPlanner:
         for reach, edges in zip(self._reaches, self._edges, strict=True):
             lows = np.minimum(lows, np.maximum(starts - reach.before, edges[edges.searchsorted(starts, "right") - 1]))
             highs = np.maximum(highs, np.minimum(stops + reach.after, edges[edges.searchsorted(stops)]))
-        contents = _holding(lows, highs, self._selection)
+        contents = _holding(lows, highs, self._selection, most_gap)
         contents.samples, contents.reach = None, (self._before, self._after)
 
         starts, stops = np.concatenate([held.runs + firsts[held.group] for held in contents.ranges]).T
@@ -79,8 +79,8 @@ class NeighbourPlanner:
         return np.column_stack([runs[np.append(True, is_apart), 0], runs[np.append(is_apart, True), 1]])
 
 
-def _holding(starts: Array, stops: Array, selection: Selection) -> Contents:
+def _holding(starts: Array, stops: Array, selection: Selection, most_gap: int) -> Contents:
     """Return the contents of a window whose samples are these runs of rows."""
     count = len(starts)
     ranges = np.column_stack([starts, stops - starts, np.zeros(count, np.int64)])
-    return contents_of_samples([Samples(np.arange(count + 1), ranges, np.arange(count))], selection.edges)
+    return contents_of_samples([Samples(np.arange(count + 1), ranges, np.arange(count))], selection.edges, most_gap)

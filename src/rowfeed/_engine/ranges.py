@@ -134,7 +134,7 @@ class Contents:
         self.failures += [Failure(low, high, error) for low, high in int64s(_core.runs_of(hit)).reshape(-1, 2).tolist()]
 
 
-def contents_of_samples(pieces: Sequence[Samples], group_edges: Array) -> Contents:
+def contents_of_samples(pieces: Sequence[Samples], group_edges: Array, most_gap: int = _MOST_GAP_ROWS) -> Contents:
     """Place the rows of samples, whose ranges are numbered over all row groups."""
     ranges = np.concatenate([each.ranges for each in pieces])
     edges = edges_of(np.concatenate([np.diff(each.edges) for each in pieces]))
@@ -148,14 +148,14 @@ def contents_of_samples(pieces: Sequence[Samples], group_edges: Array) -> Conten
     run = np.maximum(np.searchsorted(starts, ranges[:, 0], "right") - 1, 0)
     ranges[:, 0] = np.where(ranges[:, 1] > 0, ranges[:, 0] + slots[run] - np.append(starts, 0)[run], 0)
     samples = Samples(edges, ranges, np.concatenate([each.numbers for each in pieces]))
-    return Contents(list(_row_ranges(starts, stops, group_edges)), slots.item(-1), samples)
+    return Contents(list(_row_ranges(starts, stops, group_edges, most_gap)), slots.item(-1), samples)
 
 
-def _row_ranges(starts: Array, stops: Array, group_edges: Array) -> Iterator[RowRange]:
+def _row_ranges(starts: Array, stops: Array, group_edges: Array, most_gap: int) -> Iterator[RowRange]:
     _, groups, starts, stops = cut_at(group_edges, starts, stops)
     runs, slots = np.column_stack([starts, stops]) - group_edges[groups, None], edges_of(stops - starts)
     is_far = np.diff(groups, prepend=-1) != 0
-    is_far[1:] |= starts[1:] - stops[:-1] > _MOST_GAP_ROWS
+    is_far[1:] |= starts[1:] - stops[:-1] > most_gap
     firsts = np.flatnonzero(is_far).tolist()
     for first, stop in zip(firsts, [*firsts[1:], len(runs)], strict=False):
         yield RowRange.of_runs(groups.item(first), runs[first:stop], slots.item(first))

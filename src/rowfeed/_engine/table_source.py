@@ -1,6 +1,7 @@
 """A table together with its chosen columns, as a source for the engine."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 from rowfeed import _core
@@ -21,6 +22,11 @@ from rowfeed._tables.groups import GroupedRows
 from rowfeed._tables.memory.as_files import contents_of, values_in_memory
 from rowfeed._tables.selection import Selection
 from rowfeed._tables.table import ColumnReader
+
+# All bytes between the runs of one range are fetched from a server.
+_MOST_GAP_BYTES = 1 << 20
+# Finding the picked rows under a filter takes 8 bytes for each row among which they lie.
+_MOST_FILTERED_ROWS = 1 << 16
 
 
 class TableSource:
@@ -46,6 +52,7 @@ class TableSource:
         reaches = self.program.draft.reaches
         self._planner = GroupPlanner(groups) if groups else NeighbourPlanner(selection, reaches) if reaches else None
         self.has_ranges, self.group_size = self._planner is not None, groups.mean_size if groups else 1.0
+        self._most_gap = _MOST_GAP_BYTES // row_bytes
         if self._planner:
             held_rows, extra = self._planner.rows_per_sample, self._planner.sample_bytes
             self.nominal_size = int(row_bytes * held_rows) + extra, len(counted)
@@ -79,12 +86,12 @@ class TableSource:
 
     def contents(self, planned: list[RowRange]) -> Contents:
         if self._planner:
-            contents = self._planner.contents(planned)
+            contents = self._planner.contents(planned, self._most_gap)
         else:
             contents = Contents(planned, planned[-1].slot + planned[-1].rows)
         # So far, only the selected rows are counted.
         wanted, contents.ranges = contents.ranges, []
-        for each in wanted:
+        for each in (part for whole in wanted for part in self._in_parts(whole)):
             try:
                 selected = self.selection.selected(each.group, each.start, each.stop)
             except DataError as error:
@@ -107,6 +114,11 @@ class TableSource:
 
     def explain(self, fault: _core.Fault, buffer: Buffer, group: int, row: int) -> DataError:
         return self.error(group, row, self.program.fields[fault.field].name, self.program.explain(fault, buffer))
+
+    def _in_parts(self, rows: RowRange) -> Iterable[RowRange]:
+        if rows.picks is None or self.selection.group_rows[rows.group] == self.stored_rows[rows.group]:
+            return (rows,)
+        return rows.split(_MOST_FILTERED_ROWS)
 
     def _heap_bytes(self, block: Block) -> float:
         """Estimate from the footers what all of the table's rows would take in a window's heap."""

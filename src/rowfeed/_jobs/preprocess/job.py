@@ -114,7 +114,8 @@ def preprocess(
         job = _row_job(dataset, output, options, fn, setup, columns, keep, batch_format, **common)
     else:
         given = {"fn": fn, "setup": setup, "columns": columns, "keep": keep}
-        if misplaced := [name for name, value in given.items() if value is not None]:
+        misplaced = [name for name, value in given.items() if value is not None]
+        if misplaced and hasattr(type(dataset), "__getitem__"):
             raise ValueError(f"{misplaced[0]} is for Parquet. A map-style dataset does its work in __getitem__.")
         job = _item_job(dataset, **common)
         setup = getattr(dataset, "setup", None)
