@@ -8,6 +8,7 @@ from rowfeed._errors import DataError, Error, JobError, RowfeedWarning, StateErr
 __version__ = "0.1.0"
 
 __all__ = [
+    "Audio",
     "ByLength",
     "Category",
     "Column",
@@ -15,6 +16,7 @@ __all__ = [
     "Error",
     "Features",
     "Groups",
+    "Image",
     "JobError",
     "Loader",
     "MapDataset",
@@ -47,6 +49,7 @@ _HOMES = {
     "Features": "_features.features",
     "Groups": "_tables.groups",
     "ByLength": "_loader.by_length",
+    **dict.fromkeys(["Audio", "Image"], "_columns.media_specs"),
     "Loader": "_loader.loader",
     "MapDataset": "_loader.map_dataset",
     "Mix": "_mix",
@@ -62,6 +65,7 @@ _HOMES = {
 _ADAPTERS = ("ray", "tensorflow", "torch", "transformers")
 
 if _typing.TYPE_CHECKING:
+    from rowfeed._columns.media_specs import Audio, Image
     from rowfeed._columns.specs import Category, Column, Padded, Ragged, RowIndex, Sliding, SourceIndex, Stack, Tokens
     from rowfeed._features.features import Features
     from rowfeed._jobs.assignment import get_worker_assignment

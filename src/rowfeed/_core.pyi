@@ -510,3 +510,8 @@ def join_text(gather: Gather, references: rowfeed._arrays.Contiguous, joined: ro
 
 def read_text(gather: Gather, reference: int) -> memoryview:
     """Return a view of one string, which is good while its window is held."""
+
+def resize(pixels: rowfeed._arrays.Contiguous, width: int, reduction: int, x: tuple[int, int, int, bool], y: tuple[int, int, int, bool], transposes: bool, planes: rowfeed._arrays.Contiguous) -> None:
+    """
+    Resize a box of RGBX pixels into three planes. An axis is a start, a stop, a size and whether to reverse it.
+    """

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pytest
+from media_support import clip, encoded, files_table, photo
 from support import loader, loader_threads, write, write_ids
 
 from rowfeed import reshard
@@ -44,6 +45,16 @@ def mixed(tmp_path):
     write(tmp_path / "day=1/0.parquet", columns, row_group_size=2, compression=codecs)
     write(tmp_path / "day=2/0.parquet", columns, compression="zstd")
     return tmp_path
+
+
+def test_inspect_suggests_specs_for_images_and_audio(report, tmp_path):
+    images = [None, *(encoded(photo(8, 8), kind) for kind in ("JPEG", "PNG", "WEBP"))]
+    sounds = [clip(2000, kind=kind) for kind in ("WAV", "FLAC", "MP3", "OGG")]
+    path = write(tmp_path / "a.parquet", files_table(images, sound=sounds, digest=[b"\xff\xfb", b"a", b"b", b"c"]))
+    found = report("inspect", path)["advice"]
+    assert [(each["kind"], each["columns"]) for each in found] == [("images", ["file"]), ("audio", ["sound"])]
+    assert "rowfeed.Image('file', 224)" in found[0]["text"]
+    assert "rowfeed.Audio('sound', 16_000)" in found[1]["text"]
 
 
 def test_inspect_says_what_a_loader_does(report, mixed):

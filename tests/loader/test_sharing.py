@@ -47,7 +47,7 @@ def test_the_first_part_that_fails_gives_the_error_though_it_fails_last():
         run_all(pool, [lambda: Crew(pool, 2).map(fail, 50)])
 
 
-@pytest.mark.parametrize(("size", "most"), [(40, 80), (300, 300)])
+@pytest.mark.parametrize(("size", "most"), [(20, 40), (300, 300)])
 def test_parts_wait_for_memory_but_one_may_always_run(size, most):
     with closing(ThreadPool(4)) as pool:
         crew = Crew(pool, 4, memory=100)

@@ -9,8 +9,8 @@ PACKAGE = ROOT / "src" / "rowfeed"
 
 
 def test_the_public_names():
-    names = """Category Column DataError Error Features Groups JobError Loader MapDataset Mix Padded ParquetDataset
-        Ragged RowIndex RowfeedWarning Sliding SourceIndex Stack StateError TokenDataset Tokens
+    names = """Audio ByLength Category Column DataError Error Features Groups Image JobError Loader MapDataset Mix
+        Padded ParquetDataset Ragged RowIndex RowfeedWarning Sliding SourceIndex Stack StateError TokenDataset Tokens
         get_worker_assignment preprocess register_dataset reshard tokenize tokenize_chat"""
     assert rf.__all__ == names.split()
     assert all(inspect.getdoc(getattr(rf, name)) for name in rf.__all__)

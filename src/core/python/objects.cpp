@@ -1,4 +1,5 @@
-// Makes a batch's Python objects, and Arrow's strings, straight from the strings in windows.
+// Makes a batch's Python objects and Arrow's strings straight from the strings in windows, and resizes its images.
+#include <nanobind/stl/tuple.h>
 #include <nanobind/typing.h>
 
 #include <array>
@@ -6,6 +7,7 @@
 #include "base/hashes.h"
 #include "base/simd.h"
 #include "gather/gather.h"
+#include "image/resize.h"
 #include "python/requests.h"
 
 namespace rowfeed::python {
@@ -120,6 +122,14 @@ void join_text(const Gather& gather, const Shared<const uint64_t>& references, c
   }
 }
 
+using AxisTuple = std::tuple<size_t, size_t, size_t, bool>;
+
+void resize_image(const Shared<const Byte>& pixels, size_t width, size_t reduction, const AxisTuple& x,
+                  const AxisTuple& y, bool transposes, const Shared<Byte>& planes) {
+  const auto axis = [](auto... values) { return Axis{values...}; };
+  resize({pixels, width, reduction}, std::apply(axis, x), std::apply(axis, y), transposes, planes);
+}
+
 }  // namespace
 
 void bind_objects(nb::module_& module) {
@@ -150,6 +160,10 @@ void bind_objects(nb::module_& module) {
         return Shared<const Byte>(gather.text(reference), gather.shared_from_this());
       },
       "gather"_a, "reference"_a, "Return a view of one string, which is good while its window is held.");
+  module.def(
+      "resize", resize_image, "pixels"_a, "width"_a, "reduction"_a, "x"_a, "y"_a, "transposes"_a, "planes"_a,
+      ReleasesGil(),
+      "Resize a box of RGBX pixels into three planes. An axis is a start, a stop, a size and whether to reverse it.");
 }
 
 }  // namespace rowfeed::python

@@ -1,8 +1,12 @@
 """What `rowfeed inspect` advises: on layout, on columns, and on rows that are sorted."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from rowfeed._cli.source_flags import Report
+from rowfeed._columns.media import holds_bytes
+from rowfeed._errors import DataError
+from rowfeed._media.signatures import looks_like_audio, looks_like_image
 from rowfeed._order.windows import GROUPS_PER_WINDOW
 from rowfeed._parquet import types
 from rowfeed._runtime.arguments import counted, size_text
@@ -16,6 +20,7 @@ _SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS, _MANY_GROUPS = 256 << 10, 1000, 32
 _ROWS_WORTH_GROUPS = 100_000
 
 _WINDOWS, _LEAST_WINDOW_ROWS = 64, 256
+_SAMPLED_FILES = 16
 
 
 def on_layout(report: Report, groups: int) -> Iterator[Report]:
@@ -61,6 +66,23 @@ def on_columns(entries: Sequence[Report], columns: Sequence[SourceColumn]) -> It
     for reason, names in by_reason.items():
         text = f"{reason} takes the slower decoder: {_listed(names)}. Rewrite the data with `rowfeed reshard`."
         yield _advice("slow decoder", text, names)
+
+
+def on_media(selection: Selection, columns: Sequence[SourceColumn]) -> Iterator[Report]:
+    """Suggest a spec for each column of bytes whose first values are mostly images or audio."""
+    for column in filter(holds_bytes, columns):
+        files = list[bytes]()
+        with suppress(DataError):  # the footers' report is still of use
+            tables = selection.read(range(_SAMPLED_FILES), [column])
+            files = [file for table in tables for file in table.column(0).to_pylist() if file]
+        name = column.name.removesuffix(".bytes") if len(column.path) > 1 else column.name
+        for kind, looks_like, spec in (
+            ("images", looks_like_image, f"Image({name!r}, 224)"),
+            ("audio", looks_like_audio, f"Audio({name!r}, 16_000)"),
+        ):
+            if 2 * sum(map(looks_like, files)) > len(files):
+                text = f"Column {name!r} holds encoded {kind}. For tensors, give a spec such as rowfeed.{spec}."
+                yield _advice(kind, text, [name])
 
 
 def on_order(selection: Selection, columns: Sequence[SourceColumn]) -> Iterator[Report]:

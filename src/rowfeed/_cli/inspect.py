@@ -53,6 +53,7 @@ def run(options: argparse.Namespace) -> int:
     report["advice"] = [
         *advice.on_layout(report, int(filled.sum())),
         *advice.on_columns(entries, columns),
+        *advice.on_media(selection, columns),
         *advice.on_order(selection, columns),
     ]
     show(report, options, _lines)

@@ -94,7 +94,11 @@ class Expansion:
             for memory, samples in gathered.windows():
                 yield memory, numbers_in(starts[samples], starts[samples + 1] - starts[samples])
 
-        inner = replace(gathered, bounds=starts[gathered.bounds].tolist(), real=None, error=error, windows=windows)
+        def sources() -> Array:
+            return np.repeat(gathered.sources(), np.diff(starts))
+
+        bounds = starts[gathered.bounds].tolist()
+        inner = replace(gathered, bounds=bounds, real=None, error=error, sources=sources, windows=windows)
         yield inner
         gathered.size = inner.size
 

@@ -78,6 +78,7 @@ class Draft:
     keys: dict[str, Key] = field(default_factory=dict)
     row_work: list[RowWork] = field(default_factory=list)
     reaches: list[Reach] = field(default_factory=list)  # of each `Sliding`
+    randomized: list[str] = field(default_factory=list)  # the column of each key whose work makes random choices
     cast_advice: str = ""
     _key: str = ""
     _first_buffer: int = 0

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns import arrow_keys, copies, keys, nested, shapes, text_keys
+from rowfeed._columns import arrow_keys, copies, keys, media, nested, shapes, text_keys
 from rowfeed._columns.categories import CategoryIds
 from rowfeed._columns.choose import Columns, choices, stack_members
 from rowfeed._columns.fields import ARROW, OFFSET, TEXT, Field
 from rowfeed._columns.fitted import Fitted
 from rowfeed._columns.made_lists import MadeLists
+from rowfeed._columns.media_specs import Audio, Image
 from rowfeed._columns.numbers import Numbers, checked_value, moment, null_rule
 from rowfeed._columns.program import Buffer, Draft, Layout, Program
 from rowfeed._columns.several_rows import Numeric, SeveralRows
@@ -115,6 +116,10 @@ class _Resolver:
                 self.draft.add_key(key, keys.RowSources(self._options.narrowed(_INT64)))
             case Tokens():
                 self._add_tokens(key, choice)
+            case Image():
+                media.add_image(self.draft, self._table, key, choice)
+            case Audio():
+                media.add_audio(self.draft, self._table, key, choice)
             case _:
                 raise TypeError(f"{choice!r} is not a column spec.")
 

@@ -213,6 +213,7 @@ class Pipeline:
         made.check()
         if self._is_native:
             self._make(run)
+        self._largest_step = max(self._largest_step, run.size // max(len(run.steps), 1))
         self._on_held(self._held(reader), partial(self._floor, reader))
         self._current, _ = self._pending.popleft()
         if run.rest:
@@ -220,7 +221,6 @@ class Pipeline:
         if run.steps:
             self._step_bytes = max(run.size / len(run.steps), 0.9 * self._step_bytes, self._least_step_bytes)
             self._step_seconds = run.seconds / len(run.steps)
-            self._largest_step = max(self._largest_step, run.size // len(run.steps))
         if not self._finisher.finishes_late:
             _release(run.rows.used_up)
         if self.pool.size and not run.error:

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import random
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -12,6 +13,7 @@ from rowfeed._arrays import Array
 from rowfeed._columns.arrow_keys import ArrowKey
 from rowfeed._columns.choose import Columns
 from rowfeed._columns.keys import Dense, Key, ObjectKey, Offsets, Present, Varying
+from rowfeed._columns.row_work import RowStage
 from rowfeed._core import BufferPool
 from rowfeed._engine.budget import Budget, default_threads
 from rowfeed._engine.gather import Gatherer
@@ -39,6 +41,9 @@ class MapDataset:
     `rows[i]` is one row, as a dict. A slice or an array of integers gives a batch, as a `Loader` would. If every key
     is an array with an entry for each row, the integers may have any shape, which the keys then start with. A negative
     number counts from the end, and one that is out of range raises `IndexError`.
+
+    It knows no epochs, so each read of an `Image` draws its random crop and flip anew. They come from Python's
+    `random`, which a `DataLoader` seeds in each worker.
 
     Args:
         source: The rows: anything that a `Loader` takes, except a `Mix`. They are numbered in the order of the files.
@@ -140,7 +145,8 @@ class MapDataset:
             self._open()
         view = StoreView(self._stores.opened[self._recipe.sources[0]], np.ascontiguousarray(numbers), int)
         rows = StepRows([[Segment(view, 0, len(numbers))]], lambda: None, bounds, [len(numbers)], [])
-        return list(zip(*self._gatherer.gather(rows), strict=True))
+        stage = RowStage(seed=random.getrandbits(64) if self._recipe.draft.randomized else None)
+        return list(zip(*self._gatherer.gather(rows, stage), strict=True))
 
     def _rows(self, numbers: Array) -> list[dict[str, Any]]:
         keys = self._recipe.keys
