@@ -454,23 +454,6 @@ class Gather(Work):
     def add_text(self, text: rowfeed._arrays.Contiguous) -> int:
         """Return the value that stands for a string which no window holds."""
 
-class Input:
-    """
-    Where a field's value lies in a dict, and the form in which a window holds it.
-    """
-
-    def __init__(self, path: Sequence[str], field: Field, type: Type | None, is_bytes: bool, null_bits: int, categories: Categories | None, is_strict: bool) -> None: ...
-
-class DictWriter:
-    """Writes rows that come as dicts into a window."""
-
-    def __init__(self, inputs: Sequence[Input]) -> None: ...
-
-    def write(self, rows: tuple, arena: Arena, blocks: Sequence[int]) -> list[int]:
-        """
-        Fill the blocks at these offsets, and return the numbers of the fields that it has left.
-        """
-
 class ObjectKind(enum.Enum):
     STRING = 0
 
@@ -515,3 +498,20 @@ def resize(pixels: rowfeed._arrays.Contiguous, width: int, reduction: int, x: tu
     """
     Resize a box of RGBX pixels into three planes. An axis is a start, a stop, a size and whether to reverse it.
     """
+
+class Input:
+    """
+    Where a field's value lies in a dict, and the form in which a window holds it.
+    """
+
+    def __init__(self, path: Sequence[str], field: Field, type: Type | None, is_bytes: bool, null_bits: int, categories: Categories | None, is_strict: bool) -> None: ...
+
+class DictWriter:
+    """Writes rows that come as dicts into a window."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None: ...
+
+    def write(self, rows: tuple[object, ...], arena: Arena, blocks: Sequence[int]) -> list[int]:
+        """
+        Fill the blocks at these offsets, and return the numbers of the fields that it has left.
+        """

@@ -8,7 +8,7 @@
 #include "base/simd.h"
 #include "gather/gather.h"
 #include "image/resize.h"
-#include "python/requests.h"
+#include "python/seam.h"
 
 namespace rowfeed::python {
 namespace {
@@ -133,7 +133,6 @@ void resize_image(const Shared<const Byte>& pixels, size_t width, size_t reducti
 }  // namespace
 
 void bind_objects(nb::module_& module) {
-  bind_requests(module);
   using Kind = Entries::Kind;
   nb::enum_<Kind>(module, "ObjectKind")
       .value("STRING", Kind::String)

@@ -2,13 +2,14 @@
 //
 // It takes only values whose meaning is plain. At any other it leaves the whole field to Python, which converts it
 // through Arrow or says what is wrong with it.
-#include "python/requests.h"
-
 #include "gather/program.h"
 #include "parquet/sink.h"
+#include "python/seam.h"
 
 namespace rowfeed::python {
 namespace {
+
+using Tuple = nb::typed<nb::tuple, nb::object, nb::ellipsis>;
 
 struct Input {
   std::vector<nb::str> path;
@@ -125,7 +126,7 @@ class FieldWriter {
 struct DictWriter {
   std::vector<Input> inputs;
 
-  std::vector<size_t> write(const nb::tuple& rows, Arena& arena, const std::vector<size_t>& blocks) const {
+  std::vector<size_t> write(const Tuple& rows, Arena& arena, const std::vector<size_t>& blocks) const {
     std::vector<size_t> left;
     Heap heap(arena);
     for (const Input& input : inputs) {

@@ -119,4 +119,5 @@ NB_MODULE(_core, module) {
   bind_fill(module);
   bind_gather(module);
   bind_objects(module);
+  bind_requests(module);
 }

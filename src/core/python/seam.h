@@ -79,6 +79,7 @@ void bind_parquet(nb::module_& module);
 void bind_fill(nb::module_& module);
 void bind_gather(nb::module_& module);
 void bind_objects(nb::module_& module);
+void bind_requests(nb::module_& module);
 
 }  // namespace rowfeed::python
 

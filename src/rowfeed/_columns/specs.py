@@ -334,10 +334,11 @@ def _dtype(value: Any) -> np.dtype[Any] | None:
     if type(value).__module__ == "torch":
         value = str(value).removeprefix("torch.")
     try:
-        if (isinstance(value, str) and value == "bfloat16") or name_of(dtype := np.dtype(value)) == "bfloat16":
-            return BFLOAT16
+        dtype: np.dtype[Any] = BFLOAT16 if isinstance(value, str) and value == "bfloat16" else np.dtype(value)
     except (TypeError, ValueError):
         dtype = np.dtype(object)
+    if name_of(dtype) == "bfloat16":  # JAX's has that name too
+        return BFLOAT16
     if dtype.kind not in "biuf" or dtype.itemsize > 8 or not dtype.isnative:
         raise ValueError(
             f"dtype must be bool, an integer type, bfloat16, float16, float32 or float64, not {value!r}. "

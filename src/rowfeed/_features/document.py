@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._columns import specs
+from rowfeed._columns import media_specs, specs
 from rowfeed._columns.fitted import Fitted
 from rowfeed._errors import DataError, printable
 from rowfeed._parquet import types
@@ -23,7 +23,7 @@ from rowfeed._text.tokenizer import Tokenizer
 FORMAT, VERSION = "rowfeed.features", 1
 _SPECS = {
     name: kind
-    for name, kind in vars(specs).items()
+    for name, kind in (vars(specs) | vars(media_specs)).items()
     if dataclasses.is_dataclass(kind) and isinstance(kind, type) and issubclass(kind, specs.Spec)
 }
 _TYPES_OF_ARGUMENTS = ("timestamp", "decimal32", "decimal64", "decimal128", "decimal256", "binary")

@@ -51,7 +51,7 @@ class Features(Fitted):
             Recipe(mixture, columns, OPTIONS)  # refuses sources whose batches differ
         self._serve(fit(sources, columns))
 
-    def __call__(self, rows: Sequence[Mapping[str, Any]] | TableLike | Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, rows: Sequence[Mapping[str, Any]] | TableLike | Mapping[str, Any]) -> Any:
         """Return the NumPy batch of a list of dicts, or of a table. bfloat16 comes rounded, as float32.
 
         Raises:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -48,8 +49,7 @@ def explicit_specs(catalog: Catalog, columns: Columns) -> dict[str, str | Spec]:
     for key, choice in choices(catalog, columns, keep_structs=False):
         if key in specs:
             raise ValueError(f"Two columns would both be batch[{key!r}]. Give one of them another key, in a dict.")
-        is_spec = isinstance(choice, Spec)
-        specs[key] = rewritten(choice, lambda spec: _explicit(catalog, spec)) if is_spec else choice.name
+        specs[key] = rewritten(choice, partial(_explicit, catalog)) if isinstance(choice, Spec) else choice.name
     return specs
 
 
