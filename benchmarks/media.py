@@ -49,13 +49,13 @@ def photos(originals: list[Image.Image], number: int) -> pa.Table:
 
 
 def speech(rate: int, kind: str, number: int) -> pa.Table:
-    """Clips of 2 to 10 seconds. Forty are encoded, and each is used four times."""
+    """Clips of 2 to 10 seconds. Forty are encoded, and each is used twice."""
     rng, files = np.random.default_rng(number), []
     for frames in rng.integers(2 * rate, 10 * rate, FILE_ROWS // 4):
         samples = 0.2 * np.sin(np.arange(frames) * rng.uniform(500, 2000) / rate) + rng.normal(0, 0.005, frames)
         soundfile.write(file := io.BytesIO(), samples, rate, format=kind)
         files.append(file.getvalue())
-    return pa.table({"file": files * 4})
+    return pa.table({"file": files * 2})
 
 
 def random_box(width: int, height: int) -> tuple[int, int, int, int]:
