@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import run_python
-from text_support import TINY, break_backend, documents, encoded, expected
+from text_support import TINY, break_backend, documents, encoded, expected, tokenize, write_jsonl
 from tokenizer_support import BERT, GPT2, SMOLLM, T5, cached_folder, reference
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
@@ -177,11 +177,12 @@ def test_cuts_where_the_start_of_a_text_is_special_and_tokens_span_words(short_p
     assert encoded(open_tokenizer(like_llama), texts) == expected(texts, like_llama, end=())
 
 
-def test_text_with_no_break_is_cut_by_force_with_a_warning(short_pieces):
-    text = "中" * 30_000
-    with pytest.warns(rf.RowfeedWarning, match="no break between words"):
-        (ids,) = encoded(open_tokenizer(TINY), [text])
-    assert TINY.decode(ids) == text
+def test_text_with_no_break_is_refused_where_a_cut_could_change_its_ids(short_pieces, tmp_path):
+    lines = write_jsonl(tmp_path / "in.jsonl", ["short", "a b " * 9000 + "中" * 30_000])
+    with pytest.raises(rf.DataError, match=r"in.jsonl, line 2 has .* no break between words, such as '中+'.*Split"):
+        tokenize(lines, tmp_path / "out")
+    split = ["中" * 10_000] * 3
+    assert encoded(open_tokenizer(TINY), split) == expected(split, TINY, end=())
 
 
 @pytest.mark.parametrize("character", ["a", " "])

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rowfeed._runtime.arguments import size_text
 from rowfeed._text.reference import ReferenceTokenizer
 
 PIECE_BYTES = 1 << 20
@@ -30,7 +31,10 @@ class TextPiece(NamedTuple):
     start: int
     stop: int
     context_ids: int  # how many of its first ids belong to the piece before
-    forced: bool  # no clean cut was found, so the ids at its end may differ from those of the whole text
+
+
+class Unbroken(Exception):
+    """A document has more text with no place for a cut than the reference can take. The message continues its name."""
 
 
 def cut(data: NDArray[np.uint8], reference: ReferenceTokenizer) -> Iterator[TextPiece]:
@@ -42,14 +46,16 @@ def cut(data: NDArray[np.uint8], reference: ReferenceTokenizer) -> Iterator[Text
         places = range(first, min(limit, len(data)), _SEARCH_BYTES) if len(data) - start > PIECE_BYTES else ()
         if found := next((found for place in places if (found := _clean_cut(data, place, reference))), None):
             context_start, stop, next_context_ids = found
-            yield TextPiece(start, stop, context_ids, forced=False)
+            yield TextPiece(start, stop, context_ids)
             start, context_ids = context_start, next_context_ids
         elif limit < len(data):
-            stop = character_start(data, limit)
-            yield TextPiece(start, stop, context_ids, forced=True)
-            start, context_ids = stop, 0
+            raise Unbroken(
+                f"has megabytes with no break between words, such as {excerpt(data, first, 20)!r} at byte {first:,}. "
+                f"At most {size_text(UNBROKEN_BYTES)} are tokenized in one piece, and a cut within a word could "
+                "change its ids. Split the document, or leave it out."
+            )
         else:
-            yield TextPiece(start, len(data), context_ids, forced=False)
+            yield TextPiece(start, len(data), context_ids)
             return
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rowfeed._errors import DataError, warn
-from rowfeed._runtime.arguments import one_of, size_text
+from rowfeed._runtime.arguments import one_of
 from rowfeed._runtime.caching import cached_property
 from rowfeed._text.backends import BACKENDS
 from rowfeed._text.checked import CheckedBackend, Mismatch
 from rowfeed._text.definition import Definition, find_definition
-from rowfeed._text.pieces import PIECE_BYTES, UNBROKEN_BYTES, cut
+from rowfeed._text.pieces import PIECE_BYTES, Unbroken, cut
 from rowfeed._text.reference import ReferenceTokenizer
 from rowfeed._text.texts import Encoded, Offsets, Texts, batch_bounds, offsets_of
 
@@ -109,11 +109,15 @@ class Tokenizer:
         return prefix, suffix
 
     def encode(
-        self, texts: pa.Array | pa.ChunkedArray | Texts, eos: bool = False, special_tokens: bool = True
+        self,
+        texts: pa.Array | pa.ChunkedArray | Texts,
+        eos: bool = False,
+        special_tokens: bool = True,
+        place: Callable[[int], str] = lambda _: "A document",
     ) -> tuple[NDArray[Any], Offsets]:
         """Return all documents' ids back to back, and where each starts and the last ends.
 
-        `special_tokens` are those that the tokenizer itself puts around a text.
+        `special_tokens` are those that the tokenizer itself puts around a text. `place` names a document in errors.
         A null is an empty document. What is not UTF-8 becomes U+FFFD, with a warning.
         """
         documents = texts if isinstance(texts, Texts) else Texts.from_arrow(texts)
@@ -125,7 +129,10 @@ class Tokenizer:
         lengths = np.full(len(documents), len(before) + len(after), np.int64)
         for start, stop in batch_bounds(documents.offsets, PIECE_BYTES):
             if stop - start == 1:
-                pieces = list(self._encode_in_pieces(documents.slice(start, stop).data))
+                try:
+                    pieces = list(self._encode_in_pieces(documents.slice(start, stop).data))
+                except Unbroken as problem:
+                    raise DataError(f"{place(start)} {problem}") from None
                 parts += [before, *pieces, after]
                 lengths[start] += sum(map(len, pieces))
             else:
@@ -143,12 +150,7 @@ class Tokenizer:
         return self._chosen
 
     def _encode_in_pieces(self, data: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
-        for start, stop, context_ids, forced in cut(data, self.reference):
-            if forced:
-                warn(
-                    f"A document has over {size_text(UNBROKEN_BYTES)} with no break between words. It was cut "
-                    "there to bound memory, so the ids next to the cut may differ from those of the whole."
-                )
+        for start, stop, context_ids in cut(data, self.reference):
             piece = Texts(data[start:stop], offsets_of([stop - start]))
             yield self._encode(piece).ids[context_ids:].astype(self.dtype)
 

@@ -197,7 +197,7 @@ class _ChatEncoder:
         chats = rendered.values()
         texts = Texts.of(chat.data for chat in chats)
         # The template writes the special tokens itself.
-        ids, offsets = tokenizer.encode(texts, special_tokens=False)
+        ids, offsets = tokenizer.encode(texts, special_tokens=False, place=lambda at: batch.place(list(rendered)[at]))
         labels = ids.astype(np.int32)
         if self._rules.loss == "assistant":
             self._locator = self._locator or TokenLocator(tokenizer.reference)

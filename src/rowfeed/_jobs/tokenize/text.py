@@ -130,7 +130,7 @@ class _TextEncoder:
 
     def encode(self, batch: Batch, tokenizer: Tokenizer, counts: Counter[str]) -> Tokenized:
         texts = self._valid(batch, counts)
-        ids, offsets = tokenizer.encode(texts, self.eos, self.special_tokens)
+        ids, offsets = tokenizer.encode(texts, self.eos, self.special_tokens, batch.place)
         counts.update(documents=len(texts), tokens=len(ids), text_bytes=len(texts.data), nulls=batch.nulls)
         return Tokenized(ids, offsets, batch.kept)
 
