@@ -18,6 +18,7 @@ from support import ids, loader, loader_threads, one_batch, write, write_ids
 
 import rowfeed as rf
 from rowfeed._tables import selection
+from rowfeed._tables.filters import long_sets
 
 field = pc.field
 NAN = float("nan")
@@ -309,10 +310,16 @@ LISTED = [*range(-5, 9000, 3), 4, 4]
         pc.field("x").isin([*(number / 4 for number in LISTED), float("nan")]),
         pc.field("word").isin([f"w{number}" for number in LISTED]) | pc.field("n").isin([1]),
         pc.utf8_upper(pc.field("word")).isin([f"W{number}" for number in LISTED]),
+        pc.field("n").cast(pa.string()).isin([str(number) for number in LISTED]),
+        pc.field("n").isin(LISTED) & (pc.field("x").cast(pa.int64(), safe=False) != 2),
+        pc.utf8_slice_codeunits(pc.field("word"), 1).cast(pa.int32()).isin(LISTED),
+        pc.round(pc.field("x"), round_mode="half_up").isin([float(number) for number in LISTED]),
     ],
-    ids=range(8),
+    ids=range(12),
 )
-def test_a_long_list_keeps_the_rows_that_pyarrow_does(tmp_path, where):
+def test_a_long_list_keeps_the_rows_that_pyarrow_does(tmp_path, monkeypatch, where):
+    evaluated, evaluate = [], long_sets.evaluate
+    monkeypatch.setattr(long_sets, "evaluate", lambda part, rows: evaluated.append(part) or evaluate(part, rows))
     numbers = np.random.default_rng(0).integers(-9, 120, 600)
     columns = {
         "id": np.arange(600),
@@ -326,3 +333,4 @@ def test_a_long_list_keeps_the_rows_that_pyarrow_does(tmp_path, where):
     write(tmp_path / "1.parquet", table[3:], row_group_size=100)
     dataset = pickle.loads(pickle.dumps(rf.ParquetDataset(tmp_path, where=where)))
     assert ids(loader(dataset, 99, columns=["id"])) == table.filter(where)["id"].to_pylist()
+    assert max(len(pickle.dumps(part)) for part in evaluated) < 0.6 * len(pickle.dumps(where))

@@ -152,7 +152,7 @@ def _literal_text(value: pa.Scalar) -> str:
 
 
 def rebuild(node: Node) -> pc.Expression | None:
-    """Return a part of an expression as an expression, unless it has options that are not known here."""
+    """Return a part of an expression as an expression, unless PyArrow offers no way to make it."""
     if isinstance(node, Reference):
         return pc.field(node.path)
     if not isinstance(node, Call):
@@ -162,18 +162,24 @@ def rebuild(node: Node) -> pc.Expression | None:
         return None
     if node.function in CONNECTIVES:
         return functools.reduce(getattr(pc, node.function), arguments)
-    given = {name: value for name, value in node.options.items() if name != "_type_name"}
-    options: dict[str, Any]
-    if node.function == "is_in":
-        options = {"value_set": given["value_set"].values, "skip_nulls": bool(given["null_matching_behavior"].as_py())}
-    elif set(given) <= {"pattern", "ignore_case", "nan_is_null"}:
-        options = {name: value.as_py() for name, value in given.items()}
-    else:
-        return None
     try:
-        return getattr(pc, node.function)(*arguments, **options)
-    except TypeError:
+        options = _function_options(node)
+        if node.function == "cast":
+            return pc.Expression.cast(*arguments, options=options)
+        return getattr(pc, node.function)(*arguments, **({"options": options} if options else {}))
+    except (TypeError, ValueError):
         return None
+
+
+def _function_options(call: Call) -> pc.FunctionOptions | None:
+    if not call.options:
+        return None
+    # Serialized options are an Arrow file of one struct, with the same fields as in a serialized expression.
+    fields = pa.StructArray.from_arrays([pa.repeat(value, 1) for value in call.options.values()], list(call.options))
+    table, file = pa.table({"": fields}), pa.BufferOutputStream()
+    with pa.ipc.new_file(file, table.schema) as writer:
+        writer.write_table(table)
+    return pc.FunctionOptions.deserialize(file.getvalue())
 
 
 def evaluate(expression: pc.Expression, columns: Mapping[ColumnPath, pa.Array | pa.ChunkedArray]) -> pa.ChunkedArray:

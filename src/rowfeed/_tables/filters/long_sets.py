@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowfeed._arrays import numbers_in
 from rowfeed._parquet.schema import ColumnPath
 from rowfeed._tables.filters.expressions import Call, Node, evaluate, rebuild, references
 from rowfeed._tables.scan import computable
@@ -48,7 +49,7 @@ class _SetIndex:
         hashes = np.unique(hash_values(array))
         starts = np.searchsorted(self._hashes, hashes, "left")
         counts = np.searchsorted(self._hashes, hashes, "right") - starts
-        places = np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+        places = numbers_in(starts, counts)
         return pa.concat_arrays([self._values.take(places), self._nulls])
 
 
@@ -87,7 +88,6 @@ def _shortened(node: Node, columns: Columns) -> Node:
         return node
     if "index" not in node.options:
         return replace(node, arguments=tuple(_shortened(argument, columns) for argument in node.arguments))
-    values = node.options["index"].candidates(_tested_values(node, columns))
-    return replace(
-        node, options={**node.options, "value_set": pa.LargeListArray.from_arrays([0, len(values)], values)[0]}
-    )
+    options = dict(node.options)
+    values = options.pop("index").candidates(_tested_values(node, columns))
+    return replace(node, options={**options, "value_set": pa.ListArray.from_arrays([0, len(values)], values)[0]})

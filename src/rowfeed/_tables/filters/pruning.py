@@ -35,6 +35,7 @@ from rowfeed._tables.scan import map_reads
 from rowfeed._tables.table import ColumnReader, FileTable
 
 _MOST_TRIES = 16
+_PLAIN_OPTIONS = {"_type_name", "pattern", "ignore_case", "nan_is_null", "value_set", "null_matching_behavior"}
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
 
 
@@ -70,7 +71,7 @@ class PathPruner:
     def _of(self, node: Node) -> Outcomes:
         # An error here need not be one for the rows: it may come from a bound that no row has.
         with suppress(pa.ArrowException):
-            if self._is_constant_in_files(node) and (expression := rebuild(node)) is not None:
+            if self._is_constant_in_files(node) and _is_plain(node) and (expression := rebuild(node)) is not None:
                 return self._by_file(node, expression)
             match node:
                 case Call("and_kleene", parts):
@@ -96,6 +97,13 @@ class PathPruner:
         result = evaluate(expression, keys or {("",): pa.nulls(self._files.max(initial=0) + 1)})
         true, null = (marks.to_numpy()[self._files] for marks in (result.fill_null(False), result.is_null()))
         return Outcomes(true, ~true & ~null, null)
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether a part of a filter may rule out files by itself. Saved states depend on which files those are."""
+    if not isinstance(node, Call):
+        return True
+    return node.function != "index_in" and set(node.options) <= _PLAIN_OPTIONS and all(map(_is_plain, node.arguments))
 
 
 class Pruner(PathPruner):
