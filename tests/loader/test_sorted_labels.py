@@ -175,3 +175,16 @@ def test_a_store_that_fails_on_one_rank_does_not_give_it_another_order(tmp_path)
             shuffled.state_dict()
         server.stalls = False
         assert spread(ROWS // 20_000, shuffled) < 1.35
+
+
+@pytest.mark.parametrize("where", [None, pc.field("noise") > 9], ids=["all", "filtered"])
+def test_pyarrow_reads_a_windows_stripes_together(tmp_path, where):
+    columns = {"id": ROWS, "label": ROWS // 400, "noise": MIXED % 50, "tags": MIXED.reshape(-1, 1).tolist()}
+    batches = {}
+    for codec in ("snappy", "brotli"):
+        path = write(tmp_path / f"{codec}.parquet", columns, row_group_size=20_000, compression=codec)
+        batches[codec] = list(feed := loader(rf.ParquetDataset(path, where=where), 500, shuffle=True, memory="2MiB"))
+    assert ids(batches["brotli"]) == ids(batches["snappy"])
+    assert all((batch["tags"].ravel() == MIXED[batch["id"]]).all() for batch in batches["brotli"])
+    # A few windows meet two row groups each, in hundreds of stripes.
+    assert 0 < feed.stats()["decoders"]["label"]["pyarrow"] < 150

@@ -1,8 +1,11 @@
 """Fills a lane's windows with the rows of a source."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise, zip_longest
+
+import numpy as np
 
 from rowfeed import _core
 from rowfeed._arrays import Array
@@ -13,6 +16,9 @@ from rowfeed._engine.workspace import Workspace
 from rowfeed._errors import DataError
 from rowfeed._parquet.direct import core_file, raise_if_final
 from rowfeed._runtime.threads import TaskGroup
+
+# Passing over this much costs about as much as a range of its own does.
+_MOST_GAP_BYTES = 256 << 10
 
 
 class Filler:
@@ -31,6 +37,7 @@ class Filler:
             )
         band_bytes = max((block.stride + block.marks_stride for block in self._blocks if not block.is_list), default=1)
         self._most_rows = max(1, workspace.scratch_bytes // band_bytes)
+        self._most_gap_rows = _MOST_GAP_BYTES / source.window_row_bytes
 
     @property
     def held(self) -> int:
@@ -49,7 +56,7 @@ class Filler:
         forecast, file_of = self._forecast, self._source.file_of
         ranges = [
             part
-            for whole in ranges
+            for whole in _joined(ranges, self._most_gap_rows)
             for part in whole.split(
                 min(self._most_rows, forecast.most_rows(whole.group)) if forecast else self._most_rows
             )
@@ -125,3 +132,21 @@ class Filler:
         except (DataError, OSError) as error:
             contents.note_failure(rows, error)
             return None
+
+
+def _joined(ranges: Sequence[RowRange], most_gap_rows: float) -> Iterator[RowRange]:
+    """Make one range of those that lie close, as stripes do. The fallback runs Python for each range of each column."""
+    if any(following < each for each, following in pairwise((each.group, each.start) for each in ranges)):
+        # The stripes of several parts alternate, and are read in one sweep only if they stay apart.
+        yield from ranges
+        return
+    first = 0
+    for stop, (each, following) in enumerate(zip_longest(ranges, ranges[1:]), 1):
+        is_near = following and following.group == each.group and 0 <= following.start - each.stop <= most_gap_rows
+        if is_near and following.slot == each.slot + each.rows:
+            continue
+        near, first = ranges[first:stop], stop
+        if len(near) == 1:
+            yield each
+        else:
+            yield RowRange.of_runs(each.group, np.concatenate([part.runs for part in near]), near[0].slot)
