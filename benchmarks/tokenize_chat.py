@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from measuring import apart, report
 
-from rowfeed._runtime.cores import usable_cores
+from rowfeed._runtime.cores import share_of_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -115,7 +115,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         write_chats(path := Path(scratch, "chats.parquet"), count)
         ours, found, peak = apart(run_rowfeed, [path])
-        theirs, expected = min(apart(run_datasets, path, processes) for processes in (None, usable_cores()))
+        theirs, expected = min(apart(run_datasets, path, processes) for processes in (None, share_of_cores()))
         assert found == expected, "rowfeed's ids or labels are not those of transformers"
         _, _, later_peak = apart(run_rowfeed, [path] * 3)
     report(f"datasets.map, {count:,} conversations", count / theirs, "rows/s")

@@ -22,7 +22,7 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
 import rowfeed as rf
-from rowfeed._runtime.cores import usable_cores
+from rowfeed._runtime.cores import share_of_cores
 
 TOKENIZER = "openai-community/gpt2"
 PASSAGE = 4096
@@ -88,7 +88,7 @@ def main():
     books = pq.read_table(Path(os.environ["ROWFEED_CORPUS"], "books"))["book_text"].to_pylist()
     books = [book[:100_000] for book in books[:4]] if quick else books
     passages = [book[start : start + PASSAGE] for book in books for start in range(0, len(book), PASSAGE)]
-    with multiprocessing.get_context("spawn").Pool(usable_cores(), start_worker) as pool:
+    with multiprocessing.get_context("spawn").Pool(share_of_cores(), start_worker) as pool:
         pool.map(with_ids, [{"book_text": b"warm"}] * 100, chunksize=1)
         compare("books", books, pool, TARGET)
         compare("passages", passages, pool)

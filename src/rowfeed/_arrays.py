@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 # What the core takes wherever it needs values that lie back to back.
@@ -17,7 +17,7 @@ def int64s(data: memoryview) -> Array:
     return np.frombuffer(data, np.int64)
 
 
-def edges_of(counts: Array) -> Array:
+def edges_of(counts: ArrayLike) -> Array:
     """Return where runs of these sizes start if they lie end to end, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 

@@ -46,7 +46,7 @@ def machine(monkeypatch, tmp_path):
 )
 def test_ranks_divide_the_cpuset_that_they_share(machine, cpuset, variables, share):
     machine(range(cpuset), variables)
-    assert (cores.share_of_cores(), cores.usable_cores()) == (share, cpuset)
+    assert cores.share_of_cores() == share
 
 
 def test_lightning_on_many_machines_has_a_rank_for_each_gpu(machine, monkeypatch):
@@ -113,4 +113,4 @@ def test_the_lowest_limit_of_a_process_and_the_groups_above_it_holds(machine, tm
     for name, text in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert (cores.usable_cores(), pages.physical_memory()) == limits
+    assert (cores.share_of_cores(), pages.physical_memory()) == limits

@@ -1,6 +1,7 @@
 """Parses a block of JSON Lines. Every job reads the format through this module.
 
-PyArrow's parser is not used: it rounds large integers, and refuses long lines, NaN and Infinity.
+PyArrow's parser is not used: it rounds large integers, and refuses long lines, NaN and Infinity. msgspec and orjson
+are faster, but refuse NaN and Infinity too, and the invalid UTF-8 that `tokenize` can replace.
 """
 
 import json

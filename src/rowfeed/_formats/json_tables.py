@@ -10,7 +10,8 @@ from rowfeed._errors import DataError
 from rowfeed._formats.blocks import TextBlock, read_blocks
 from rowfeed._formats.json_lines import EXACT_FRACTIONS, NAN_AS_NULL, parse_records, place_of_record
 from rowfeed._formats.options import TextOptions
-from rowfeed._formats.values import Misfit, to_array, types_in
+from rowfeed._formats.values import Misfit, to_array
+from rowfeed._parquet.types import types_in
 from rowfeed._parquet.widening import common_schema
 from rowfeed._storage.files import StoredFile
 

@@ -1,6 +1,6 @@
 """Turns a column of Python values into an Arrow array, without changing any of them."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
 from typing import Any
 
 import pyarrow as pa
@@ -25,18 +25,8 @@ def to_array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
         return _convert(values, kind)
     except _CONVERSION_ERRORS as error:
         reason = printable(str(error))[:300]
-    low, high = 0, len(values)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if _converts(values[:middle], kind) else (low, middle)
-    raise Misfit(low, reason)
-
-
-def types_in(kind: pa.DataType) -> Iterator[pa.DataType]:
-    """Yield the type, and all that are nested in it."""
-    yield kind
-    for place in range(kind.num_fields):
-        yield from types_in(kind.field(place).type)
+    rows = range(len(values) - 1)
+    raise Misfit(bisect_left(rows, True, key=lambda row: not _converts(values[: row + 1], kind)), reason)
 
 
 def _converts(values: list[Any], kind: pa.DataType | None) -> bool:
@@ -58,7 +48,7 @@ def _convert(values: list[Any], kind: pa.DataType | None) -> pa.Array:
         if kind is None:
             raise ValueError("an integer is beyond int64") from None
         return pa.array(values, kind)
-    if pa.struct([]) in types_in(array.type):
+    if pa.struct([]) in types.types_in(array.type):
         values = [_without_empty_objects(value, array.type if kind is None else kind) for value in values]
         array = pa.array(values)
     if _has_bool_among_floats(values, array.type):
@@ -72,7 +62,7 @@ def _convert(values: list[Any], kind: pa.DataType | None) -> pa.Array:
     except DataError:
         raise ValueError(f"{kind} cannot hold it") from None
     # JSON has no times or decimals, so they come as strings or floats.
-    is_parsed = any(pa.types.is_temporal(each) or pa.types.is_decimal(each) for each in types_in(kind))
+    is_parsed = any(pa.types.is_temporal(each) or pa.types.is_decimal(each) for each in types.types_in(kind))
     return converted if is_parsed else pa.array(values, kind)
 
 
@@ -86,7 +76,7 @@ def _without_empty_objects(value: Any, kind: pa.DataType) -> Any:
 
 
 def _has_bool_among_floats(values: list[Any], kind: pa.DataType) -> bool:
-    if pa.float64() not in types_in(kind):
+    if pa.float64() not in types.types_in(kind):
         return False
     if pa.types.is_struct(kind):
         return any(_has_bool_among_floats([v.get(field.name) for v in values if v], field.type) for field in kind)
@@ -96,4 +86,4 @@ def _has_bool_among_floats(values: list[Any], kind: pa.DataType) -> bool:
 
 
 def _field_names(kind: pa.DataType) -> set[str]:
-    return {field.name for each in types_in(kind) if pa.types.is_struct(each) for field in each}
+    return {field.name for each in types.types_in(kind) if pa.types.is_struct(each) for field in each}

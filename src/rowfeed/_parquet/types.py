@@ -52,6 +52,13 @@ def with_fields(kind: pa.DataType, change: Callable[[pa.Field], pa.Field]) -> pa
     return kind
 
 
+def types_in(kind: pa.DataType) -> Iterator[pa.DataType]:
+    """Yield the type, and all that are nested in it."""
+    yield kind
+    for place in range(kind.num_fields):
+        yield from types_in(kind.field(place).type)
+
+
 def leaf_types(kind: pa.DataType) -> list[pa.DataType]:
     """Return the types of the Parquet columns that store a type, in their order."""
     kind = storage(kind)

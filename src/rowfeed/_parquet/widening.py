@@ -8,9 +8,9 @@ and `cast` converts to it. A value that would change on the way is an error.
 import re
 from collections.abc import Iterable
 
-import numpy as np
 import pyarrow as pa
 
+from rowfeed._arrays import edges_of
 from rowfeed._errors import DataError
 from rowfeed._parquet import types
 
@@ -194,7 +194,7 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
     # Arrow's own cast of a list view gives wrong values.
     is_view = isinstance(array.type, pa.ListViewType | pa.LargeListViewType)
     if (is_view or types.is_list(array.type)) and isinstance(kind, pa.ListType | pa.LargeListType):
-        edges = np.concatenate([[0], np.cumsum(array.value_lengths().fill_null(0), dtype=np.int64)])
+        edges = edges_of(array.value_lengths().fill_null(0))
         build = pa.LargeListArray if pa.types.is_large_list(kind) else pa.ListArray
         return build.from_arrays(edges, _cast(array.flatten(), kind.value_type), kind, mask=nulls)
     if pa.types.is_fixed_size_list(array.type) and array.type.list_size == getattr(kind, "list_size", None):

@@ -15,16 +15,11 @@ from rowfeed._runtime.cgroups import core_limit
 _LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
-def usable_cores() -> int:
-    """The cores that affinity and a container's CPU quota leave."""
-    return _share(1, 1)
-
-
-def share_of_cores(local_processes: int = 1) -> int:
-    """This rank's share of the usable cores. `local_processes` counts unless a launcher says how many it started."""
+def share_of_cores() -> int:
+    """Return this rank's share of the cores that affinity and a container's CPU quota leave."""
     if ranks := _ranks_by_launcher():
         return _share(ranks, ranks - _siblings_on_other_cores() if ranks > 1 else 1)
-    ranks = max(local_processes, _most_local_ranks())
+    ranks = _most_local_ranks()
     return _share(ranks, ranks)
 
 

@@ -10,8 +10,9 @@ from rowfeed._storage.files import ByteRange, Handle, StoredFile
 class FileObject(io.RawIOBase):
     """A seekable view of a stored file, which is opened at the first read."""
 
-    def __init__(self, file: StoredFile, expected: Sequence[ByteRange] = ()) -> None:
-        self._file, self._expected, self._at = file, expected, 0
+    def __init__(self, file: StoredFile) -> None:
+        self._file, self._at = file, 0
+        self._expected: Sequence[ByteRange] = ()
         self._handle: Handle | None = None
 
     def readable(self) -> bool:

@@ -34,7 +34,7 @@ class Matcher:
         for schema in holders:
             if path in schema.repeated_names:
                 return kind, f"{first_file(schema)} has two columns named {name!r}. Leave it out of columns=."
-            if _has_empty_struct(own[schema]):
+            if pa.struct([]) in types.types_in(own[schema]):
                 return kind, f"Column {name!r} of {first_file(schema)} has a struct with no fields. Leave it out."
         if all(each == kind for each in own.values()):
             return kind, None
@@ -135,8 +135,3 @@ def _without_guesses(kind: pa.DataType, has_values: Iterator[bool]) -> pa.DataTy
         return field if inner == field.type else pa.field(field.name, inner)
 
     return types.with_fields(kind, changed)
-
-
-def _has_empty_struct(kind: pa.DataType) -> bool:
-    inner = (kind.field(place).type for place in range(kind.num_fields))
-    return (pa.types.is_struct(kind) and not kind.num_fields) or any(map(_has_empty_struct, inner))

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowfeed._arrays import Array
+from rowfeed._arrays import Array, edges_of
 from rowfeed._errors import DataError
 from rowfeed._runtime.caching import cached_property
 from rowfeed._storage.files import StoredFile
@@ -142,7 +142,7 @@ class Selection:
     @cached_property
     def edges(self) -> Array:
         """[groups + 1]: how many selected rows come before each row group."""
-        return np.concatenate([[0], np.cumsum(self.group_rows)])
+        return edges_of(self.group_rows)
 
     def read(
         self,

@@ -10,7 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from rowfeed._text.texts import Encoded, Texts, offsets_of
+from rowfeed._arrays import edges_of
+from rowfeed._text.texts import Encoded, Texts
 
 
 class Backend(Protocol):
@@ -37,7 +38,7 @@ class Gigatoken:
                 return self._as_matrix(texts)
             if len(texts) <= self._FEW_DOCUMENTS:
                 rows = [self._as_matrix(texts.slice(row, row + 1)).ids for row in range(len(texts))]
-                return Encoded(np.concatenate(rows), offsets_of(list(map(len, rows))))
+                return Encoded(np.concatenate(rows), edges_of(list(map(len, rows))))
         awkward = importlib.import_module("awkward")
         content = awkward.contents.NumpyArray(texts.data, parameters={"__array__": "byte"})
         starts = awkward.index.Index64(texts.offsets)
@@ -50,7 +51,7 @@ class Gigatoken:
         source = self._library.BytesSource(texts.to_bytes())
         matrix, lengths = self._tokenizer.encode_batch_padded(source, 0, parallel=False)
         ids = matrix[0] if len(matrix) == 1 else matrix[np.arange(matrix.shape[1]) < lengths[:, None]]
-        return Encoded(ids, offsets_of(lengths))
+        return Encoded(ids, edges_of(lengths))
 
 
 class Fastokens:
@@ -83,7 +84,7 @@ class Tokie:
         if np.diff(texts.offsets).max() > self._LONG_DOCUMENT:
             strings += [*[""] * (os.cpu_count() or 1), " the" * ((self._LARGE_BATCH - len(texts.data)) // 4)]
         ids, lengths = self._tokenizer.encode_batch_flat(strings, add_special_tokens=False)
-        return Encoded(ids, offsets_of(lengths)).slice(0, len(texts))
+        return Encoded(ids, edges_of(lengths)).slice(0, len(texts))
 
 
 # In the order in which they are tried. Each is made from the text of a tokenizer.json.

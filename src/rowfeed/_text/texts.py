@@ -1,14 +1,17 @@
 """A batch of documents as UTF-8 bytes back to back, and their token ids likewise."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from rowfeed._arrays import edges_of
 
 Offsets = NDArray[np.int64]
 
@@ -20,12 +23,6 @@ def as_utf8(text: str) -> bytes:
     except UnicodeEncodeError:
         # Those left out stand for bytes that an earlier decoding could not read.
         return re.sub("[\ud800-\udc7f\udd00-\udfff]", "\udcff", text).encode(errors="surrogateescape")
-
-
-def offsets_of(lengths: Any) -> Offsets:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:], dtype=np.int64)
-    return offsets
 
 
 def batch_bounds(offsets: Offsets, size: int) -> Iterator[tuple[int, int]]:
@@ -51,7 +48,7 @@ class Texts:
     @classmethod
     def of(cls, documents: Iterable[str | bytes]) -> Self:
         encoded = [as_utf8(text) if isinstance(text, str) else text for text in documents]
-        return cls(np.frombuffer(b"".join(encoded), np.uint8), offsets_of(list(map(len, encoded))))
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), edges_of(list(map(len, encoded))))
 
     @classmethod
     def from_arrow(cls, array: pa.Array | pa.ChunkedArray) -> Self:
@@ -79,7 +76,7 @@ class Texts:
 
     def select(self, chosen: NDArray[np.bool_]) -> "Texts":
         lengths = np.diff(self.offsets)
-        return Texts(self.data[np.repeat(chosen, lengths)], offsets_of(lengths[chosen]))
+        return Texts(self.data[np.repeat(chosen, lengths)], edges_of(lengths[chosen]))
 
     def to_bytes(self) -> list[bytes]:
         view = self.data.data
@@ -93,11 +90,7 @@ class Texts:
         """Return the number of the first document that is not UTF-8."""
         if self._is_valid():
             return None
-        low, high = 0, len(self)
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if self.slice(low, middle)._is_valid() else (low, middle)
-        return low
+        return bisect_left(range(len(self)), True, key=lambda row: not self.slice(0, row + 1)._is_valid())
 
     def describe_invalid(self, row: int) -> str:
         try:
@@ -127,7 +120,7 @@ class Encoded:
 
     @classmethod
     def from_lists(cls, rows: Sequence[Sequence[int]]) -> Self:
-        offsets = offsets_of(list(map(len, rows)))
+        offsets = edges_of(list(map(len, rows)))
         return cls(np.fromiter(chain.from_iterable(rows), np.uint32, offsets[-1]), offsets)
 
     @classmethod
@@ -138,7 +131,7 @@ class Encoded:
         from_chosen = np.repeat(chosen, lengths)
         ids = np.empty(len(from_chosen), np.uint32)
         ids[from_chosen], ids[~from_chosen] = where_chosen.ids, elsewhere.ids
-        return cls(ids, offsets_of(lengths))
+        return cls(ids, edges_of(lengths))
 
     def slice(self, start: int, stop: int) -> "Encoded":
         offsets = self.offsets[start : stop + 1]

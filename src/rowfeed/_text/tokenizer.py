@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rowfeed._arrays import edges_of
 from rowfeed._errors import DataError, warn
 from rowfeed._runtime.arguments import one_of
 from rowfeed._runtime.caching import cached_property
@@ -17,7 +18,7 @@ from rowfeed._text.checked import CheckedBackend, Mismatch
 from rowfeed._text.definition import Definition, find_definition
 from rowfeed._text.pieces import PIECE_BYTES, Unbroken, cut
 from rowfeed._text.reference import ReferenceTokenizer
-from rowfeed._text.texts import Encoded, Offsets, Texts, batch_bounds, offsets_of
+from rowfeed._text.texts import Encoded, Offsets, Texts, batch_bounds
 
 REFERENCE = ReferenceTokenizer.name
 BACKEND_NAMES = (REFERENCE, *BACKENDS)
@@ -139,7 +140,7 @@ class Tokenizer:
                 encoded = self._encode(documents.slice(start, stop))
                 parts.append(_framed(encoded, before, after))
                 lengths[start:stop] += np.diff(encoded.offsets)
-        return np.concatenate(parts), offsets_of(lengths)
+        return np.concatenate(parts), edges_of(lengths)
 
     @property
     def _fast(self) -> CheckedBackend | None:
@@ -151,7 +152,7 @@ class Tokenizer:
 
     def _encode_in_pieces(self, data: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
         for start, stop, context_ids in cut(data, self.reference):
-            piece = Texts(data[start:stop], offsets_of([stop - start]))
+            piece = Texts(data[start:stop], edges_of([stop - start]))
             yield self._encode(piece).ids[context_ids:].astype(self.dtype)
 
     def _encode(self, texts: Texts) -> Encoded:

@@ -63,7 +63,8 @@ def reshard(
         group_by: Rows with the same value in this column, or these columns, are put together in one file, in their
             stored order. The groups come in no particular order, or with `shuffle` in a random one.
         unique: Of the rows with the same value in this column, or these columns, only the first is kept.
-        memory: The rows in memory stay within this budget, on each machine.
+        memory: The rows in memory stay within this budget, on each machine. The allocators keep some freed memory
+            besides, which is about 80 MiB on two cores.
         columns: These columns are written. The default is all.
         file_rows: A file has this many rows, or with `shuffle`, `group_by` or `unique` at most so many on average. The
             default follows from the data's size.

@@ -14,7 +14,6 @@ import pyarrow as pa
 from rowfeed._errors import DataError, printable
 from rowfeed._formats.suffixes import Format, format_of
 from rowfeed._formats.text import is_blank, is_splittable
-from rowfeed._formats.values import types_in
 from rowfeed._jobs.inputs import list_inputs
 from rowfeed._jobs.job import InputFiles, Job
 from rowfeed._jobs.options import JobOptions
@@ -24,6 +23,7 @@ from rowfeed._jobs.tokenize.lines import LineSpan
 from rowfeed._jobs.tokenize.records import iterable_source, with_types_of
 from rowfeed._jobs.tokenize.spans import BLOCK_BYTES, Columns, Span, TextSource, part_bytes, runs
 from rowfeed._jobs.tokenize.text_files import TextFiles
+from rowfeed._parquet.types import types_in
 from rowfeed._storage.files import StoredFile
 from rowfeed._storage.listing import Listing, PathLike, relative_names
 from rowfeed._storage.locate import locate

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rowfeed._arrays import Array
+from rowfeed._arrays import Array, edges_of
 from rowfeed._parquet import types
 from rowfeed._parquet.footer import CHUNK, Footer, FooterReader
 from rowfeed._parquet.schema import FileSchema
@@ -111,7 +111,7 @@ def _leaf_counts(array: pa.Array, edges: Array) -> Iterator[Array]:
         lengths = array.value_lengths().fill_null(0).to_numpy()
         # An empty or null list is one null value.
         empty = _sums(lengths == 0, edges)
-        for counts in _leaf_counts(array.flatten(), _totals_before(lengths)[edges]):
+        for counts in _leaf_counts(array.flatten(), edges_of(lengths)[edges]):
             counts[:2] += empty
             yield counts
     else:
@@ -213,9 +213,5 @@ def _text_lengths(array: pa.Array) -> Array:
     return result
 
 
-def _totals_before(values: Array) -> Array:
-    return np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
-
-
 def _sums(values: Array, edges: Array) -> Array:
-    return np.diff(_totals_before(values)[edges])
+    return np.diff(edges_of(values)[edges])
