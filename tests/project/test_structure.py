@@ -42,7 +42,7 @@ def test_no_modules_import_each_other_in_a_circle():
     """Imports inside functions and for type checkers count too."""
     paths = {
         ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
-        for path in PACKAGE.rglob("*.py")
+        for path in [*PACKAGE.rglob("*.py"), PACKAGE / "_core.pyi"]
     }
     imports = {module: set() for module in paths}
     for module, path in paths.items():

@@ -33,7 +33,7 @@ class _Matrix:
 
 
 @dataclass(frozen=True)
-class _Lists:
+class _ListCopy:
     """Lists of any length."""
 
     buffer: int
@@ -77,7 +77,7 @@ def list_buffers(
     draft.fields.append(rule.field)
     values = draft.add_buffer(Buffer(dtype, layout=layout, blank=padding))
     marks = None if mask_dtype is None else draft.add_buffer(Buffer(mask_dtype, laid_out_as=values))
-    draft.copies.append(_Lists(values, marks, rule))
+    draft.copies.append(_ListCopy(values, marks, rule))
     return values, marks
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rowfeed import _core
 from rowfeed._arrays import Array
-from rowfeed._engine.forecast import Call, Forecast
+from rowfeed._engine.forecast import DecodeCall, Forecast
 from rowfeed._engine.ranges import Contents, RowRange
 from rowfeed._engine.source import Source
 from rowfeed._engine.workspace import Workspace
@@ -92,7 +92,7 @@ class Filler:
     def close(self) -> None:
         self._fallback.keep_only(())
 
-    def _follow(self, fill: _core.Fill, ranges: Sequence[RowRange], calls: deque[Call], tasks: TaskGroup) -> None:
+    def _follow(self, fill: _core.Fill, ranges: Sequence[RowRange], calls: deque[DecodeCall], tasks: TaskGroup) -> None:
         """Decode what has arrived of remote files, and give the thread back until the next bytes have."""
         assert self._forecast
         try:

@@ -29,7 +29,7 @@ _CALLS_PER_THREAD, _LEAST_CALL_BYTES = 3, 256 << 10
 _FILES_PER_CALL = 16
 
 
-class Call(NamedTuple):
+class DecodeCall(NamedTuple):
     """What one thread decodes in one go, as the numbers of ranges and blocks, and the bytes for that."""
 
     work: list[tuple[int, int]]
@@ -54,7 +54,7 @@ class Forecast:
         largest = max(int(sizes[list(self._leaves_of(block, group))].sum()) for block in self._blocks)
         return max(1, self._prefetcher.ticket_bytes * int(self._rows[group]) // max(largest, 1))
 
-    def calls(self, ranges: Sequence[RowRange], threads: int) -> list[list[Call]]:
+    def calls(self, ranges: Sequence[RowRange], threads: int) -> list[list[DecodeCall]]:
         """Start to fetch a window's bytes, and return its work in lists whose calls must follow each other.
 
         The ranges of one row group and block share their bookmarks, so they are in one list.
@@ -86,7 +86,9 @@ class Forecast:
                 size += sizes[each]
         # The calls of a list share requests where they overlap.
         reads = [[[wanted for each in call for wanted in needs[each]] for call in calls] for calls in lists]
-        return [list(map(Call, calls, self._prefetcher.plan(its))) for calls, its in zip(lists, reads, strict=True)]
+        return [
+            list(map(DecodeCall, calls, self._prefetcher.plan(its))) for calls, its in zip(lists, reads, strict=True)
+        ]
 
     def learn(self, ranges: Sequence[RowRange], reads: Sequence[FileRange]) -> None:
         """Note the sizes of the data pages that were read for slices."""

@@ -75,7 +75,7 @@ class Samples(NamedTuple):
     numbers: Array  # of the samples, in the dataset
 
 
-class Failure(NamedTuple):
+class FailedSamples(NamedTuple):
     """Samples `start` to `stop` of a window could not be read."""
 
     start: int
@@ -90,7 +90,7 @@ class Contents:
     ranges: list[RowRange]  # in the numbers of the files, by ascending slots
     slots: int
     samples: Samples | None = None  # or each slot is one
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[FailedSamples] = field(default_factory=list)
     # For `Sliding`: each sample's slot unless they count up, how many slots before and after it a sample may show, and
     # for each spec the edges at which that stops.
     own_slots: Array | None = None
@@ -129,9 +129,11 @@ class Contents:
         elif self.own_slots is not None:
             hit = np.flatnonzero((self.own_slots >= start) & (self.own_slots < stop))
         else:
-            self.failures.append(Failure(start, stop, error))
+            self.failures.append(FailedSamples(start, stop, error))
             return
-        self.failures += [Failure(low, high, error) for low, high in int64s(_core.runs_of(hit)).reshape(-1, 2).tolist()]
+        self.failures += [
+            FailedSamples(low, high, error) for low, high in int64s(_core.runs_of(hit)).reshape(-1, 2).tolist()
+        ]
 
 
 def contents_of_samples(pieces: Sequence[Samples], group_edges: Array, most_gap: int = _MOST_GAP_ROWS) -> Contents:

@@ -15,7 +15,7 @@ from rowfeed._columns.fields import Block, Field
 from rowfeed._columns.packing import resolve_packed
 from rowfeed._columns.program import Buffer
 from rowfeed._columns.resolve import BatchOptions
-from rowfeed._engine.ranges import Contents, Failure, RowRange, Samples, contents_of_samples
+from rowfeed._engine.ranges import Contents, FailedSamples, RowRange, Samples, contents_of_samples
 from rowfeed._engine.source import Fallback
 from rowfeed._errors import DataError
 from rowfeed._parquet import codecs
@@ -60,14 +60,14 @@ class TokenSource:
         return {**self._rows.identity, **self._stream.description, "fields": fields}
 
     def contents(self, planned: list[RowRange]) -> Contents:
-        failures = list[Failure]()
+        failures = list[FailedSamples]()
 
         def samples_of(piece: RowRange) -> Samples:
             numbers = piece.numbers() + self._rows.group_starts[piece.group]
             try:
                 return Samples(*self._rows.ranges_of(numbers), numbers)
             except (DataError, OSError) as error:
-                failures.append(Failure(piece.slot, piece.slot + len(numbers), error))
+                failures.append(FailedSamples(piece.slot, piece.slot + len(numbers), error))
                 return Samples(np.arange(len(numbers) + 1), np.zeros((len(numbers), 3), np.int64), numbers)
 
         # Each piece may have to ask a server for the lengths of its documents.
