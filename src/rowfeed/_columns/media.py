@@ -140,7 +140,8 @@ class _DecodeImages:
         of_sources = hashing.draws(hashing.key(seed, self.view), gathered.sources())
         places = gathered.buffers[self.row_numbers][:, None] * (BOX_DRAWS + 1) + np.arange(BOX_DRAWS + 1)
         words = hashing.mix(hashing.draws(0, places) ^ of_sources[:, None])
-        return (words >> 11) / (1 << 53)
+        uniform: Array = (words >> 11) / (1 << 53)
+        return uniform
 
     def _box(self, draws: list[float] | None, width: int, height: int) -> Box:
         spec = self.spec

@@ -21,7 +21,7 @@ class JpegHeader(NamedTuple):
 def read_jpeg_header(file: memoryview) -> JpegHeader | None:
     """Returns None for another format, and for a JPEG that is CMYK, damaged or in any way unusual."""
     try:
-        return _read(file) if file[:2] == b"\xff\xd8" else None
+        return _read(file) if bytes(file[:2]) == b"\xff\xd8" else None
     except struct.error:
         return None
 
@@ -41,7 +41,7 @@ def _read(file: memoryview) -> JpegHeader | None:
             frame = width, height, marker == _PROGRESSIVE
         elif marker == _METADATA:
             segment = file[at + 4 : at + 2 + length]
-            if segment[: len(_EXIF)] == _EXIF:
+            if bytes(segment[: len(_EXIF)]) == _EXIF:
                 by_exif = by_exif or _exif_orientation(segment[len(_EXIF) :])
             elif found := _XMP_ORIENTATION.search(segment):
                 by_xmp = int(found[1])
@@ -50,7 +50,7 @@ def _read(file: memoryview) -> JpegHeader | None:
 
 
 def _exif_orientation(tiff: memoryview) -> int | None:
-    order = "<" if tiff[:2] == b"II" else ">"
+    order = "<" if bytes(tiff[:2]) == b"II" else ">"
     with suppress(struct.error):  # damaged metadata is no reason to refuse sound pixels
         (start,) = struct.unpack_from(f"{order}I", tiff, 4)
         (count,) = struct.unpack_from(f"{order}H", tiff, start)
