@@ -19,6 +19,8 @@ from rowfeed._runtime.threads import TaskGroup
 
 # Passing over this much costs about as much as a range of its own does.
 _MOST_GAP_BYTES = 256 << 10
+# Fewer cost little, and a failure then takes only the rows of one with it.
+_MANY_RANGES = 64
 
 
 class Filler:
@@ -136,8 +138,9 @@ class Filler:
 
 def _joined(ranges: Sequence[RowRange], most_gap_rows: float) -> Iterator[RowRange]:
     """Make one range of those that lie close, as stripes do. The fallback runs Python for each range of each column."""
-    if any(following < each for each, following in pairwise((each.group, each.start) for each in ranges)):
-        # The stripes of several parts alternate, and are read in one sweep only if they stay apart.
+    # The stripes of several parts alternate, and are read in one sweep only if they stay apart.
+    places = ((each.group, each.start) for each in ranges)
+    if len(ranges) < _MANY_RANGES or any(following < each for each, following in pairwise(places)):
         yield from ranges
         return
     first = 0
