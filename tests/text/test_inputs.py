@@ -224,6 +224,7 @@ def one_dict_filled_again():
         lambda: pa.table({"text": TEXTS}).to_reader(),
         lambda: pa.table({"text": TEXTS}).to_pandas(),
         lambda: pa.table({"text": TEXTS}).to_pandas()["text"],
+        lambda: {"text": TEXTS},
     ],
 )
 def test_iterables(tmp_path, make):
@@ -233,7 +234,7 @@ def test_iterables(tmp_path, make):
 @pytest.mark.parametrize(
     ("source", "error", "message"),
     [
-        ({"train": []}, TypeError, "Pass one of its values: it has train"),
+        ({"train": pa.table({"text": ["a"]})}, TypeError, "Pass one of its values: it has train"),
         ({"a"}, TypeError, "order changes"),
         (5, TypeError, "source must be"),
         (["a", ["b"]], rf.DataError, "Item 1 has a value of type list"),
