@@ -62,6 +62,7 @@ inline void stream(Byte* to, const Byte* from, size_t size) {
   if (done < size) std::memcpy(to + done, from + done, size - done);
 }
 
-inline void prefetch(const void* at) { __builtin_prefetch(at); }
+// Fetches a line into the second cache, which can wait for about twice as many lines at once as the first.
+inline void prefetch(const void* at) { __builtin_prefetch(at, 0, 2); }
 
 }  // namespace rowfeed

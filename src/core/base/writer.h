@@ -41,6 +41,21 @@ class LineWriter {
     std::memcpy(room(size), from, size);
   }
 
+  // Appends `count` values of `width` bytes, each with these bits.
+  void repeat(uint64_t bits, size_t width, size_t count) {
+    size_t size = count * width;
+    for (; width < sizeof(bits); width *= 2) bits = (bits & ((uint64_t{1} << 8 * width) - 1)) | bits << 8 * width;
+    uint64_t words[kCacheLine / sizeof(bits)];
+    std::ranges::fill(words, bits);
+    const auto* const line = reinterpret_cast<const Byte*>(words);
+    const size_t head = std::min(size, bytes_to_next_line(target_ + held_));
+    std::memcpy(room(head), line, kCacheLine);
+    size -= head;
+    if (size >= kCacheLine) flush();
+    for (; size >= kCacheLine; size -= kCacheLine, target_ += kCacheLine) stream_line(target_, line);
+    std::memcpy(room(size), line, kCacheLine);
+  }
+
   void flush() {
     if (held_) stream(target_, stage_, held_);
     target_ += std::exchange(held_, 0);

@@ -13,9 +13,10 @@ void copy(const ListCopy& list, const Rows& rows, Workbench& bench) {
   const auto span_after = [&](size_t row) { return spans + rows.slot(std::min(row, rows.count + rows.ahead - 1)); };
 
   LineWriter values(output.entry(0)), marks(bench.outputs[list.mask.value_or(list.buffer)].entry(0));
+  const uint64_t blank = output.blank_bits();
   const auto pad = [&](size_t count) {
-    write_repeated(values, count, width, output.blank_bits());
-    if (list.mask) write_repeated(marks, count, 1, 0);
+    values.repeat(blank, width, count);
+    if (list.mask) marks.repeat(0, 1, count);
   };
   for (size_t row = 0; row < rows.count; ++row) {
     prefetch(span_after(row + 16));

@@ -8,7 +8,7 @@ namespace {
 constexpr size_t kStageBytes = 16 << 10;
 // A longer list goes straight to its buffer.
 constexpr size_t kWideRow = 512;
-constexpr size_t kRowsAhead = 32, kListsAhead = 48;
+constexpr size_t kRowsAhead = 96, kListsAhead = 48;
 
 // Copies from kSize to twice as many bytes, in two moves that may overlap.
 template <size_t kSize, bool kIsExact, class Source>

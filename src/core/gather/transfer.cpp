@@ -74,7 +74,7 @@ std::optional<Fault> Transfer::operator()(Values values, LineWriter& target, Lin
   const size_t width = width_of(to_);
   if (is_plain() && !values.marks) {
     target.append(values.data, values.count * width);
-    if (mask) write_repeated(*mask, values.count, 1, 1);
+    if (mask) mask->repeat(1, 1, values.count);
     return std::nullopt;
   }
   for (size_t done = 0; done < values.count;) {
@@ -87,12 +87,6 @@ std::optional<Fault> Transfer::operator()(Values values, LineWriter& target, Lin
     done += count;
   }
   return std::nullopt;
-}
-
-void write_repeated(LineWriter& writer, size_t count, size_t width, uint64_t bits) {
-  for (size_t step; (step = std::min(count, LineWriter::kPiece / width)); count -= step) {
-    fill(writer.room(step * width), step, width, bits);
-  }
 }
 
 }  // namespace rowfeed

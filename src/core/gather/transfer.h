@@ -39,8 +39,6 @@ class Transfer {
 // Describes the value at `place`, which a cast would change.
 Fault changed_value(Type type, const Byte* values, size_t place);
 
-void write_repeated(LineWriter& writer, size_t count, size_t width, uint64_t bits);
-
 // Fetches the start of a list that will be copied soon. The processor's own prefetching takes over from there.
 inline void prefetch_list(const Byte* values, size_t size) {
   for (size_t at = 0; at < std::min<size_t>(size, 16 * kCacheLine); at += kCacheLine) prefetch(values + at);

@@ -77,12 +77,9 @@ ROWFEED_KERNEL Place short_elements(const Byte* source, size_t end, Byte* target
       if (distance < tag.least || distance > out || out > last_out) [[unlikely]] {
         return {in + at, out};
       }
-      const Byte* from = target + out - distance;
-      const Byte* const literal = tags + at + 1;
-      // Without this, compilers turn the choice into a branch.
-      asm("" : "+r"(from));
-      from = __builtin_expect_with_probability(distance == 0, true, 0.5) ? literal : from;
-      store(target + out, load<Move>(from));
+      // GCC would turn `?:` into a branch, which halves the speed.
+      const Byte* const literal_or_copy[] = {tags + at + 1, target + out - distance};
+      store(target + out, load<Move>(literal_or_copy[distance != 0]));
       out += tag.length;
     }
     in += at;
