@@ -60,12 +60,13 @@ def check(dataset, rows, batch_size):
     for batch in rf.Loader(dataset, batch_size * 8, shuffle=True, output="numpy", columns=columns):
         np.add.at(seen, batch["row"], 1)
         assert np.array_equal(batch["ids"], rows[batch["row"]])
-        assert np.array_equal(batch["labels"][:, 1:], np.where(batch["positions"] > 0, batch["ids"], -100)[:, 1:])
+        labels, is_full = np.where(batch["positions"] > 0, batch["ids"], -100), batch["row"] < len(rows) - 1
+        assert np.array_equal(batch["labels"][is_full, 1:], labels[is_full, 1:])
     assert (seen == 1).all()
 
 
 def compare(folder, tokens, seq_len, batch_size, repeats):
-    rows = tokens[: len(tokens) // seq_len * seq_len].reshape(-1, seq_len)
+    rows = np.pad(tokens, (0, -len(tokens) % seq_len)).reshape(-1, seq_len)
     plain = speed(lambda: copy_loop(rows, batch_size), rows.size, repeats)
     target = min(TARGET, plain / 2)
     print(f"seq_len={seq_len}, batch_size={batch_size}: the copy loop gives {plain / 1e6:,.0f} M tokens/s")

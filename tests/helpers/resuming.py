@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 from support import comparable, loader
 
+from rowfeed._order.state import _checksum
+
 
 def plain(batch):
     """A batch of any output as Python values that compare with ==."""
@@ -21,6 +23,15 @@ def plain(batch):
 def saved(loader):
     """The loader's state, after a trip through JSON."""
     return json.loads(json.dumps(loader.state_dict()))
+
+
+def as_version_1(state):
+    """The same position, without what version 2 says of each source."""
+    bare = {key: value for key, value in state.items() if key != "checksum"} | {
+        "version": 1,
+        "data": state["data"][:32],
+    }
+    return bare | {"checksum": _checksum(bare)}
 
 
 def assert_resumes_from_every_step(make_loader, epochs=2):

@@ -39,8 +39,10 @@ def packed(documents, seq_len, shift=False, labels=None):
         follows_its_own = 0 < place < len(stream) and stream[place - 1][0] == stream[place][0]
         return stream[place][2] if follows_its_own else -100
 
+    # The padding counts as a document without labels.
+    stream += [(None, 0, -100)] * (-len(stream) % seq_len)
     rows = []
-    for first in range(0, len(stream) - seq_len + 1, seq_len):
+    for first in range(0, len(stream), seq_len):
         places, positions = range(first, first + seq_len), []
         for place in places:
             goes_on = place > first and stream[place - 1][0] == stream[place][0]

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 import pytest
-from resuming import on_ranks, real_ids
+from resuming import as_version_1, on_ranks, real_ids
 from support import loader
 
 import rowfeed as rf
-from rowfeed._order.state import _checksum
 
 FROZEN = Path(__file__).parent / "frozen"
 SOURCES = {
@@ -32,15 +31,6 @@ def ids_and_noise(batch, rng):
     return [*real_ids(batch), f"{rng.bit_generator.random_raw() >> 48:04x}"]
 
 
-def as_version_1(state):
-    """The same position, without what version 2 says of each source."""
-    bare = {key: value for key, value in state.items() if key != "checksum"} | {
-        "version": 1,
-        "data": state["data"][:32],
-    }
-    return bare | {"checksum": _checksum(bare)}
-
-
 def changed_source(stage):
     sources = {name: ([FROZEN / file for file in files], weight) for name, (files, weight) in stage["sources"].items()}
     return rf.Mix(sources, rows=stage["rows"]) if "rows" in stage else sources["plain"][0]
@@ -49,6 +39,8 @@ def changed_source(stage):
 def run(case, job, state, source=None):
     """Each rank's steps as a line of text, and the state after them."""
     options = {"transform": ids_and_noise, **case["options"], **job}
+    if isinstance(size := options["batch_size"], dict):
+        options["batch_size"] = rf.ByLength(**size)
     batches, state = on_ranks(source or SOURCES[case["source"]](), state=state, **options)
     return [" | ".join(" ".join(map(str, step)) for step in steps) for steps in batches], state
 

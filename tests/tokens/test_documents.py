@@ -86,7 +86,7 @@ def test_a_documents_number_is_its_row_in_the_file_also_under_a_filter(tmp_path)
         {"file": str(path), "document": 6, "start": 1, "stop": 3, "offset": 0},
         {"file": str(path), "document": 7, "start": 0, "stop": 2, "offset": 2},
     ]
-    with pytest.raises(IndexError, match="no row -1: the dataset has 2. RowIndex"):
+    with pytest.raises(IndexError, match="no row -1: the dataset has 3. RowIndex"):
         dataset.documents(-1)
 
 

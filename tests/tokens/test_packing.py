@@ -79,16 +79,17 @@ def test_rows_match_a_plain_model(tmp_path, seed):
     assert rows == [row | {"row": number} for number, row in enumerate(expected)]
 
 
-def test_tokens_that_do_not_fill_a_row_are_left_out_but_can_be_a_shifted_label(store):
+def test_the_last_tokens_get_a_padded_row(store):
     dataset = rf.TokenDataset(store(DOCUMENTS), 7, shift=True)
-    assert repr(dataset) == "TokenDataset(2 rows, seq_len=7, shift=True, 3 documents, 2 tokens left over)"
-    assert rows_in(loader(dataset, 2))[-1]["labels"] == [24, 25, 26, -100, 32, 33, 34]
+    assert repr(dataset) == "TokenDataset(3 rows, seq_len=7, shift=True, 3 documents, 16 tokens)"
+    *_, full, last = rows_in(loader(dataset, 2))
+    assert full["labels"] == [24, 25, 26, -100, 32, 33, 34]
+    assert (last["input_ids"], last["labels"]) == ([34, 35, 0, 0, 0, 0, 0], [35, *[-100] * 6])
+    assert [(each["document"], each["start"], each["stop"]) for each in dataset.documents(2)] == [(2, 3, 5)]
 
 
-def test_fewer_tokens_than_a_row_give_a_warning_and_no_batches(store):
-    with pytest.warns(rf.RowfeedWarning, match="16 tokens are fewer than seq_len=17"):
-        dataset = rf.TokenDataset(store(DOCUMENTS), 17)
-    assert list(loader(dataset, 1, shuffle=True)) == []
+def test_fewer_tokens_than_a_row_give_one_row(store):
+    assert rows_in(loader(rf.TokenDataset(store(DOCUMENTS), 17), 1, shuffle=True)) == packed(DOCUMENTS, 17)
 
 
 def test_shuffled_epochs_differ_and_resume_from_every_step(store):
@@ -117,6 +118,7 @@ def test_a_resize_loses_and_repeats_no_row(store):
 )
 def test_the_shuffled_order_is_frozen(tmp_path, name, first_rows):
     documents = [[7] * (number % 50) for number in range(2000)]
+    documents[-1] = documents[-1][:9]  # so that all rows are full
     path = write_megatron(tmp_path / "a", documents)
     if name == "parquet":
         path = write_lists(tmp_path / "a.parquet", documents, row_group_size=100)
@@ -140,14 +142,14 @@ def test_a_state_follows_moved_files_but_not_other_tokens(store):
 
 
 def test_tails(store):
-    dataset = rf.TokenDataset(store(DOCUMENTS), 5)
+    dataset = rf.TokenDataset(store(DOCUMENTS), 6)
     assert [len(batch["labels"]) for batch in loader(dataset, 2)] == [2, 1]
     assert [len(batch["labels"]) for batch in loader(dataset, 2, tail="drop")] == [2]
     _, last = loader(dataset, 2, tail="pad", columns=WITH_INDEX)
     assert rows_in([last], list(last))[1] == {
-        "input_ids": [0] * 5,
-        "labels": [-100] * 5,
-        "position_ids": [0] * 5,
+        "input_ids": [0] * 6,
+        "labels": [-100] * 6,
+        "position_ids": [0] * 6,
         "row": -1,
         "valid": False,
     }
@@ -204,7 +206,7 @@ def test_held_batches_stay_and_buffers_keep_to_the_budget(store):
     with loader(dataset, 4, shuffle=True, memory="1MiB", threads=2, columns=WITH_INDEX) as one:
         held = [(batch["row"][0], batch["input_ids"][0]) for step, batch in enumerate(one) if step % 7 == 0]
         assert 0 < one.stats()["peak_buffer_bytes"] <= 1 << 20
-    stream = np.concatenate(documents)
+    stream = np.concatenate([*documents, [0] * 256])
     assert all((tokens == stream[row * 256 :][:256]).all() for row, tokens in held)
     assert not loader_threads()
 

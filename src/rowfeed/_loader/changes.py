@@ -3,6 +3,9 @@
 Each source ends the cycle that it is in on the files with which that began, and takes new files into its next one.
 A new mix ends the current stage of the epoch. The rest of the epoch is then drawn with the new shares, and each
 source first fills the gaps that the lanes of that stage left.
+
+A state that was saved while a stream's last tokens were dropped is a change of the same kind: the source has gained
+a row. Every cycle that begins in that state's epoch stays without it.
 """
 
 import json
@@ -19,6 +22,7 @@ from rowfeed._order.quotas import draws_made, has_gaps, stages_without
 from rowfeed._order.state import State, name_in_state
 from rowfeed._runtime.arguments import counted
 from rowfeed._tables.filters.split_hash import BY_FILE
+from rowfeed._tokens.packed_rows import PackedRows
 
 _MOST_BYTES = 1000
 _CONTINUE = "Loader(..., on_change='continue')"
@@ -77,7 +81,9 @@ def restore(
     state: State, mixture: Mixture, identity: Mapping[str, Any], continues: bool
 ) -> tuple[Position, dict[int, SourceRows]]:
     """Return where a loader goes on, and the earlier rows of those sources that are to end a cycle on them."""
-    differences = state.differences(identity)
+    differences, lacks_short_rows = state.differences(identity), False
+    if differences and (without := _as_saved_without_short_rows(state, mixture, identity)):
+        state, differences, lacks_short_rows = without, {}, True
     values = f"The state belongs to another loader: {'; '.join(differences.values())}."
     splits_by_file = any(side.by_file for rows in mixture.sources.values() for side in rows.sides)
     if "selection" in differences and splits_by_file and BY_FILE not in str(state.identity["selection"]):
@@ -91,8 +97,14 @@ def restore(
             f"{state.position.epoch} ends, and load the state from there into {_CONTINUE}."
         )
     if not state.totals:
-        return _restore_version_1(state, mixture, identity, values), {}
-    change = _Change(state, mixture, is_same=not differences)
+        if _has_identity(state, mixture, identity):
+            return state.position, {}
+        raise StateError(
+            f"{values} {_SAME_ARGUMENTS}. It has version 1, which does not describe its sources. To go on after new "
+            f"files or with a new mix, load it into {_CONTINUE} on the old data, and use the state that this "
+            "loader saves."
+        )
+    change = _Change(state, mixture, not differences, lacks_short_rows)
     if change.refusals:
         raise StateError(" ".join([values] * bool(differences) + change.refusals))
     if not continues and (differences or change.losses):
@@ -104,16 +116,27 @@ def restore(
     return change.position, change.earlier
 
 
-def _restore_version_1(state: State, mixture: Mixture, identity: Mapping[str, Any], values: str) -> Position:
-    if not state.differences(identity):
-        return state.position
+def _has_identity(state: State, mixture: Mixture, identity: Mapping[str, Any]) -> bool:
+    """Whether a state was saved for these rows. Version 1 also counts the files that a filter leaves out."""
+    if not state.differences({**identity, **mixture.identity}):
+        return True
     with suppress(DataError):
-        if not state.differences({**identity, **mixture.unpruned_identity()}):
-            return state.position
-    raise StateError(
-        f"{values} {_SAME_ARGUMENTS}. It has version 1, which does not describe its sources. To go on after new files "
-        f"or with a new mix, load it into {_CONTINUE} on the old data, and use the state that this loader saves."
-    )
+        return not state.totals and not state.differences({**identity, **mixture.unpruned_identity()})
+    return False
+
+
+def _as_saved_without_short_rows(state: State, mixture: Mixture, identity: Mapping[str, Any]) -> State | None:
+    """Return the state with its sources described, if it was saved for these streams without their short last rows."""
+    sources = {name: _without_short_row(rows) for name, rows in mixture.sources.items()}
+    rows = mixture.rows if mixture.weights else int(sources[0].group_rows.sum())
+    then = replace(mixture, sources=sources, rows=rows)
+    if sources == mixture.sources or not _has_identity(state, then, identity):
+        return None
+    return state if state.totals else _state(then, state.identity, state.window_rows, state.position)
+
+
+def _without_short_row(rows: SourceRows) -> SourceRows:
+    return rows.without_short_row() if isinstance(rows, PackedRows) else rows
 
 
 def _from_now(position: Position, totals: Sequence[int], is_full: bool) -> list[Cycle]:
@@ -130,6 +153,7 @@ class _Change:
     state: State
     mixture: Mixture
     is_same: bool
+    lacks_short_rows: bool  # the state was saved while those were dropped
     earlier: dict[int, SourceRows] = field(default_factory=dict)
     news: list[str] = field(default_factory=list)  # what has changed
     losses: list[str] = field(default_factory=list)  # where rows cannot come exactly once, and what happens there
@@ -138,6 +162,12 @@ class _Change:
     def __post_init__(self) -> None:
         saved, totals = self.state.position, self.state.totals
         self._is_full = self.state.identity["shuffle"] == "full"
+        # For each stream that has a short last row: the other rows, and what a state knows of them.
+        self._shorter = {
+            number: (shorter, FileSet.of(shorter.rules_text, shorter.signatures, shorter.group_rows))
+            for number, rows in enumerate(self.mixture.sources.values())
+            if (shorter := _without_short_row(rows)) is not rows
+        }
         was = _from_now(saved, totals, self._is_full)
         matches, slots = self._match(was), iter(range(max(cycle.slot for cycle in was) + 1, 1 << 62))
         cycles = [
@@ -157,6 +187,9 @@ class _Change:
             replace(cycle, start=cycle.start + quota.first + count)
             for cycle, quota, count in zip(cycles, quotas, made, strict=True)
         ]
+        for number, (cycle, quota) in enumerate(zip(placed, quotas, strict=True)):
+            if self.lacks_short_rows and self._is_shorter(cycle, number):
+                placed[number] = replace(cycle, repeats=max(quota.stop - 1 - cycle.start, 0) // cycle.rows)
         restarted = {old.slot for number, old in matches.items() if cycles[number].number != old.number}
         self.position = replace(
             position, cycles=(*placed, *left_out), stages=stages_without(position.stages, restarted)
@@ -171,10 +204,15 @@ class _Change:
         for needs_name, needs_files in (True, True), (False, True), (True, False):
             for number in sorted(set(range(len(names))) - matches.keys()):
                 for cycle in unmatched:
-                    if (cycle.name == names[number]) >= needs_name and _are_same(cycle, files[number]) >= needs_files:
+                    has_files = _are_same(cycle, files[number]) or self._is_shorter(cycle, number)
+                    if (not needs_name or cycle.name == names[number]) and (not needs_files or has_files):
                         unmatched.remove(matches.setdefault(number, cycle))
                         break
         return matches
+
+    def _is_shorter(self, cycle: Cycle, number: int) -> bool:
+        """Whether a cycle has all of a source's rows but its short last one."""
+        return number in self._shorter and _are_same(cycle, self._shorter[number][1])
 
     def _go_on(self, number: int, cycle: Cycle) -> Cycle:
         """Return the cycle in which a source goes on."""
@@ -189,6 +227,11 @@ class _Change:
             return cycle
         if _are_same(cycle, present):
             return replace(cycle, files=None)
+        if self._is_shorter(cycle, number):
+            if not cycle.rows:
+                return replace(cycle, rows=size, files=None)
+            self.earlier[number] = self._shorter[number][0]
+            return cycle
         kept, earlier = _earlier_rows(saved, rows)
         has_same_files = present.sums.startswith(saved.sums)
         has_other_rows = cycle.rows != size if has_same_files else bool(kept) and earlier is None
@@ -305,7 +348,7 @@ def _earlier_rows(saved: FileSet, rows: SourceRows) -> tuple[list[int], SourceRo
     """Return the numbers of the saved files among a source's own, and their rows if those are still the same."""
     signatures, kept = rows.signatures, list[int]()
     for kept in saved.find_among(signatures, [file.modified for file in rows.files]):
-        earlier = rows.among(kept)
-        if check_of([signatures[number] for number in kept], earlier.group_rows) == saved.check:
-            return kept, earlier
+        for earlier in (among := rows.among(kept)), _without_short_row(among):
+            if check_of([signatures[number] for number in kept], earlier.group_rows) == saved.check:
+                return kept, earlier
     return kept, None

@@ -85,7 +85,7 @@ class FullEpoch:
         """
         edges = np.array([starts, starts + counts], self._interleaving.sizes.dtype)
         drawn, quota = self._interleaving.drawn(source, edges, 0), self.quotas[source]
-        end = min(quota.cycle.stop, quota.stop) - quota.first
+        end = min(quota.cycle.repeats_stop, quota.stop) - quota.first
         parts = [np.minimum(drawn, end), np.maximum(drawn, end)] if quota.cycle.files else [drawn]
         return [self._ranges(source, low, high) for low, high in parts if (high > low).any()]
 

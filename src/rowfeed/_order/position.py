@@ -23,15 +23,25 @@ class Cycle:
     name: str = ""
     # If set, the cycle began on these files and ends on them, although the source has more by now.
     files: FileSet | None = None
+    repeats: int = 0  # so many cycles after it have the same rows
 
     @property
     def stop(self) -> int:
         return self.start + self.rows
 
+    @property
+    def repeats_stop(self) -> int:
+        return self.stop + self.repeats * self.rows
+
     def containing(self, draw: int, rows: int) -> "Cycle":
         """Return this cycle, or the later one that has this draw. Later ones have `rows` rows."""
         if draw < self.stop or not rows:
             return self
+        if self.repeats:
+            passed = min((draw - self.start) // self.rows, self.repeats)
+            later = replace(self, number=self.number + passed, repeats=self.repeats - passed)
+            shift = passed * self.rows
+            return replace(later, before=self.before + shift, start=self.start + shift).containing(draw, rows)
         passed = (draw - self.stop) // rows
         before, start = (edge + passed * rows for edge in (self.before + self.rows, self.stop))
         return Cycle(self.slot, rows, self.number + 1 + passed, before, start, self.name)

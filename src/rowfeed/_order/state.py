@@ -2,8 +2,8 @@
 
 All versions have the same keys, and only numbers and text as values: `torch.distributed.checkpoint` flattens lists
 into keys, and refuses a checkpoint that lacks a key of today's state. Version 1 names only the whole of the data.
-Version 2 adds each source's cycle and files, which a change needs. Version 3 adds each source's stripes, and cuts by
-length. A state has it only if it needs it.
+Version 2 adds each source's cycle and files, which a change needs. Version 3 adds each source's stripes, repeated
+cycles, and cuts by length. A state has it only if it needs it.
 """
 
 import base64
@@ -69,6 +69,8 @@ class State:
         sources = [_source_text(cycle, total, sums) for cycle, total in zip_longest(position.cycles, self.totals)]
         current = f"{position.earlier_steps}/" * bool(position.earlier_steps) + _cuts_text(position.cuts)
         data, version = self.identity["data"], 2 if sources else 1
+        if any(cycle.repeats for cycle in position.cycles):
+            version = 3
         if position.length_cuts:
             current, version = current + " ".join(map(_length_cut_text, position.length_cuts)), 3
         if self.stripes:
@@ -118,6 +120,7 @@ class State:
         position, least_window = self.position, self.identity["shuffle"] is True
         numbers = [position.epoch, position.earlier_steps, self.identity["rows"], self.window_rows, *self.totals]
         numbers += [each for cycle in position.cycles for each in (cycle.slot, cycle.rows, cycle.number, cycle.before)]
+        numbers += [cycle.repeats for cycle in position.cycles]
         if not all(type(number) is int and number >= 0 for number in numbers):
             return False
         if not set(self.stripes) <= {*STRIPE_LETTERS.values(), UNSTRIPED_EPOCH, NOT_BEGUN}:
@@ -202,15 +205,16 @@ def _source_text(cycle: Cycle, total: int | None, sums: int) -> str:
     files = cycle.files.shortened(sums)
     hashes = base64.b64encode(files.rules + files.check + files.sums).decode()
     before = None if cycle.before == cycle.number * cycle.rows else cycle.before
-    return _fields(cycle.name, cycle.slot, cycle.number, cycle.rows, before, -cycle.start, total, files.count, hashes)
+    text = _fields(cycle.name, cycle.slot, cycle.number, cycle.rows, before, -cycle.start, total, files.count, hashes)
+    return f"{text}:{cycle.repeats}" if cycle.repeats else text
 
 
 def _source(text: str) -> tuple[Cycle, int | None]:
-    name, slot, number, rows, before, first, total, count, encoded = text.split(":")
+    name, slot, number, rows, before, first, total, count, encoded, *repeats = text.split(":")
     hashes, edge = base64.b64decode(encoded, validate=True), RULES_BYTES + CHECK_BYTES
     files = FileSet(hashes[:RULES_BYTES], int(count), hashes[RULES_BYTES:edge], hashes[edge:])
     cycle = Cycle(int(slot), int(rows), int(number), int(before or int(number) * int(rows)), -int(first), name, files)
-    return cycle, int(total) if total else None
+    return replace(cycle, repeats=int(":".join(repeats) or 0)), int(total) if total else None
 
 
 def _stage_text(stage: Stage) -> str:

@@ -39,13 +39,15 @@ class _Index(NamedTuple):
 class PackedRows:
     """The rows that a stream is packed into."""
 
-    def __init__(self, stream: TokenStream, seq_len: int, shift: bool, is_whole: bool, too_long: str) -> None:
+    def __init__(
+        self, stream: TokenStream, seq_len: int, shift: bool, is_whole: bool, too_long: str, pads: bool = True
+    ) -> None:
         self.stream, self.seq_len, self.shift = stream, seq_len, shift
-        self._options = seq_len, shift, is_whole, too_long
+        self._options = seq_len, shift, is_whole, too_long, pads
         self.packing: Packing = (
             _pack_whole(stream, seq_len, too_long)
             if is_whole
-            else StreamPacking(int(stream.unit_tokens.sum()), seq_len)
+            else StreamPacking(int(stream.unit_tokens.sum()), seq_len, pads)
         )
         # [units + 1]: where each starts in the stream, and among the slots.
         self.unit_starts, self.slot_starts = edges_of(stream.unit_tokens), edges_of(stream.unit_slots)
@@ -77,6 +79,12 @@ class PackedRows:
     def unpruned(self) -> "PackedRows":
         """Return the same rows, known as those of all files, even of partitions that `where` has left out."""
         return self.of_stream(self.stream.unpruned())
+
+    def without_short_row(self) -> "PackedRows":
+        """Return the rows without a stream's padded last one. States that were saved without it stand for these."""
+        if self.packing.keeps_whole or not self.tokens % self.seq_len:
+            return self
+        return PackedRows(self.stream, *self._options[:-1], pads=False)
 
     def ranges_of(self, rows: Array) -> tuple[Array, Array]:
         """Return the edges of ascending rows among their ranges of slots, and those ranges as a gather takes them."""

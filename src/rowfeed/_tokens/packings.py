@@ -65,14 +65,15 @@ class Packing(Protocol):
 
 
 class StreamPacking:
-    """Cuts the stream into rows, wherever documents end."""
+    """Cuts the stream into rows, wherever documents end. The last row is padded, or else left out if it is short."""
 
     keeps_whole, cuts_documents = False, True
 
-    def __init__(self, tokens: int, seq_len: int) -> None:
-        self._seq_len, self._tokens, self.count = seq_len, tokens, tokens // seq_len
+    def __init__(self, tokens: int, seq_len: int, pads: bool) -> None:
+        self._seq_len, self._tokens = seq_len, tokens
+        self.count = -(-tokens // seq_len) if pads else tokens // seq_len
         self.text = f"packed to seq_len={seq_len}"
-        self.summary = f"{tokens % seq_len:,} tokens left over"
+        self.summary = f"{tokens:,} tokens"
 
     def group_starts(self, unit_starts: Array | None) -> Array:
         if unit_starts is None:

@@ -42,9 +42,9 @@ class TokenDataset:
             their folder; Parquet files with a list of tokens in each row; a list of any one kind; a
             table in memory; or a `ParquetDataset`.
         seq_len: A row has this many tokens, at most 2**24.
-        pack: `"stream"` lays the documents end to end and cuts them where a row ends. Tokens that do not fill a
-            last row are left out. `"whole"` cuts no document that fits a row, and pads each row with id 0 and
-            label -100. It needs all documents' lengths, so it reads Parquet's column of tokens once, now.
+        pack: `"stream"` lays the documents end to end and cuts them where a row ends. Only its last row is
+            padded, with id 0 and label -100. `"whole"` cuts no document that fits a row, and pads each row. It
+            needs all documents' lengths, so it reads Parquet's column of tokens once, now.
         too_long: This is what `pack="whole"` does with a document of more than `seq_len` tokens. `"split"` cuts it
             into full rows and a rest. `"truncate"` keeps its first `seq_len` tokens if they have a label, and
             `"truncate_all"` in any case. `"drop"` leaves it out. These warn with the number of such documents, and
@@ -100,8 +100,6 @@ class TokenDataset:
         )
         self._refuse_cut_answers()
         _report_long_documents(self._rows, too_long)
-        if self._rows.tokens and not len(self) and not is_whole:
-            warn(f"The dataset has no rows: its {self._rows.tokens:,} tokens are fewer than seq_len={seq_len:,}.")
 
     @property
     def seq_len(self) -> int:
