@@ -5,7 +5,7 @@ BENCH_VENV ?= .venv-bench
 OLDEST_VENV ?= .venv-oldest
 CONSTRAINTS ?= constraints.txt
 BENCHMARKS := layouts full_shuffle sorted_labels engine filters memory remote scale processes torch_loaders jobs ray_from_torch \
-	groups first_run token_dataset whole_packing media serving tokenize_books tokenize_chat tokenize_dataset
+	groups first_run by_length token_dataset whole_packing media serving tokenize_books tokenize_chat tokenize_dataset
 # What uses huggingface_hub and tokenizers, less the test that imports transformers.
 HUB_TESTS := tests/storage/test_hub.py tests/text/test_opening.py -k "not every_form"
 BIN := $(VENV)/bin

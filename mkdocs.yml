@@ -65,6 +65,7 @@ nav:
       - guides/images-and-audio.md
       - guides/pretraining.md
       - guides/fine-tuning.md
+      - guides/batches-by-length.md
       - guides/many-gpus.md
       - guides/changing-runs.md
       - guides/random-access.md

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from rowfeed._cli.source_flags import Report, add_source_flags, aligned, open_source, show
+from rowfeed._loader.internals import Internals
 from rowfeed._loader.loader import Loader
 from rowfeed._loader.outputs import OUTPUTS
 from rowfeed._runtime.arguments import counted, size_text
@@ -81,8 +82,8 @@ def _stream(loader: Loader, seconds: float, progress: Progress) -> None:
             break
         # Only the last batch is short, and the count is put right after it.
         if now - shown_at >= _SECONDS_BETWEEN_UPDATES and batches < len(loader):
-            progress.advance(batches * loader.batch_size - shown, {})
-            shown, shown_at = batches * loader.batch_size, now
+            progress.advance(batches * Internals(loader).batch_rows - shown, {})
+            shown, shown_at = batches * Internals(loader).batch_rows, now
     progress.advance(loader.stats()["rows"] - shown, {})
 
 

@@ -125,16 +125,16 @@ def _refuse_repeats(
 
 def _repeat_error(selection: Selection, columns: Sequence[SourceColumn], key: _Keys, first: int, row: int) -> Exception:
     index, names = selection.table.index, [column.name for column in columns]
-    (group, its_row), by = _stored_at(selection, row), names if len(names) > 1 else names[0]
+    (group, its_row), by = stored_at(selection, row), names if len(names) > 1 else names[0]
     problem = (
         f"the key {', '.join(f'{each[0]!s:.80}' for each in key)} comes again, after the group that began in "
-        f"{index.place(*_stored_at(selection, first))}. Groups needs each key's rows together. Put them so with "
+        f"{index.place(*stored_at(selection, first))}. Groups needs each key's rows together. Put them so with "
         f"reshard(source, output, group_by={by!r})."
     )
     return index.error(group, names[0], problem, its_row)
 
 
-def _stored_at(selection: Selection, row: int) -> tuple[int, int]:
+def stored_at(selection: Selection, row: int) -> tuple[int, int]:
     """Return the row group of a selected row, and its number there."""
     group = selection.group_of(row)
     row -= selection.edges.item(group)

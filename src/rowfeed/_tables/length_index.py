@@ -11,7 +11,7 @@ from rowfeed._order.length_classes import CLASSES, LengthIndex, classes_of
 from rowfeed._parquet import types
 from rowfeed._tables.catalog import SourceColumn, usable
 from rowfeed._tables.groups import GroupedRows
-from rowfeed._tables.key_runs import _stored_at
+from rowfeed._tables.key_runs import stored_at
 from rowfeed._tables.list_lengths import ListLengths
 from rowfeed._tables.scan import computable, map_reads, runs_of, scan_run
 from rowfeed._tables.selection import Selection
@@ -58,7 +58,7 @@ def group_lengths(groups: GroupedRows, name: str, budget: float) -> Iterator[Arr
     table, lengths = groups.selection.table, np.diff(groups.edges)
     table.catalog.find(name)
     if len(long := np.flatnonzero(lengths > budget)):
-        group, row = _stored_at(groups.selection, groups.edges.item(long[0]))
+        group, row = stored_at(groups.selection, groups.edges.item(long[0]))
         problem = (
             f"the group that begins here has {lengths[long[0]]:,} rows, which is above ByLength's budget of "
             f"{budget:,.12g}. Raise the budget to {lengths.max():,}, or leave such groups out with where=."

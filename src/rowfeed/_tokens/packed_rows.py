@@ -22,7 +22,7 @@ class DocumentPart(NamedTuple):
     offset: int
 
 
-class _Index(NamedTuple):
+class _UnitStretches(NamedTuple):
     """The stretches of several units. Tokens and slots are counted over all units."""
 
     edges: Array
@@ -108,11 +108,11 @@ class PackedRows:
         """Return the documents that have these tokens of the stream."""
         return self._parts(self._index(start, stop, needs_documents=True), np.array([start]), np.array([stop]))
 
-    def _passages(self, rows: Array, needs_documents: bool) -> tuple[Passages, _Index]:
+    def _passages(self, rows: Array, needs_documents: bool) -> tuple[Passages, _UnitStretches]:
         index = self._index(*self.packing.extent(rows.item(0), rows.item(-1) + 1), needs_documents)
         return self.packing.passages(rows, index.document_edges), index
 
-    def _index(self, start: int, stop: int, needs_documents: bool) -> _Index:
+    def _index(self, start: int, stop: int, needs_documents: bool) -> _UnitStretches:
         """Return stretches that cover these tokens of the stream, and the next one if that is in the same unit."""
         first, last = (np.searchsorted(self.unit_starts, [start, stop - 1], "right") - 1).tolist()
         parts = []
@@ -133,9 +133,9 @@ class PackedRows:
                 (edges[:-1] + before, slots + self.slot_starts[unit], begins, np.full(len(slots), unit), documents)
             )
         starts, *others = map(np.concatenate, zip(*parts, strict=True))
-        return _Index(np.append(starts, edges[-1] + before), *others)
+        return _UnitStretches(np.append(starts, edges[-1] + before), *others)
 
-    def _parts(self, index: _Index, starts: Array, stops: Array) -> list[DocumentPart]:
+    def _parts(self, index: _UnitStretches, starts: Array, stops: Array) -> list[DocumentPart]:
         edges, parts, offset = index.document_edges, [], 0
         units, documents = index.units[index.begins], index.documents[index.begins]
         for number, low, high in zip(*(each.tolist() for each in cut_at(edges, starts, stops)[1:]), strict=True):
