@@ -1,12 +1,14 @@
 """What the Loader costs: its start, its shuffle, its threads, its share of the GIL, and a busy trainer's time."""
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +71,12 @@ def shuffle() -> None:
 
 
 def threads() -> None:
-    ratio = paired(lambda: epochs("clicks", threads=1), lambda: epochs("clicks", threads=2), rounds=7)
-    report("Two threads over one, on clicks", ratio, "times", least=1.7)
+    """Doubles the threads up to this machine's cores."""
+    cores = len(os.sched_getaffinity(0))
+    for name in workloads.WORKLOADS:
+        for count in sorted({2**power for power in range(1, cores.bit_length())} | {cores}):
+            ratio = paired(partial(epochs, name, 3, threads=1), partial(epochs, name, 3, threads=count))
+            report(f"{count} threads over one, on {name}", ratio, "times", least=1.7 if count == 2 else None)
 
 
 def gil() -> None:
@@ -98,7 +104,10 @@ def gil() -> None:
                 summary = sampler.communicate()[0]
         # A stack that changed while it was read counts as an error, and its thread held the GIL too.
         samples = sum(int(summary.split(word)[1].split()[0]) for word in ("Samples:", "Errors:"))
-        report(f"Share of the CPU time that holds the GIL, on {name}", 100 * samples / rate / cpu_seconds, "%", most=5)
+        target = None if name == "tokens" else 3  # whose batches are small
+        report(
+            f"Share of the CPU time that holds the GIL, on {name}", 100 * samples / rate / cpu_seconds, "%", most=target
+        )
 
 
 def train(batches: Iterable[object]) -> tuple[float, float]:
