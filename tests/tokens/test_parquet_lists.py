@@ -103,8 +103,9 @@ def test_one_large_row_group_is_decoded_once_over_many_windows(tmp_path, monkeyp
     ids, labels = (np.concatenate([batch[key] for batch in batches]) for key in ("input_ids", "labels"))
     assert (np.sort(ids, axis=0).ravel() == tokens).all()
     assert (labels == np.where(ids % 300, ids, -100)).all()
-    # PyArrow reads the tokens once more, for their lengths.
-    assert sorted(opened) == [("input_ids",), ("input_ids",), ("labels",)] * (decoder == "pyarrow")
+    # PyArrow reads the tokens once more, for their lengths. A cursor beyond the budget is closed only while it has
+    # passed fewer bytes than it holds, which here is in the first window.
+    assert len(opened) <= (9 if decoder == "pyarrow" else 0)
     assert reader.stats()["decoders"]["input_ids"][decoder] > 10
     assert reader.stats()["bytes_read"] < 1.5 * path.stat().st_size
 
