@@ -1,4 +1,5 @@
 import inspect
+import itertools
 
 import duckdb
 import numpy as np
@@ -85,6 +86,27 @@ def test_slices_of_a_giant_page_of_text(tmp_path, monkeypatch, writer, nulls, ne
     assert read_objects(path, rank=2, world_size=3)[0] == {row: expected[row] for row in last_third}
     halves = [read_objects(half, window_rows=1000)[0] for half in rf.ParquetDataset(path).split(0.5)]
     assert halves[0] | halves[1] == expected
+
+
+@pytest.mark.parametrize(
+    ("encoding", "codec", "has_checksum"),
+    [
+        *itertools.product(["DELTA_LENGTH_BYTE_ARRAY", "DELTA_BYTE_ARRAY"], ["none", "snappy", "zstd"], [False]),
+        ("PLAIN", "zstd", False),
+        ("PLAIN", "zstd", True),
+        ("PLAIN", "snappy", True),
+    ],
+)
+def test_a_page_as_large_as_memory_is_read_about_once(tmp_path, encoding, codec, has_checksum):
+    letters = np.random.default_rng(0).integers(ord("a"), ord("z"), 400_000 * 40, np.uint8)
+    values = pa.array(letters.view("S40"))
+    options = {"column_encoding": encoding, "compression": codec, "write_page_checksum": has_checksum}
+    path = write(tmp_path / "a.parquet", {"x": values}, **options, **GIANT)
+    batches = loader(path, 1000, output="arrow", memory="16MiB")
+    assert pa.chunked_array(batch["x"] for batch in batches).cast(values.type) == pa.chunked_array([values])
+    assert batches.stats()["decoders"]["x"]["pyarrow"] == 0
+    # A checksum is verified before the first value is used.
+    assert batches.stats()["bytes_read"] < (1.5 + has_checksum) * path.stat().st_size
 
 
 @pytest.mark.parametrize("codec", ["snappy", "none"])

@@ -6,6 +6,7 @@ import re
 import resource
 import shutil
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -117,6 +118,20 @@ def test_a_mix_keeps_in_memory_the_sources_that_fit(path, store):
     mix = rf.Mix([(path, 1), (small, 1)], rows=2000)
     assert epoch(mix, store=store, **SMALL)[0] == epoch(mix)[0]
     assert len(list(store.glob("*.rows"))) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("values", [np.arange(1000), [f"text {row}" for row in range(1000)], [[1, 2]] * 1000])
+def test_a_mix_of_many_sources_keeps_to_its_memory(tmp_path, values):
+    script = """
+        import pathlib, sys, rowfeed as rf
+        peak = lambda: int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
+        for sources in 1, 100:
+            before, mix = peak(), rf.Mix([(sys.argv[1], 1)] * sources, rows=1000 * sources)
+            list(rf.Loader(mix, 256, shuffle="full", memory="32MiB", output="numpy"))
+        print(peak() - before)
+    """
+    assert int(run_python(script, write(tmp_path / "a.parquet", {"x": values}), check=True).stdout) < 32
 
 
 @pytest.mark.parametrize("damage", ["flip", "header", "cut", "empty", "lock"])

@@ -69,7 +69,9 @@ class ZstdStream : public PageStream {
 
   size_t held() const override { return PageStream::held() + context_.held(); }
 
+  // zstd can only start at the top. Where that costs more than the stream holds, slices would take quadratic time.
   void shrink() override {
+    if (given_ > threshold(held(), 200)) return;
     PageStream::shrink();
     rewind();
   }

@@ -164,7 +164,7 @@ void bind_fill(nb::module_& module) {
             return bookmark && !bookmark->dictionary.empty();
           },
           "group"_a, "field"_a)
-      .def_prop_ro("held", [](Bookmarks& self) { return self.cache().held(); });
+      .def_prop_ro("held", &Bookmarks::held);
   nb::class_<Decoders>(module, "Decoders", "Lends each running task its buffers, and counts their memory.")
       .def(nb::init<size_t>(), "most_kept"_a)
       .def("take_held", &Decoders::take_held)

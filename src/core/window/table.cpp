@@ -3,6 +3,12 @@
 namespace rowfeed {
 
 void Bookmarks::move_on(const std::vector<size_t>& groups) {
+  beyond_cache_ = 0;
+  for (const auto& [group, bookmarks] : groups_) {
+    for (const Bookmark& each : bookmarks) {
+      if (each.place) beyond_cache_ += each.place->held() - std::min(each.place->held(), each.charged);
+    }
+  }
   decltype(groups_) next;
   for (const size_t group : groups) {
     if (auto known = groups_.extract(group)) {

@@ -52,10 +52,13 @@ class Bookmarks {
 
   const Table& table() const { return *table_; }
   Arena& cache() { return cache_; }
+  // The bytes of the cache, and of the streams that were kept although it had no room for them.
+  size_t held() const { return cache_.held() + beyond_cache_; }
 
  private:
   std::shared_ptr<const Table> table_;
   Arena cache_;
+  size_t beyond_cache_ = 0;
   std::unordered_map<size_t, std::vector<Bookmark>> groups_;
 };
 

@@ -64,9 +64,12 @@ def list_array(
     if pa.types.is_fixed_size_list(kind):
         is_wrong = array.value_lengths().fill_null(kind.list_size).to_numpy() != kind.list_size
         if is_wrong.any():
-            problem = f"the list lacks the {kind.list_size} values of its type. Restore the file, or leave it out."
-            raise gathered.error(int(is_wrong.argmax()), column, problem)
+            raise gathered.error(int(is_wrong.argmax()), column, wrong_list_size(kind))
     return array.cast(kind) if types.is_list(kind) else array
+
+
+def wrong_list_size(kind: pa.DataType) -> str:
+    return f"the list lacks the {kind.list_size} values of its type. Restore the file, or leave it out."
 
 
 def serialized(array: pa.Array) -> pa.Buffer:

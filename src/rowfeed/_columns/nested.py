@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from rowfeed._arrays import Array
 from rowfeed._columns import copies
-from rowfeed._columns.arrow_keys import numbers_as_array, validity
+from rowfeed._columns.arrow_keys import numbers_as_array, validity, wrong_list_size
 from rowfeed._columns.fields import NUMBERS, OFFSET, TEXT, Field
 from rowfeed._columns.keys import Gathered
 from rowfeed._columns.program import Draft
@@ -77,6 +77,10 @@ class Tree:
             is_element = (levels >> DEFINITION_BITS <= depth + 1) & (definitions > level)
             before = np.concatenate([[0], np.cumsum(is_element)])
             edges = np.append(before[:-1][chosen], before[-1])
+            if pa.types.is_fixed_size_list(kind) and (is_wrong := present & (np.diff(edges) != kind.list_size)).any():
+                slot = np.flatnonzero(chosen)[is_wrong.argmax()]
+                row = int(np.searchsorted(gathered.starts_of(marks), slot, "right")) - 1
+                raise gathered.error(row, self.column.name, wrong_list_size(kind))
             return Entries(
                 ObjectKind.LIST, edges, valid, key, [self._entries(gathered, kind.value_type, (*path, None))]
             )
