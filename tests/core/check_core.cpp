@@ -51,7 +51,9 @@ void check_cast(const path& file) {
 void check_orders() {
   const auto order = std::make_shared<std::vector<int32_t>>(10'000);
   Shuffle({*order, order}, 0, 7).run();
-  std::printf("%lx %lx\n", fnv1a(bytes_of(*order)), fnv1a(bytes_of(Permutation{10'000, 7, {0}, {10'000}}.evaluate())));
+  CHECK(fnv1a(bytes_of(*order)) == 0x8E5691418E038EDD);
+  const Permutation permutation{10'000, 7, {0}, {10'000}};
+  CHECK(fnv1a(bytes_of(permutation.evaluate())) == 0xB28B128EB0C6DE05);
 }
 
 // Returns how many of the mutations could still be read.
