@@ -102,7 +102,8 @@ def test_a_page_as_large_as_memory_is_read_about_once(tmp_path, encoding, codec,
     values = pa.array(letters.view("S40"))
     options = {"column_encoding": encoding, "compression": codec, "write_page_checksum": has_checksum}
     path = write(tmp_path / "a.parquet", {"x": values}, **options, **GIANT)
-    batches = loader(path, 1000, output="arrow", memory="16MiB")
+    # Threads would read ahead into the next epoch.
+    batches = loader(path, 1000, output="arrow", memory="16MiB", threads=0)
     assert pa.chunked_array(batch["x"] for batch in batches).cast(values.type) == pa.chunked_array([values])
     assert batches.stats()["decoders"]["x"]["pyarrow"] == 0
     # A checksum is verified before the first value is used.
