@@ -48,7 +48,11 @@ WithoutGil::~WithoutGil() {
   or_stop_for_good([&] { PyEval_RestoreThread(state_); });
 }
 
-WithGil::WithGil() : state_(or_stop_for_good([] { return PyGILState_Ensure(); })) {}
+WithGil::WithGil() {
+  // A daemon thread's native work may outlast the interpreter, and asking for the GIL would then crash.
+  while (!Py_IsInitialized() && !PyGILState_GetThisThreadState()) pause();
+  state_ = or_stop_for_good([] { return PyGILState_Ensure(); });
+}
 
 Callback::Callback(Function function)
     : function_(function.release().ptr(), [](PyObject* object) {
