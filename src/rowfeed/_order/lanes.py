@@ -80,7 +80,7 @@ class LengthCut:
         return replace(self, steps=steps)
 
 
-AnyCut = TypeVar("AnyCut", Cut, LengthCut)
+AnyCut = TypeVar("AnyCut", bound=Cut | LengthCut)
 
 
 def continued(cuts: tuple[AnyCut, ...], wanted: AnyCut) -> tuple[AnyCut, ...]:
