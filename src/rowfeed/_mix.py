@@ -4,13 +4,15 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Real
 from typing import Any
 
+from rowfeed._errors import DataError
 from rowfeed._order.file_sets import FileSet
 from rowfeed._order.quotas import Proportions
 from rowfeed._runtime.arguments import whole_number
@@ -103,6 +105,17 @@ class Mixture:
     def identity(self) -> dict[str, Any]:
         """What a saved state must match."""
         return self._joined([source.identity for source in self.sources.values()])
+
+    @contextmanager
+    def naming(self, source: SourceName) -> Iterator[None]:
+        """Say, in an error about the data or the arguments, which source of a mix it concerns."""
+        try:
+            yield
+        except (ValueError, DataError) as error:
+            if self.weights is None:
+                raise
+            kind = DataError if isinstance(error, DataError) else ValueError
+            raise kind(f"In source {source!r} of the Mix: {error}") from None
 
     def unpruned_identity(self) -> dict[str, Any]:
         """Return the identity as if `where` had left no file out, which older states have. This opens those files."""

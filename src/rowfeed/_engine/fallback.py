@@ -30,11 +30,9 @@ class ArrowFallback:
                     offset += len(array) * SPAN_BYTES
                 return None
             values, marks = zip(*(_stored(arena, array, field) for array in arrays), strict=True)
-        return (
-            (np.ascontiguousarray(values[0]), marks[0])
-            if len(values) == 1
-            else (np.concatenate(values), np.concatenate(marks))
-        )
+        if len(values) == 1:
+            return np.ascontiguousarray(values[0]), marks[0]
+        return np.concatenate(values), np.concatenate(marks)
 
 
 def store_column(arena: Arena, blocks: Sequence[int], block: Block, field: Field, array: pa.Array) -> None:
@@ -45,8 +43,8 @@ def store_column(arena: Arena, blocks: Sequence[int], block: Block, field: Field
     if block.is_list:
         _store_lists(arena, array, field, blocks[block.number])
         return
-    (values, marks), shape = _stored(arena, array, field), (len(array), len(block.fields))
-    place = block.fields.index(field)
+    values, marks = _stored(arena, array, field)
+    shape, place = (len(array), len(block.fields)), block.fields.index(field)
     np.ndarray(shape, field.dtype, arena.memory, blocks[block.number])[:, place] = values
     if block.marks:
         np.ndarray(shape, bool, arena.memory, blocks[block.number + 1])[:, place] = marks
@@ -85,7 +83,7 @@ def _stored(arena: Arena, array: pa.Array, field: Field) -> tuple[Array, Array]:
     """Return the values as a window holds them, and which are present. Any bytes that they point at are copied."""
     if field.holds == TEXT:
         present = arrow_values.present(array)
-        return _store_text(arena, array) * present, present
+        return np.where(present, _store_text(arena, array), 0), present
     if field.holds == ARROW:
         assert field.column
         array = cast(array, field.column.type)
@@ -102,7 +100,9 @@ def _store_text(arena: Arena, array: pa.Array) -> Array:
         indices, is_used = array.indices.fill_null(0).to_numpy(), np.zeros(len(array.dictionary), bool)
         is_used[indices] = True
         entries = array.dictionary.filter(is_used)
-        shared: Array = (_store_text(arena, entries) * arrow_values.present(entries))[np.cumsum(is_used)[indices] - 1]
+        offsets = np.where(arrow_values.present(entries), _store_text(arena, entries), 0)
+        entry_of_row = np.cumsum(is_used)[indices] - 1
+        shared: Array = offsets[entry_of_row]
         return shared
     return int64s(arena.keep_strings(*string_buffers(array)))
 

@@ -19,7 +19,7 @@ from rowfeed._runtime.threads import TaskGroup
 
 # Passing over this much costs about as much as a range of its own does.
 _MOST_GAP_BYTES = 256 << 10
-# Fewer cost little, and a failure then takes only the rows of one with it.
+# Ranges are joined only if there are this many. Fewer cost little, and while they stay apart a failure hits only one.
 _MANY_RANGES = 64
 
 
@@ -56,13 +56,10 @@ class Filler:
     ) -> _core.Fill:
         """Add the tasks that decode some of a window's ranges. They raise `Full` to ask for a smaller window."""
         forecast, file_of = self._forecast, self._source.file_of
-        ranges = [
-            part
-            for whole in _joined(ranges, self._most_gap_rows)
-            for part in whole.split(
-                min(self._most_rows, forecast.most_rows(whole.group)) if forecast else self._most_rows
-            )
-        ]
+        joined, ranges = _joined(ranges, self._most_gap_rows), list[RowRange]()
+        for whole in joined:
+            most_rows = min(self._most_rows, forecast.most_rows(whole.group)) if forecast else self._most_rows
+            ranges += whole.split(most_rows)
         self._fallback.keep_only({each.group for each in ranges if each.start})
         self._tally.add("decoder", (self._names, None), len(ranges))
         files = {id(file): file for file in map(file_of, dict.fromkeys(each.group for each in ranges))}
@@ -98,7 +95,8 @@ class Filler:
         """Decode what has arrived of remote files, and give the thread back until the next bytes have."""
         assert self._forecast
         try:
-            with (call := calls.popleft()).ticket.in_use():
+            call = calls.popleft()
+            with call.ticket.in_use():
                 for number, block in call.work:
                     fill.decode_now(number, block)
             self._forecast.learn([ranges[number] for number, _ in call.work], call.ticket.reads)

@@ -14,6 +14,8 @@ from rowfeed._order.windows import Part
 from rowfeed._runtime.threads import TaskGroup, ThreadPool
 
 _WINDOWS = 2
+# An arena is this many times as large as its rows are expected to be, until one overflows.
+_FIRST_SLACK = 2
 # Small parts are filled together up to this size, since each fill has a fixed cost.
 _WORTH_FILLING = 32 << 20
 # But each part is planned in Python, and tiny ones would delay the first batch. So the first fills take few.
@@ -49,7 +51,7 @@ class LaneBuffer:
         self._pool, self._tally = pool, workspace.tally
         self._window_bytes, self._row_bytes, self._batch = window_bytes, source.window_row_bytes, batch
         self._most_rows = self._expected_rows = max(batch, int(window_bytes / self._row_bytes))
-        self._slack, self._most_windows, self._most_parts = 2, _WINDOWS, 1
+        self._slack, self._most_windows, self._most_parts = _FIRST_SLACK, _WINDOWS, 1
         # For each epoch: the parts that were looked at or put back, and the rest.
         self._epochs: deque[tuple[deque[Part], Iterator[Part]]] = deque()
         self._filling: Window | None = None
@@ -79,15 +81,13 @@ class LaneBuffer:
                 return
             window, filled, self._filling, self.filled = self._filling, self.filled, None, None
             self._take_in(window, filled)
-        if (
-            not (self._idle or len(self._arenas) < self._most_windows or starving)
-            and self._epochs
-            and self._epochs[0][0]
-        ):
+        has_room = self._idle or len(self._arenas) < self._most_windows or starving
+        # With no room, all that is left to do is to find out whether there is another part.
+        if not has_room and self._epochs and self._epochs[0][0]:
             return
         while self._epochs and not self._next_part():
             self._epochs.popleft()
-        if self._epochs and (self._idle or len(self._arenas) < self._most_windows or starving):
+        if self._epochs and has_room:
             parts = self._next_parts()
             if parts[0].is_earlier != self._reads_earlier:
                 self._filler.close()
@@ -128,14 +128,16 @@ class LaneBuffer:
         """Add the tasks that fill a window. Runs on a worker thread."""
         source = self._source_of(window.is_earlier)
         planned, shuffles = self._tally.time("shuffle", window.arrange, source.group_rows)
-        window.hold(contents := self._tally.time("decode", source.contents, planned), source.program.strides)
+        contents = self._tally.time("decode", source.contents, planned)
+        window.hold(contents, source.program.strides)
         for shuffle in shuffles:
             tasks.add(shuffle)
         self._work = [*shuffles, self._filler.start(contents, contents.ranges, window.arena, window.blocks, tasks)]
 
     def _take_in(self, window: Window, filled: TaskGroup) -> None:
         while self._work:
-            if isinstance(work := self._work.pop(), Fill):
+            work = self._work.pop()
+            if isinstance(work, Fill):
                 self._filler.note_done(work)
             else:
                 self._tally.add("seconds", "shuffle", work.seconds)
@@ -146,7 +148,8 @@ class LaneBuffer:
         else:
             self._ready.append(window)
             self.available += window.rows
-            self.floor = max(self.floor, window.arena.used if self._most_windows == 1 else 0)
+            if self._most_windows == 1:
+                self.floor = max(self.floor, window.arena.used)
             if window.arena.used * self._most_rows < self._window_bytes // 4 * window.rows:
                 # The rows that were larger than expected have passed.
                 self._most_rows = min(2 * self._most_rows, self._expected_rows)
@@ -179,7 +182,8 @@ class LaneBuffer:
                 rounds = -(-part.rows // most)
                 size = max(-(-part.rows // rounds), self._batch - rows)
                 part, rest = part.split(max(1, min(size, most - rows)))
-                seen.extendleft([rest] * (rest.rows > 0))
+                if rest.rows > 0:
+                    seen.appendleft(rest)
             parts.append(part)
             rows += part.rows
         self._most_parts = min(2 * self._most_parts, _MOST_PARTS)
@@ -200,12 +204,16 @@ class LaneBuffer:
 
     def _arena_for(self, parts: list[Part]) -> Arena:
         is_picked = any(part.key is not None and part.rows < part.window_rows for part in parts)
-        size = sum(part.rows for part in parts) * (self._row_bytes + PICKED_ROW_BYTES * is_picked)
+        row_bytes = self._row_bytes + PICKED_ROW_BYTES if is_picked else self._row_bytes
+        size = sum(part.rows for part in parts) * row_bytes
         wanted = min(self._window_bytes, int(size + (1 << 16)) * self._slack)
         if self._idle:
             arena = self._idle.pop()
-            if arena.capacity >= min(wanted, self._window_bytes if self._slack > 2 else wanted * 3 // 4):
+            # A slightly smaller arena will do, unless a window has overflowed before.
+            enough = wanted if self._slack > _FIRST_SLACK else wanted * 3 // 4
+            if arena.capacity >= enough:
                 return arena
             self._arenas.remove(arena)
-        self._arenas.append(arena := Arena(wanted))
+        arena = Arena(wanted)
+        self._arenas.append(arena)
         return arena

@@ -142,13 +142,16 @@ def contents_of_samples(pieces: Sequence[Samples], group_edges: Array, most_gap:
     edges = edges_of(np.concatenate([np.diff(each.edges) for each in pieces]))
     firsts, counts = ranges[ranges[:, 1] > 0, :2].T
     order = np.argsort(firsts, kind="stable")
+    # Join the ranges that touch or overlap into runs. A run begins where no earlier range has reached.
     firsts, reached = firsts[order], np.maximum.accumulate((firsts + counts)[order])
     is_apart = np.append(firsts, np.iinfo(np.int64).max) > np.append(-1, reached)
     starts, stops = firsts[is_apart[:-1]], reached[is_apart[1:]]
 
     slots = edges_of(stops - starts)
+    # Turn each range's first row into its slot. An empty range gets slot 0, and there may be no run at all.
     run = np.maximum(np.searchsorted(starts, ranges[:, 0], "right") - 1, 0)
-    ranges[:, 0] = np.where(ranges[:, 1] > 0, ranges[:, 0] + slots[run] - np.append(starts, 0)[run], 0)
+    rows_into_run = ranges[:, 0] - np.append(starts, 0)[run]
+    ranges[:, 0] = np.where(ranges[:, 1] > 0, slots[run] + rows_into_run, 0)
     samples = Samples(edges, ranges, np.concatenate([each.numbers for each in pieces]))
     return Contents(list(_row_ranges(starts, stops, group_edges, most_gap)), slots.item(-1), samples)
 

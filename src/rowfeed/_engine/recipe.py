@@ -13,7 +13,6 @@ from rowfeed._core import RowsOf
 from rowfeed._engine.source import Source
 from rowfeed._engine.table_source import TableSource
 from rowfeed._engine.token_source import TokenSource
-from rowfeed._errors import DataError
 from rowfeed._mix import Mixture, SourceName, SourceRows
 from rowfeed._parquet.labels import refuse_other_labels
 from rowfeed._tokens.packed_rows import PackedRows
@@ -70,13 +69,8 @@ def open_source(rows: SourceRows, columns: Columns, options: BatchOptions) -> So
 def _open_all(mixture: Mixture, columns: Columns, options: BatchOptions) -> dict[SourceName, Source]:
     sources = {}
     for label, rows in mixture.sources.items():
-        try:
+        with mixture.naming(label):
             sources[label] = open_source(rows, columns, options)
-        except (ValueError, DataError) as error:
-            if mixture.weights is None:
-                raise
-            kind = DataError if isinstance(error, DataError) else ValueError
-            raise kind(f"In source {label!r} of the Mix: {error}") from None
     return sources
 
 
@@ -112,7 +106,9 @@ def _check_groups(sources: Mapping[SourceName, Source]) -> None:
 def _check_stacks(sources: Mapping[SourceName, Source], columns: Columns) -> None:
     """A pattern may match as many columns in two sources, but other ones or in another order."""
     catalogs = {label: each.selection.table.catalog for label, each in sources.items() if isinstance(each, TableSource)}
-    for name, spec in columns.items() if isinstance(columns, Mapping) and len(catalogs) > 1 else ():
+    if len(catalogs) < 2 or not isinstance(columns, Mapping):
+        return
+    for name, spec in columns.items():
         if stack := stack_in(spec):
             matched = {
                 tuple(getattr(member, "name", "") for member in stack_members(catalog, stack)): label

@@ -66,7 +66,8 @@ class StepRows:
 
     def first_places(self) -> list[int | None]:
         """Return the place in the epoch of each step's first row, or None if that is padding."""
-        return [found and found[1].place(found[2]) for found in self._locate(np.array(self.bounds[:-1]))]
+        located = self._locate(np.array(self.bounds[:-1]))
+        return [None if found is None else found[1].place(found[2]) for found in located]
 
     def split(self, steps: int) -> tuple["StepRows", "StepRows"]:
         edge, done, targets = self.bounds[steps], 0, self.all_targets()
@@ -75,8 +76,10 @@ class StepRows:
         for source, segments in enumerate(self.segments):
             for window, start, stop in segments:
                 middle = start + int(np.searchsorted(targets[done : done + stop - start], edge))
-                before[source] += [Segment(window, start, middle)] * (start < middle)
-                after[source] += [Segment(window, middle, stop)] * (middle < stop)
+                if start < middle:
+                    before[source].append(Segment(window, start, middle))
+                if middle < stop:
+                    after[source].append(Segment(window, middle, stop))
                 done += stop - start
         early, late = targets[targets < edge], targets[targets >= edge] - edge
         bounds = [bound - edge for bound in self.bounds[steps:]]
@@ -90,9 +93,8 @@ class StepRows:
         ends = np.cumsum([stop - start for _, (_, start, stop) in segments])
         numbers = np.full(self.bounds[-1], -1)
         numbers[self.all_targets()] = np.arange(sum(self.real_rows))
-        for number, at in zip(
-            numbers[rows].tolist(), np.searchsorted(ends, numbers[rows], "right").tolist(), strict=True
-        ):
+        wanted = numbers[rows]
+        for number, at in zip(wanted.tolist(), np.searchsorted(ends, wanted, "right").tolist(), strict=True):
             if number < 0:
                 yield None
             else:
@@ -141,6 +143,7 @@ class StepReader:
             drawn = order.drawn(step, sizes)
             lacks = drawn > [buffer.available for buffer in self.buffers]
             if lacks[-1].any():
+                # `lacks` is [steps, buffers], so this is the first step that lacks rows, and a buffer that it needs.
                 steps, lacking = divmod(int(lacks.argmax()), len(self.buffers))
                 if not steps:
                     return self.buffers[lacking]
@@ -174,13 +177,17 @@ def _in_store(stores: Stores, source: int, draws: StoreDraws) -> Segment:
 
 
 def _targets(sizes: Array, room: int | None, find_sources: Callable[[], Array] | None) -> Array | None:
-    """Return the number in the steps of each source's rows in turn, lane by lane. A step has each lane's in turn."""
+    """Return where each row goes in the steps' batches, or None if the rows go there in the order that they have.
+
+    Rows are taken source by source, and in each source lane by lane. A batch has the rows of each lane in turn.
+    """
     is_in_order = sizes.shape[1] == 1 and (room is None or sizes.min() == room)
     if is_in_order and not find_sources:
         return None
     targets = np.arange(sizes.sum())
     if not is_in_order:
-        rooms, by_lane = np.full_like(sizes, room) if room else sizes, sizes.T.ravel()
+        rooms = np.full_like(sizes, room) if room else sizes
+        by_lane = sizes.T.ravel()
         starts = (np.cumsum(rooms).reshape(sizes.shape) - rooms).T.ravel()
         targets += np.repeat(starts - (np.cumsum(by_lane) - by_lane), by_lane)
     if not find_sources:

@@ -143,10 +143,9 @@ def fill_store(
                     if _fill(filler, contents, ranges, arena, layout.blocks, pool):
                         break
                 if len(memory) < used + heap_bytes + SLACK:
-                    measured, least = (
-                        (used - layout.heap_start) / max(first, 1),
-                        (len(memory) - layout.heap_start) / stop,
-                    )
+                    # Heap bytes for each row: what the rows so far took, and what these have shown to be too little.
+                    measured = (used - layout.heap_start) / max(first, 1)
+                    least = (len(memory) - layout.heap_start) / stop
                     raise Outgrown(layout.size_with(max(measured, least, layout.heap_row_bytes)))
                 heap_bytes = 2 * (len(memory) - used)
             used = ARENA_HEADER + arena.used
@@ -157,8 +156,9 @@ def fill_store(
 def _fill(
     filler: Filler, contents: Contents, ranges: list[RowRange], arena: _core.Arena, blocks: list[int], pool: ThreadPool
 ) -> bool:
-    """Returns False if the rows do not fit the arena."""
-    fill = filler.start(contents, ranges, arena, blocks, tasks := TaskGroup(pool))
+    """Decode these ranges into the arena, and return whether they fit."""
+    tasks = TaskGroup(pool)
+    fill = filler.start(contents, ranges, arena, blocks, tasks)
     pool.wait(tasks)
     if pool.closed:
         raise CancelledError

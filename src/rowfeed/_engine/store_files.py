@@ -122,7 +122,8 @@ class StoreFile:
         unfinished = self._path.with_name(f"{prefix}.{secrets.token_hex(8)}.unfinished")
         try:
             with unfinished.open("x+b") as file:
-                _grow(file, size := build(partial(_room, file)))
+                size = build(partial(_room, file))
+                _grow(file, size)
                 file.truncate(size)
                 os.pwrite(file.fileno(), self._header(file), 0)
                 os.fsync(file.fileno())

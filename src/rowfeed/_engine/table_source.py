@@ -50,8 +50,13 @@ class TableSource:
         self.window_row_bytes = 4 + 16 * (1 - selection.group_rows.sum() / self._rows) + sum(sizes)
 
         reaches = self.program.draft.reaches
-        self._planner = GroupPlanner(groups) if groups else NeighbourPlanner(selection, reaches) if reaches else None
-        self.has_ranges, self.group_size = self._planner is not None, groups.mean_size if groups else 1.0
+        self._planner: GroupPlanner | NeighbourPlanner | None = None
+        if groups:
+            self._planner = GroupPlanner(groups)
+        elif reaches:
+            self._planner = NeighbourPlanner(selection, reaches)
+        self.has_ranges = self._planner is not None
+        self.group_size = groups.mean_size if groups else 1.0
         self._most_gap = _MOST_GAP_BYTES // row_bytes
         if self._planner:
             held_rows, extra = self._planner.rows_per_sample, self._planner.sample_bytes
@@ -124,9 +129,9 @@ class TableSource:
         """Estimate from the footers what all of the table's rows would take in a window's heap."""
         if block.marks == _core.Marks.LEVELS:
             chunks = self.leaves.chunks[:, block.first_field]
-            return int(chunks["values"].sum()) * (block.width + 1) + int(chunks["raw_size"].sum()) * (
-                block.fields[0].holds == TEXT
-            )
+            text_bytes = int(chunks["raw_size"].sum()) if block.fields[0].holds == TEXT else 0
+            return int(chunks["values"].sum()) * (block.width + 1) + text_bytes
         fields = [field for field in block.fields if field.is_list or field.holds != NUMBERS]
         size = sum(self._table.extent(field.column).bytes for field in fields if field.column)
-        return size * (1 + bool(block.marks) / block.width)
+        # A mark is one more byte for each value.
+        return size * (1 + 1 / block.width) if block.marks else size

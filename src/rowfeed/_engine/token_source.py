@@ -28,8 +28,9 @@ from rowfeed._tokens.list_stream import ListStream, ValueReader
 from rowfeed._tokens.megatron_stream import MegatronStream
 from rowfeed._tokens.packed_rows import PackedRows
 
-# The mark of a value that is present and goes on with its list.
-_LATER_TOKEN = 1 << _core.DEFINITION_BITS | 3
+# The marks of a value that is present: one that begins its list, and one that goes on with it.
+_FIRST_TOKEN = 3
+_LATER_TOKEN = (1 << _core.DEFINITION_BITS) | _FIRST_TOKEN
 # For its order, and for a few ranges.
 _SAMPLE_BYTES = 96
 
@@ -43,7 +44,7 @@ class TokenSource:
         self.is_local, self.stored_rows = all(file.store.is_local for file in stream.files), stream.unit_slots
         self.leaves = stream.leaves if isinstance(stream, ListStream) else None
         self.window_row_bytes = _SAMPLE_BYTES + (rows.seq_len + 1.0) * sum(self.program.strides)
-        lists = 1 + stream.has_labels
+        lists = 2 if stream.has_labels else 1
         self.nominal_size = 32 + rows.seq_len * lists * stream.dtype.itemsize * 9 // 8, lists
 
     @cached_property
@@ -102,7 +103,7 @@ class _ListFallback:
         assert field.column
         values, starts = self._reader.read(rows.group, field.column, rows.runs)
         marks = np.full(len(values), _LATER_TOKEN, np.uint8)
-        marks[starts] = 3
+        marks[starts] = _FIRST_TOKEN
         return values.astype(field.dtype, copy=False), marks
 
 

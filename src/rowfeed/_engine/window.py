@@ -128,7 +128,8 @@ def _listed(parts: Sequence[Part], group_rows: Array, order: Array) -> list[RowR
     held, order[:] = np.unique(np.concatenate(listed), return_inverse=True)
     edges = edges_of(group_rows)
     groups = np.searchsorted(edges, held, "right") - 1
-    firsts = [0, *(np.flatnonzero((np.diff(groups) > 0) | (np.diff(held) > _MOST_GAP_SAMPLES)) + 1).tolist()]
+    ends_range = (np.diff(groups) > 0) | (np.diff(held) > _MOST_GAP_SAMPLES)
+    firsts = [0, *(np.flatnonzero(ends_range) + 1).tolist()]
     return [
         RowRange.of_rows(groups.item(first), held[first:stop] - edges[groups[first]], first)
         for first, stop in zip(firsts, [*firsts[1:], len(held)], strict=True)

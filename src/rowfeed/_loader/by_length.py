@@ -8,7 +8,7 @@ import numpy as np
 
 from rowfeed._engine.recipe import Recipe
 from rowfeed._engine.steps import ordering_of
-from rowfeed._errors import DataError, StateError
+from rowfeed._errors import StateError
 from rowfeed._loader.stripes import Stripes
 from rowfeed._mix import SourceRows
 from rowfeed._order import hashing
@@ -80,13 +80,8 @@ class LengthPlanner:
                 "Use a Mix with fewer rows=, whose sources go on from epoch to epoch."
             )
         for name, rows in mixture.sources.items():
-            try:
+            with mixture.naming(name):
                 self._indexes.append(self._read(rows))
-            except (ValueError, DataError) as error:
-                if mixture.weights is None:
-                    raise
-                kind = DataError if isinstance(error, DataError) else ValueError
-                raise kind(f"In source {name!r} of the Mix: {error}") from None
         self.mean_rows = self._mean_rows(mixture.weights or [1])
         self.use(recipe, {}, window_rows)
 
@@ -123,11 +118,10 @@ class LengthPlanner:
     def _mean_rows(self, weights: list[int]) -> int:
         batches_per_row = 0.0
         for weight, (classes, longest) in zip(weights, self._indexes, strict=True):
-            capacity, (found, counts) = (
-                capacities(longest, float(self._by_length.budget), self._by_length.max_rows),
-                Histogram.of(classes),
-            )
-            batches_per_row += weight / sum(weights) * max(np.sum(counts / capacity[found]), 1) / max(len(classes), 1)
+            capacity = capacities(longest, float(self._by_length.budget), self._by_length.max_rows)
+            found, counts = Histogram.of(classes)
+            batches = max(np.sum(counts / capacity[found]), 1)
+            batches_per_row += weight / sum(weights) * batches / max(len(classes), 1)
         return max(1, round(1 / batches_per_row))
 
     def _deal(self, position: Position, cuts: tuple[LengthCut, ...]) -> Deal:
@@ -159,7 +153,9 @@ class LengthPlanner:
         if not top.epoch or self._seed is None:
             return first, usual
         own = self._plain_pools(ordering, cycle, top.epoch)
-        return own if batches_needed(own, Left.whole(own), cut).sum() <= usual else first, usual
+        # Epochs keep one length, so one whose own pools need more batches takes those of the first.
+        fits = batches_needed(own, Left.whole(own), cut).sum() <= usual
+        return (own if fits else first), usual
 
     def _plain_pools(self, ordering: Ordering, cycle: Cycle, epoch: int) -> Pools:
         """Return the pools that a cycle's rows would have in any epoch."""

@@ -8,6 +8,7 @@ A state that was saved while a stream's last tokens were dropped is a change of 
 a row. Every cycle that begins in that state's epoch stays without it.
 """
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -40,7 +41,11 @@ _BY_FLOATS = (
 def save(
     mixture: Mixture, identity: Mapping[str, Any], window_rows: int, position: Position, continues: bool, stripes: str
 ) -> dict[str, Any]:
-    """Return a state. That of a large mix that never changed leaves out its sources, unless the loader `continues`."""
+    """Return the state of a position, as a dict.
+
+    To stay small, the state of a large mix that never changed leaves out its sources. A loader that `continues`
+    after changes needs them, and always keeps them.
+    """
     whole = _state(mixture, identity, window_rows, position)
     state = replace(whole, stripes=stripes).as_dict()
     if continues or len(json.dumps(state | {"cuts": ""})) <= _MOST_BYTES:
@@ -105,12 +110,15 @@ def restore(
             "loader saves."
         )
     change = _Change(state, mixture, not differences, lacks_short_rows)
+    opening = [values] if differences else []
     if change.refusals:
-        raise StateError(" ".join([values] * bool(differences) + change.refusals))
+        raise StateError(" ".join(opening + change.refusals))
     if not continues and (differences or change.losses):
-        outcome = f"With {_CONTINUE}: {' '.join(change.losses)}" if change.losses else ""
-        advice = f"{_SAME_ARGUMENTS}. {outcome}" if outcome else f"To go on with every row once, give {_CONTINUE}."
-        raise StateError(" ".join([values] * bool(differences) + change.news + [advice]))
+        if change.losses:
+            advice = f"{_SAME_ARGUMENTS}. With {_CONTINUE}: {' '.join(change.losses)}"
+        else:
+            advice = f"To go on with every row once, give {_CONTINUE}."
+        raise StateError(" ".join([*opening, *change.news, advice]))
     for message in change.losses:
         warn(message)
     return change.position, change.earlier
@@ -169,9 +177,10 @@ class _Change:
             if (shorter := _without_short_row(rows)) is not rows
         }
         was = _from_now(saved, totals, self._is_full)
-        matches, slots = self._match(was), iter(range(max(cycle.slot for cycle in was) + 1, 1 << 62))
+        matches = self._match(was)
+        new_slots = itertools.count(max(cycle.slot for cycle in was) + 1)
         cycles = [
-            self._go_on(number, matches[number]) if number in matches else Cycle(next(slots), rows)
+            self._go_on(number, matches[number]) if number in matches else Cycle(next(new_slots), rows)
             for number, rows in enumerate(self.mixture.proportions.source_rows)
         ]
         left_out = [cycle for cycle in was if cycle not in matches.values()]
@@ -206,7 +215,8 @@ class _Change:
                 for cycle in unmatched:
                     has_files = _are_same(cycle, files[number]) or self._is_shorter(cycle, number)
                     if (not needs_name or cycle.name == names[number]) and (not needs_files or has_files):
-                        unmatched.remove(matches.setdefault(number, cycle))
+                        matches[number] = cycle
+                        unmatched.remove(cycle)
                         break
         return matches
 
@@ -315,8 +325,9 @@ class _Change:
         stages = (*saved.stages, *self._stage_cut_short(was))
         if rows <= 0:
             return Position(saved.epoch + 1, just_ended=True, stages=stages)
+        unusual_rows = None if rows == proportions.rows else rows
         return Position(
-            saved.epoch, (), saved.just_ended, None if rows == proportions.rows else rows, saved.steps, (), stages
+            saved.epoch, just_ended=saved.just_ended, rows=unusual_rows, earlier_steps=saved.steps, stages=stages
         )
 
     def _stage_cut_short(self, was: Sequence[Cycle]) -> tuple[Stage, ...]:
@@ -336,8 +347,10 @@ class _Change:
         names = list(self.mixture.sources)
         added = [repr(name) for number, name in enumerate(names) if matches.get(number) not in active]
         gone = [repr(cycle.name) for cycle in active if cycle not in matches.values()]
-        self.news += [printable(f"The mix has gained {', '.join(added)}.")] * bool(added)
-        self.news += [f"The mix has lost {', '.join(gone)}."] * bool(gone)
+        if added:
+            self.news.append(printable(f"The mix has gained {', '.join(added)}."))
+        if gone:
+            self.news.append(f"The mix has lost {', '.join(gone)}.")
 
 
 def _are_same(cycle: Cycle, files: FileSet) -> bool:
@@ -348,7 +361,8 @@ def _earlier_rows(saved: FileSet, rows: SourceRows) -> tuple[list[int], SourceRo
     """Return the numbers of the saved files among a source's own, and their rows if those are still the same."""
     signatures, kept = rows.signatures, list[int]()
     for kept in saved.find_among(signatures, [file.modified for file in rows.files]):
-        for earlier in (among := rows.among(kept)), _without_short_row(among):
+        among = rows.among(kept)
+        for earlier in among, _without_short_row(among):
             if check_of([signatures[number] for number in kept], earlier.group_rows) == saved.check:
                 return kept, earlier
     return kept, None

@@ -63,7 +63,8 @@ class Device:
 def check_device(device: Any, output: str) -> None:
     """Raise if there is no such device. This does not start CUDA: a launcher may have yet to fork, or to pick a GPU."""
     if device is not None:
-        (_jax_device if is_for_jax(device, output) else _torch_device)(device)
+        find = _jax_device if is_for_jax(device, output) else _torch_device
+        find(device)
 
 
 def open_device(device: Any, output: str, transforms: bool = False) -> Device:
@@ -253,9 +254,11 @@ def _arrays_in(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
         yield from dense_tensors(value)
     elif isinstance(value, np.ndarray) or is_instance(value, "jax.Array"):
         yield value
-    elif not _PLAIN_TYPES.issuperset(map(type, members := _members(value))):
-        for member in members:
-            yield from _arrays_in(member, seen)
+    else:
+        members = _members(value)
+        if not _PLAIN_TYPES.issuperset(map(type, members)):
+            for member in members:
+                yield from _arrays_in(member, seen)
 
 
 def _members(value: Any) -> Collection[Any]:
@@ -301,9 +304,9 @@ class JaxDevice(Device):
         jax, torch = self._jax, sys.modules.get("torch")
         if torch and isinstance(leaf, torch.Tensor):
             leaf = leaf.numpy(force=True)
-        if not isinstance(leaf, np.ndarray | jax.Array) or (
-            isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUMm"
-        ):
+        if not isinstance(leaf, np.ndarray | jax.Array):
+            return leaf
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUMm":  # JAX has no objects, text or times
             return leaf
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
             narrow = jax.dtypes.canonicalize_dtype(leaf.dtype)

@@ -69,7 +69,11 @@ class BatchFinisher:
     def _transform_and_move(
         self, values: Sequence[Sequence[Any]], batches: list[Any], run: Run, error: DataError | None
     ) -> Iterator[Any]:
-        """`values` are only kept from reuse: a transform may drop an array that the GPU has yet to read."""
+        """Yield each batch after its transform and its copy to the device, and then raise `error` if there is one.
+
+        `values` is never read. Holding it keeps the batches' buffers from being used again, since a transform may drop
+        an array that the GPU has yet to read.
+        """
         steps, plan = iter(batches), run.plan
         if self.transforms and batches:
             # Places count anew after a change of the mix.

@@ -176,7 +176,8 @@ class Loader:
     def __len__(self) -> int:
         """Return the current epoch's steps, those that are done and those to come."""
         position = self._where()
-        self._lengths_told.add(steps := position.steps + self._plan_from(position).steps)
+        steps = position.steps + self._plan_from(position).steps
+        self._lengths_told.add(steps)
         return steps
 
     def __iter__(self) -> Iterator[Any]:
@@ -215,8 +216,10 @@ class Loader:
         if self._has_windows and saved.window_rows not in (0, self._window.rows):
             self._window.adopt(saved.window_rows, self._row_plan(position), must_fit=not self._continues)
         self._passes.load(self._stripes.restored(position, saved) if self._stripes else position)
-        if (recipe := self._recipe.with_earlier(earlier)) is not self._recipe:
-            self._recipe, self._stores = recipe, self._stores and Stores(recipe, self._memory, self._store_folder)
+        recipe = self._recipe.with_earlier(earlier)
+        if recipe is not self._recipe:
+            self._stores = Stores(recipe, self._memory, self._store_folder) if self._stores else None
+            self._recipe = recipe
         if self._lengths:
             self._lengths.use(self._recipe, earlier, self._window.rows)
 

@@ -56,7 +56,8 @@ class Ranks:
                 raise ValueError(
                     f"world_size={self.world_size} needs rank= too: this job has {found_size} process(es)."
                 )
-            rank, world_size = found_rank if self.rank is None else self.rank, self.world_size or found_size
+            rank = found_rank if self.rank is None else self.rank
+            world_size = self.world_size or found_size
         if not 0 <= rank < world_size:
             raise ValueError(
                 f"rank must be from 0 to world_size - 1, but rank is {rank} and world_size is {world_size}."

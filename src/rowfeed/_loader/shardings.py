@@ -72,7 +72,9 @@ def row_sharding(device: Any) -> RowSharding | None:
         first_rows[holder.process_index].add(index[0].start or 0)
     shares = sorted({tuple(sorted(rows)) for rows in first_rows.values()})
     own = tuple(sorted(first_rows[next(iter(device.addressable_devices)).process_index]))
-    if {len(share) for share in shares} != {len(own)} or len(set().union(*shares)) != len(shares) * len(own):
+    are_equal = all(len(share) == len(own) for share in shares)
+    overlap = len(set().union(*shares)) < sum(map(len, shares))
+    if overlap or not are_equal:
         raise ValueError(
             "The sharding in device= gives processes shares of the rows that differ in size or partly overlap. "
             "Order the mesh so that any two processes hold either the same rows or none in common, and equally many."

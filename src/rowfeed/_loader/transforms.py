@@ -84,7 +84,10 @@ class SeededCalls:
 
 
 def keyed(function: Any) -> Callable[[Any, int, int | None], Any]:
-    """Return the function as one of a value, a key and any epoch, which it gets as `rng` and `epoch` if it asks."""
+    """Wrap a user's function so that it can be called with a value, a key and an epoch.
+
+    If it has a parameter `rng`, it gets a generator that is seeded from the key. If it has `epoch`, it gets the epoch.
+    """
     try:
         # A torch module's own signature is (*args, **kwargs).
         names = list(inspect.signature(getattr(function, "forward", function)).parameters)

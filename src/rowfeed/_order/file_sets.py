@@ -78,11 +78,15 @@ class FileSet:
     def _guesses(self, numbers: Any, vectors: list[int], wanted: int, times: Sequence[float]) -> Iterator[list[int]]:
         """Yield files whose vectors may add up to `wanted`, from the cheapest way to find them to the dearest."""
         count = len(vectors) - self.count
+        # The files that were written last, then neighbours by name, then the solutions of two kinds of equations.
         yield np.argsort(times, kind="stable")[-count:].tolist()
         sums = list(accumulate(vectors, xor, initial=0))
-        yield from ([*range(at, at + count)] for at in range(self.count + 1) if sums[at] ^ sums[at + count] == wanted)
+        for first in range(self.count + 1):
+            if (sums[first] ^ sums[first + count]) == wanted:
+                yield list(range(first, first + count))
         if count <= len(self.sums) // 4:
-            yield _roots_among(numbers, _locator([wanted >> 32 * each & 0xFFFF_FFFF for each in range(count)]))
+            odd_sums = [(wanted >> (32 * each)) & 0xFFFF_FFFF for each in range(count)]
+            yield _roots_among(numbers, _locator(odd_sums))
         if len(vectors) + _SPARE_BITS <= 8 * len(self.sums):
             yield _solve(vectors, wanted)
 
@@ -143,7 +147,9 @@ def _roots_among(numbers: Any, polynomial: Sequence[int]) -> list[int]:
 def _solve(vectors: Sequence[int], wanted: int) -> list[int]:
     """Return vectors that add up to `wanted`, by Gaussian elimination. The low bits note which went into a sum."""
     count, basis = len(vectors), dict[int, int]()
-    for row in [*(vector << count | 1 << number for number, vector in enumerate(vectors)), wanted << count]:
+    rows = [(vector << count) | (1 << number) for number, vector in enumerate(vectors)]
+    # `wanted` comes last, so what is left of it names the vectors that cancel it.
+    for row in [*rows, wanted << count]:
         while row >> count and row.bit_length() in basis:
             row ^= basis[row.bit_length()]
         basis[row.bit_length()] = row

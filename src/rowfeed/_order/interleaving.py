@@ -90,7 +90,10 @@ class Interleaving:
 
 
 def _phases(sizes: Sequence[int], firsts: Sequence[int], depth: int) -> list[int]:
-    """Lanes with the same line are evenly out of phase, or a rare source would come on all in one step."""
+    """Return the phase of each lane's line.
+
+    Lanes with the same line get evenly spaced phases. Otherwise all would draw from a rare source in the same step.
+    """
     alike, passed = Counter(zip(sizes, firsts, strict=True)), Counter[tuple[int, int]]()
     phases = [0] * len(sizes)
     for lane in sorted(range(len(sizes)), key=lambda lane: _spread(lane, depth, 1 << 64)):
@@ -101,6 +104,9 @@ def _phases(sizes: Sequence[int], firsts: Sequence[int], depth: int) -> list[int
 
 
 def _spread(index: int, depth: int, size: int) -> int:
-    """Numbers below `size` that cover it evenly: multiples of an irrational that each depth has to itself."""
-    step = math.isqrt(4 * depth + 2 << 128)
-    return (index * step + (1 << 63)) % (1 << 64) * size >> 64
+    """Return a number below `size`. Consecutive indexes cover that range evenly, and in another way at each depth."""
+    # These are fixed-point numbers with 64 bits of fraction. The square root of 4 * depth + 2 is never rational.
+    one = 1 << 64
+    step = math.isqrt((4 * depth + 2) * one * one)
+    fraction = (index * step + one // 2) % one
+    return fraction * size // one

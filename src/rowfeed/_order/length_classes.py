@@ -17,7 +17,7 @@ from rowfeed._order.windows import MAX_WINDOW_ROWS, Counts
 
 # A class is a float32's exponent and the first four bits of its fraction.
 _DROPPED_BITS = 19
-CLASSES = 1 << 31 - _DROPPED_BITS
+CLASSES = 1 << (31 - _DROPPED_BITS)
 MAX_LENGTH = float(np.finfo(np.float32).max)
 
 
@@ -52,7 +52,8 @@ def classes_of(lengths: Array) -> Array:
 def capacities(longest: Array, budget: float, max_rows: int | None) -> Counts:
     """Return [CLASSES]: the most rows in a batch whose longest is of each class."""
     # Rows of no length count as the shortest others do, or one batch would take them all.
-    lengths = np.where(longest > 0, longest, longest[longest > 0].min() if longest.any() else min(budget, 1))
+    shortest = longest[longest > 0].min() if longest.any() else min(budget, 1)
+    lengths = np.where(longest > 0, longest, shortest)
     with np.errstate(over="ignore"):
         rows = np.minimum(np.floor(budget / lengths), min(max_rows or MAX_WINDOW_ROWS, MAX_WINDOW_ROWS))
     rows[rows * lengths > budget] -= 1  # the division was rounded up
@@ -64,12 +65,15 @@ def batch_sizes(histogram: Histogram, capacity: Counts) -> Counts:
     """Return the sizes of the fewest batches that take the rows in turn, from the longest down."""
     sizes, repeats, taken, rows = [], [], 0, 0
     for count, size in zip(histogram.counts.tolist(), capacity[histogram.classes].tolist(), strict=True):
-        if taken < (rows := rows + count):
+        rows += count
+        # The last batch of the longer classes may have had room for all rows of this one.
+        if taken < rows:
+            batches = -(-(rows - taken) // size)
             sizes.append(size)
-            repeats.append(-((taken - rows) // size))
-            taken += size * repeats[-1]
+            repeats.append(batches)
+            taken += size * batches
     result = np.repeat(np.array(sizes, np.int64), repeats)
-    result[-1:] -= taken - rows
+    result[-1:] -= taken - rows  # the last batch has only the rows that are left
     return result
 
 

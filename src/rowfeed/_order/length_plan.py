@@ -49,7 +49,7 @@ class Left(NamedTuple):
 
     histograms: list[Histogram]  # of each pool
     bits: dict[int, Array]  # for each pool that is partly used: a bit for each row, set if it is left
-    given: Counts  # [sources]: the others
+    given: Counts  # [sources]: how many rows each has given already
 
     @classmethod
     def whole(cls, pools: Pools) -> "Left":
@@ -92,21 +92,24 @@ class Deal:
     def ranges(self, lane: int, first_step: int, stop_step: int) -> tuple[Counts, Counts, Counts]:
         """Return the pools from which a lane takes its batches in these steps, and its first and stop batch in each."""
         rounds = self._edges[self.pools.rounds]
-        # [rounds + 1]: the lane's steps before each round, and the turns of all lower lanes.
-        steps = -((lane - rounds) // self._lanes)
-        lower = rounds // self._lanes * lane + np.minimum(rounds % self._lanes, lane)
-        shifts, steps = rounds[:-1] + np.diff(lower) - steps[:-1], steps.clip(first_step, stop_step)
-        has_some = steps[:-1] < steps[1:]
-        _, pools, starts, stops = cut_at(self._edges, (steps[:-1] + shifts)[has_some], (steps[1:] + shifts)[has_some])
+        # Both are [rounds + 1]: the lane's steps before each round, and the turns that all lower lanes had by then.
+        steps_before = -(-(rounds - lane) // self._lanes)
+        lower_turns = rounds // self._lanes * lane + np.minimum(rounds % self._lanes, lane)
+        # In each round, the lane's batches follow those of the lower lanes.
+        first_batches = rounds[:-1] + np.diff(lower_turns)
+        step_to_batch = first_batches - steps_before[:-1]
+        steps = steps_before.clip(first_step, stop_step)
+        starts, stops = steps[:-1] + step_to_batch, steps[1:] + step_to_batch
+        has_some = starts < stops
+        _, pools, starts, stops = cut_at(self._edges, starts[has_some], stops[has_some])
         return pools, starts - self._edges[pools], stops - self._edges[pools]
 
     def batches_of(self, pool: int, start: int, stop: int) -> Batches:
         rows = self.pools.rows(pool)
         order, sizes = self._sorted(pool, rows.classes)
         picks = self._picks(pool, order, sizes, np.arange(start, stop))
-        return Batches(
-            edges_of(sizes[self._shuffle(pool, len(sizes))[start:stop]]), rows.sources[picks], rows.samples[picks]
-        )
+        chosen = self._shuffle(pool, len(sizes))[start:stop]
+        return Batches(edges_of(sizes[chosen]), rows.sources[picks], rows.samples[picks])
 
     def left_after(self, steps: int) -> Left:
         histograms, bits, given = list(self._left.histograms), dict(self._left.bits), self._left.given.copy()
@@ -114,7 +117,8 @@ class Deal:
         for lane in range(self._lanes if steps else 0):
             pools, starts, stops = self.ranges(lane, 0, steps)
             is_given[numbers_in(self._edges[pools] + starts, stops - starts)] = True
-        for pool in np.flatnonzero(np.diff(edges_of(is_given)[self._edges])).tolist():
+        given_by_pool = np.diff(edges_of(is_given)[self._edges])
+        for pool in np.flatnonzero(given_by_pool).tolist():
             its_given = is_given[self._edges[pool] : self._edges[pool + 1]]
             if its_given.all() and pool not in bits:
                 given += self.pools.drawn[:, pool + 1] - self.pools.drawn[:, pool]
@@ -199,11 +203,11 @@ class LengthPlan(EpochPlan):
         return replace(self.position, length_cuts=(*earlier, last.after(last.steps + steps)), just_ended=False)
 
     def sizes(self, step: int, steps: int) -> Counts:
-        """The first few steps are those in one pool."""
+        """Return [steps, 1]: the rows in each of these steps, as far as they come from the pool of the first."""
         return np.diff(self._from(step).edges[: steps + 1]).reshape(-1, 1)
 
     def bounds(self, sizes: Counts) -> tuple[list[int], int | None, list[int]]:
-        """Only a step that gets no batch is padded, to one row."""
+        """Return what `EpochPlan.bounds` does. Only a step that gets no batch is padded, and that to one row."""
         return sizes.ravel().tolist(), None, edges_of(np.maximum(sizes.ravel(), 1)).tolist()
 
     def parts_by_source(self) -> list[Iterator[Part]]:
@@ -234,7 +238,8 @@ class LengthPlan(EpochPlan):
         pools = self._deal.pools
         for number in np.flatnonzero(np.diff(pools.drawn[source])[self._pools]).tolist():
             batches, is_earlier = self._batches(number), pools.is_earlier(source, self._pools.item(number))
-            if len(samples := batches.samples[batches.sources == source]):
+            samples = batches.samples[batches.sources == source]
+            if len(samples):
                 yield Part([], None, 0, 0, len(samples), is_earlier, samples)
 
     def _number(self, step: int) -> int:

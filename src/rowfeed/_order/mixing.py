@@ -154,11 +154,15 @@ class _Draws:
 
 
 def _least(holds: Callable[[int], bool], guess: int) -> int:
-    """Return the least number for which something holds that does not for 0. A near guess makes this quick."""
+    """Return the least number for which `holds` is true. It must be false for 0, and stay true once it is.
+
+    The search widens from `guess`, so a near one makes it quick.
+    """
     reach = 1
     while not holds(guess + reach) or holds(max(guess - reach, 0)):
         reach *= 4
-    return bisect_left(range(guess + reach), True, max(guess - reach, 0) + 1, key=holds)
+    known_false, known_true = max(guess - reach, 0), guess + reach
+    return bisect_left(range(known_true), True, known_false + 1, key=holds)
 
 
 @dataclass(frozen=True)
@@ -205,10 +209,11 @@ class _SourceOrder:
         self._shares: WeakValueDictionary[int, _CycleShare] = WeakValueDictionary()
 
     def replay(self, quota: Range, draws: list[_Draws]) -> None:
-        """Take in a stage, whose draws are counted from the start of the quota's first cycle."""
+        """Work out which places of the current cycle a stage has left. Its draws count from that cycle's start."""
         cycle, gaps = replace(self._quota.cycle, start=0), self._gaps
         share, stop = self._share(cycle, quota, draws, gaps), min(quota[1], cycle.rows)
-        places = within(share.places, share.left) + (gaps.of_draws(stop, cycle.rows) if gaps else [(stop, cycle.rows)])
+        beyond_stage = gaps.of_draws(stop, cycle.rows) if gaps else [(stop, cycle.rows)]
+        places = within(share.places, share.left) + beyond_stage
         # Beyond the stage, each set is a lane. Any later epoch can start in it, whatever the stage's lanes were.
         sets = share.order.sets(0, cycle.rows) if self._seed is not None else ()
         edges = share.lane_edges + [end for _, end in sets if end > share.lane_edges[-1]]
@@ -220,7 +225,8 @@ class _SourceOrder:
         while index < draws.planned[lane]:
             cycle = quota.cycle.containing(draws.number(lane, index), self._rows)
             gaps = self._gaps if cycle is quota.cycle else None
-            if not (share := self._shares.get(cycle.number)):
+            share = self._shares.get(cycle.number)
+            if share is None:
                 share = self._shares[cycle.number] = self._share(cycle, (quota.first, quota.stop), self._draws, gaps)
             shift = _GAP_PLACES * (cycle.slot + 1) if gaps else self._base + cycle.start - quota.first
             for part in share.order.parts(within(share.places, [share.to_come[lane]]), share.lane_edges):
@@ -234,7 +240,9 @@ class _SourceOrder:
         order = epoch_order(groups, self._seed, cycle.number, self._window_rows, bool(cycle.files), stripes)
         low, high = max(quota[0], origin), min(quota[1], cycle.stop)
         places = gaps.of_draws(low - origin, high - origin) if gaps else [(low - origin, high - origin)]
-        left, lane_edges = [(0, high - low)], gaps.lane_edges if gaps else []
+        left = [(0, high - low)]
+        lane_edges = gaps.lane_edges if gaps else []
+        # Each cut joins what the one before has left, and divides it among its own lanes.
         for draws in all_draws:
             if draws is not all_draws[-1] and draws.first + draws.made.sum() <= low:
                 continue
@@ -248,11 +256,12 @@ class _SourceOrder:
         return _CycleShare(order, lane_edges, places, left, to_come)
 
     def _lane_edges(self, order: EpochOrder, rows: int, start: int, lane_ends: list[int]) -> list[int]:
-        """Where windows may not cross. The sets in which the epoch starts or ends are kept whole."""
+        """Return the places that no window may cross. The sets in which the epoch starts or ends are kept whole."""
         stop = lane_ends[-1]
         if self._seed is None or stop - start == rows:
             return sorted({start, *lane_ends})
         sets = [0, *(end for _, end in order.sets(0, rows))]
+        # The nearest edges of sets around the epoch's places, and the nearest among them.
         outer = sets[bisect_right(sets, start) - 1], sets[bisect_left(sets, stop)]
         low, high = sets[bisect_left(sets, start)], sets[bisect_right(sets, stop) - 1]
         return sorted({*outer, low, high, *(end for end in lane_ends if low < end < high)})

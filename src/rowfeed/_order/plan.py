@@ -81,7 +81,7 @@ class EpochPlan:
         return self._cut.taken(self._cut_rows, lane, self._cut.steps + step)
 
     def given(self, step: int, lane: int = 0) -> int:
-        """The rows of the epoch that all lanes have given before this step, and the lanes before `lane` in it."""
+        """Return the epoch's rows before a lane's part of a step: those of all earlier steps, and of lower lanes."""
         cut, rows = self._cut.after(self._cut.steps + step), self._cut_rows
         in_step = cut.taken_before(rows, lane, cut.steps + 1) - cut.taken_before(rows, lane, cut.steps)
         return self.rows - cut.left(rows) + in_step
@@ -106,8 +106,10 @@ class EpochPlan:
     def bounds(self, sizes: Counts) -> tuple[list[int], int | None, list[int]]:
         """Return the real rows in steps of these sizes, the size to which a lane's rows are padded, and the bounds."""
         steps, lanes = sizes.shape
-        real_rows, room = sizes.sum(axis=1).tolist(), self._cut.batch if self._cut.tail == "pad" else None
-        return real_rows, room, list(accumulate([room * lanes] * steps if room else real_rows, initial=0))
+        real_rows = sizes.sum(axis=1).tolist()
+        room = self._cut.batch if self._cut.tail == "pad" else None
+        step_rows = [room * lanes] * steps if room else real_rows
+        return real_rows, room, list(accumulate(step_rows, initial=0))
 
     def parts(
         self, group_rows: Counts, seed: int | None, window_rows: int, is_earlier: bool = False, stripes: int = 0

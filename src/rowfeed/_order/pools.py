@@ -52,10 +52,8 @@ class Pools:
         interleaving = Interleaving([plan.rows], [quota.total for quota in self._quotas], position.epoch)
         weights, ends = proportions.weights, self._round_ends(interleaving, proportions.source_rows)
         self._full = FullEpoch(proportions, ordering.seed or 0, plan) if is_full else None
-        self._streams = [
-            _WindowStream(parts, ordering, source)
-            for source, parts in enumerate(() if is_full else LaneOrder(ordering, plan).parts_by_source())
-        ]
+        parts_by_source = [] if is_full else LaneOrder(ordering, plan).parts_by_source()
+        self._streams = [_WindowStream(parts, ordering, source) for source, parts in enumerate(parts_by_source)]
         if weights is None and ordering.seed is not None and not is_full:
             self.edges = np.array(self._streams[0].edges)
         else:
@@ -125,7 +123,7 @@ class _WindowStream:
         self._shuffled = Recent[int, Counts](3)
 
     def samples(self, start: int, stop: int) -> Counts:
-        """Return those of some draws, in any order that the arguments settle."""
+        """Return the samples of draws `start` to `stop`. Their order is repeatable, but need not be the draws'."""
         found = []
         for number in range(bisect_right(self.edges, start) - 1, bisect_right(self.edges, stop - 1)):
             part, before = self._parts[number], self.edges[number]
@@ -146,7 +144,8 @@ class _WindowStream:
 
 def shuffled(count: int, key: int) -> Array:
     """Return the numbers below `count` in the order of a window's shuffle."""
-    _core.Shuffle(order := np.empty(count, np.int32), 0, key).run()
+    order = np.empty(count, np.int32)
+    _core.Shuffle(order, 0, key).run()
     return order
 
 
@@ -154,6 +153,6 @@ def _divided(ends: Counts, most: int) -> Counts:
     """Return the edges of equal pools of at most so many rows, between each end and the next."""
     edges = [0]
     for start, stop in pairwise(ends.tolist()):
-        count = -((start - stop) // most)
+        count = -(-(stop - start) // most)
         edges += [start + (stop - start) * (pool + 1) // count for pool in range(count)]
     return np.array(edges)

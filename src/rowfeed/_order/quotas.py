@@ -54,6 +54,7 @@ class Proportions(NamedTuple):
         for quota, count, rows in zip(found, made, self.source_rows, strict=True):
             cycle = quota.cycle.containing(quota.first + count, rows)
             cycles.append(replace(cycle, start=cycle.start - quota.first))
+        # These sources have no gaps left to fill.
         done = {
             now.slot
             for was, now in zip(position.cycles, cycles, strict=False)
@@ -90,9 +91,10 @@ def has_gaps(stages: Sequence[Stage], cycle: Cycle, first: int) -> bool:
 
 
 def stages_without(stages: Sequence[Stage], slots: set[int]) -> tuple[Stage, ...]:
-    """Return the stages that still matter once they no longer do to these sources."""
-    kept = (
-        stage._replace(quotas=tuple(each._replace(first=None) if each.slot in slots else each for each in stage.quotas))
-        for stage in stages
-    )
-    return tuple(stage for stage in kept if any(quota.first is not None for quota in stage.quotas))
+    """Forget the gaps of the sources with these slots, and return the stages in which some other source has gaps."""
+    kept = []
+    for stage in stages:
+        its_quotas = tuple(quota._replace(first=None) if quota.slot in slots else quota for quota in stage.quotas)
+        if any(quota.first is not None for quota in its_quotas):
+            kept.append(stage._replace(quotas=its_quotas))
+    return tuple(kept)

@@ -46,7 +46,11 @@ _LENGTH_CUT = re.compile(rf"([0-9]{{1,19}})x([0-9a-f]{{6}})<([0-9.e+-]+),([0-9]*
 
 @dataclass(frozen=True)
 class State:
-    """With `totals`, each source's quota, the position is a settled one whose cycles all have names and files."""
+    """A position, with all that a loader must share with the one that saved it.
+
+    `totals` has each source's quota. If it is given, the position comes from `Proportions.settled`, and all its
+    cycles have names and files. States of version 1 have none.
+    """
 
     identity: Mapping[str, Any]
     window_rows: int
@@ -55,7 +59,7 @@ class State:
     stripes: str = ""  # a letter for each source, in the order of the cycles
 
     def differences(self, identity: Mapping[str, Any]) -> dict[str, str]:
-        """Return a clause with both values for each part of the identity that a loader has otherwise."""
+        """Return, for each part of a loader's identity that is not the saved one, a clause that gives both values."""
         values = {name: (self.identity[name], _shortened(identity[name])) for name in IDENTITY}
         return {
             name: f"its {IDENTITY[name]} is {saved!r}, and this loader's is {own!r}"
@@ -67,8 +71,11 @@ class State:
         position = self.position
         sums = max(MOST_SUMS // max(len(position.cycles), 1), FEWEST_SUMS)
         sources = [_source_text(cycle, total, sums) for cycle, total in zip_longest(position.cycles, self.totals)]
-        current = f"{position.earlier_steps}/" * bool(position.earlier_steps) + _cuts_text(position.cuts)
-        data, version = self.identity["data"], 2 if sources else 1
+        current = _cuts_text(position.cuts)
+        if position.earlier_steps:
+            current = f"{position.earlier_steps}/{current}"
+        data = self.identity["data"]
+        version = 2 if sources else 1
         if any(cycle.repeats for cycle in position.cycles):
             version = 3
         if position.length_cuts:
@@ -117,7 +124,8 @@ class State:
         return parsed
 
     def _is_possible(self) -> bool:
-        position, least_window = self.position, self.identity["shuffle"] is True
+        position = self.position
+        least_window = 1 if self.identity["shuffle"] is True else 0
         numbers = [position.epoch, position.earlier_steps, self.identity["rows"], self.window_rows, *self.totals]
         numbers += [each for cycle in position.cycles for each in (cycle.slot, cycle.rows, cycle.number, cycle.before)]
         numbers += [cycle.repeats for cycle in position.cycles]
@@ -158,10 +166,15 @@ def _check_format(state: Any) -> None:
 
 
 def _shortened(value: Any) -> Any:
-    """A long filter would outgrow the state. Its start is kept, for error messages."""
-    if not isinstance(value, str) or len(escaped := json.dumps(value)) <= _LONGEST_TEXT:
+    """Replace a long text, such as a filter's, by its start and a checksum. The start is for error messages."""
+    if not isinstance(value, str):
         return value
-    return f"{value[: _LONGEST_TEXT // 2 if value.isascii() and value.isprintable() else 20]}... {_checksum(escaped)}"
+    escaped = json.dumps(value)
+    if len(escaped) <= _LONGEST_TEXT:
+        return value
+    # JSON takes up to twelve characters for one that it must escape.
+    kept = _LONGEST_TEXT // 2 if value.isascii() and value.isprintable() else 20
+    return f"{value[:kept]}... {_checksum(escaped)}"
 
 
 def _checksum(value: object) -> str:
@@ -213,7 +226,8 @@ def _source(text: str) -> tuple[Cycle, int | None]:
     name, slot, number, rows, before, first, total, count, encoded, *repeats = text.split(":")
     hashes, edge = base64.b64decode(encoded, validate=True), RULES_BYTES + CHECK_BYTES
     files = FileSet(hashes[:RULES_BYTES], int(count), hashes[RULES_BYTES:edge], hashes[edge:])
-    cycle = Cycle(int(slot), int(rows), int(number), int(before or int(number) * int(rows)), -int(first), name, files)
+    rows_before = int(before) if before else int(number) * int(rows)
+    cycle = Cycle(int(slot), int(rows), int(number), rows_before, -int(first), name, files)
     return replace(cycle, repeats=int(":".join(repeats) or 0)), int(total) if total else None
 
 

@@ -43,7 +43,7 @@ class _StripedOrder(EpochOrder):
         self._offsets %= np.maximum(self._sizes, 1)
 
     def sets(self, start: int, stop: int) -> Iterator[Range]:
-        """A lane in windows of equal size."""
+        """Divide a lane's places into windows of equal size."""
         windows = max(-(-(stop - start) // self._window_rows), 1)
         return pairwise(start + (stop - start) * index // windows for index in range(windows + 1))
 

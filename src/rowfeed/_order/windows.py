@@ -10,6 +10,7 @@ Saved states stand for this order: any change to it needs a new state version.
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ Counts = NDArray[np.int64]
 
 GROUPS_PER_WINDOW = 8
 MAX_WINDOW_ROWS = 1 << 30
+_WINDOW_BYTES_PER_COLUMN = 16 << 20
 
 
 class Piece(NamedTuple):
@@ -64,12 +66,12 @@ class Part:
 
 
 def default_window_rows(memory: int, row_bytes: int, columns: int, lanes: int) -> int:
-    """From an eighth of the budget to a quarter, which is as much as two windows with slack can have.
+    """Return the rows of a window that takes from an eighth of `memory` to a quarter, the most that two can each have.
 
     A window that takes only slices of its row groups reads a dictionary and a page twice for each
     column, so more columns get more. Few columns get less, since fresh memory is slow to fault in.
     """
-    size = min(memory // 4, max(memory // 8, columns * lanes << 24))
+    size = min(memory // 4, max(memory // 8, columns * lanes * _WINDOW_BYTES_PER_COLUMN))
     return min(max(1, size // (lanes * row_bytes)), MAX_WINDOW_ROWS)
 
 
@@ -97,7 +99,7 @@ class EpochOrder:
                 yield from self._shuffled(self._seed, lane, start, stop)
 
     def sets(self, start: int, stop: int) -> Iterator[Range]:
-        """A lane in sets of as many row groups as fit a window, and of at least eight."""
+        """Divide a lane's places into sets of row groups. A set has as many as fit a window, and at least eight."""
         first, last = np.searchsorted(self._bounds, [start, stop - 1], side="right")
         edges = [start, *self._bounds[first:last].tolist(), stop]
         at, groups = 0, len(edges) - 1
@@ -125,7 +127,8 @@ class EpochOrder:
             end = min(start + self._window_rows, stop)
             # End with a row group where one ends in reach, so that no page is decoded twice.
             edge = int(self._bounds[np.searchsorted(self._bounds, end, side="right") - 1])
-            end = edge if start < edge and end < stop else end
+            if start < edge and end < stop:
+                end = edge
             yield Part(self._pieces(start, end), None, start, 0, end - start, self._is_earlier)
             start = end
 
@@ -137,12 +140,10 @@ class EpochOrder:
                 return
             pieces, rows = self._pieces(low, high), high - low
             slices = -(-rows // self._window_rows)
-            first = (
-                bisect_right(range(slices), max(start - low, 0), key=lambda index: _share_before(rows, slices, index))
-                - 1
-            )
+            rows_before = partial(_share_before, rows, slices)
+            first = bisect_right(range(slices), max(start - low, 0), key=rows_before) - 1
             for index in range(first, slices):
-                place, end = low + _share_before(rows, slices, index), low + _share_before(rows, slices, index + 1)
+                place, end = low + rows_before(index), low + rows_before(index + 1)
                 if place >= stop:
                     return
                 key = hashing.key(hashing.WINDOW, seed, self._epoch, place)
