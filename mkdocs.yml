@@ -84,7 +84,6 @@ nav:
       - topics/transforms.md
       - topics/devices.md
       - topics/storage.md
-      - topics/jobs.md
       - topics/text-files.md
       - topics/tokenizing.md
       - topics/chats.md

@@ -407,6 +407,13 @@ def test_each_worker_keeps_its_device_also_after_a_death(tmp_path):
     assert set(column(tmp_path / "out", "worker")) <= set(started)
 
 
+def test_a_rerun_may_use_other_devices(tmp_path):
+    source = write_ids(tmp_path / "in", [4])
+    options = {"fn": lambda batch, device: batch, "setup": lambda device: device}
+    assert preprocess(source, tmp_path / "out", devices=["cuda:0"], **options).tasks_run > 0
+    assert preprocess(source, tmp_path / "out", devices=["cuda:1"], **options).tasks_run == 0
+
+
 def test_devices_that_no_setup_takes_are_reported(tmp_path):
     with pytest.warns(rf.RowfeedWarning, match="no setup with a parameter 'device'"):
         preprocess(write_ids(tmp_path, [4]), fn=lambda batch, state: None, setup=list, devices=["cpu"])

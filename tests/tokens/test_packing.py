@@ -133,6 +133,16 @@ def test_a_state_for_another_seq_len_shows_both(store):
         loader(rf.TokenDataset(path, 7), 1).load_state_dict(state)
 
 
+def test_a_state_goes_on_with_another_shift_and_other_columns(store):
+    path = store(some_documents(30, 20))
+    first = loader(rf.TokenDataset(path, 8), 2, shuffle=True)
+    list(first.steps(3))
+    resumed = loader(rf.TokenDataset(path, 8, shift=True), 2, shuffle=True, columns={"x": "input_ids"})
+    resumed.load_state_dict(first.state_dict())
+    expected = [batch["input_ids"].tolist() for batch in first.steps(5)]
+    assert [batch["x"].tolist() for batch in resumed.steps(5)] == expected
+
+
 def test_a_state_follows_moved_files_but_not_other_tokens(store):
     state = loader(rf.TokenDataset(store(DOCUMENTS, "here/a"), 8), 1).state_dict()
     loader(rf.TokenDataset(store(DOCUMENTS, "there/a"), 8), 1).load_state_dict(state)
