@@ -29,6 +29,31 @@ def test_a_file_that_is_cut_short(tmp_path, kept):
         loader(tmp_path, 1)
 
 
+def test_an_encrypted_file(tmp_path):
+    path = write(tmp_path / "data.parquet", {"id": [1]})
+    path.write_bytes(path.read_bytes().replace(b"PAR1", b"PARE"))
+    with pytest.raises(rf.DataError, match=r"data\.parquet.* is an encrypted Parquet file"):
+        loader(tmp_path, 1)
+
+
+def test_a_footer_beyond_the_limit(tmp_path):
+    size = (1 << 30) + 1
+    with (tmp_path / "data.parquet").open("wb") as file:
+        file.write(b"PAR1")
+        file.seek(4 + size)
+        file.write(size.to_bytes(4, "little") + b"PAR1")
+    with pytest.raises(rf.DataError, match=r"data\.parquet has a footer .* beyond the limit of 1"):
+        loader(tmp_path, 1)
+
+
+def test_nesting_beyond_the_limit(tmp_path):
+    value = 1
+    for _ in range(65):
+        value = {"a": value}
+    with pytest.raises(rf.DataError, match=r"data\.parquet.*64"):
+        loader(write(tmp_path / "data.parquet", {"deep": [value]}), 1)
+
+
 def test_a_file_that_is_not_parquet(tmp_path):
     (tmp_path / "data.parquet").write_bytes(np.random.default_rng(0).bytes(1000))
     with pytest.raises(rf.DataError, match=r"data\.parquet is not a Parquet file"):

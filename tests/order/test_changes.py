@@ -172,9 +172,13 @@ def test_the_epoch_ends_with_the_batches_that_it_would_have_had(folder):
     state = state_after(folder.path, 3)
     expected = ids(resumed(folder.path, state))
     folder.add("a", 7).add("c", 3)
-    assert (len(reader := resumed(folder.path, state)), ids(reader)) == (10, expected)
+    reader = resumed(folder.path, state)
+    assert (len(reader), ids(reader)) == (10, expected)
     fresh = loader(folder.path, 2, shuffle=True, window_rows=state["window_rows"])
     fresh.set_epoch(1)
+    assert (len(reader), ids(reader)) == (15, ids(fresh))
+    for each in reader, fresh:
+        each.set_epoch(0)
     assert (len(reader), ids(reader)) == (15, ids(fresh))
 
 

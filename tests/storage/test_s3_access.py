@@ -3,7 +3,7 @@
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from s3_support import _Forward
+from s3_support import KEY, SECRET, _Forward
 from support import ids, loader, write_ids
 
 import rowfeed as rf
@@ -71,6 +71,15 @@ def test_a_job_writes_with_keys_for_its_folder_alone(s3, tmp_path):
     allow_only(s3, "team/out")
     rf.reshard(write_ids(tmp_path / "data", [3]), s3.url("team/out"), processes=0, storage_options=s3.options)
     assert rows(s3, s3.url("team/out")) == [0, 1, 2]
+
+
+def test_a_jobs_records_hold_no_credentials(s3, tmp_path):
+    url = s3.upload(write_ids(tmp_path / "data", [3]) / "part-0.parquet", "a.parquet")
+    rf.reshard(url, tmp_path / "out", processes=0, storage_options=s3.options | {"token": "a-session-token"})
+    written = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
+    assert b"a.parquet" in written
+    for secret in KEY, SECRET, "a-session-token":
+        assert secret.encode() not in written
 
 
 class VirtualHosts(_Forward):
