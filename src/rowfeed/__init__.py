@@ -5,7 +5,7 @@ import typing as _typing
 
 from rowfeed._errors import DataError, Error, JobError, RowfeedWarning, StateError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Audio",
