@@ -105,7 +105,11 @@ void ChunkReader::seek(size_t row) {
       // The values of a page that probably has the row will be needed anyway.
       const double rows_left =
           static_cast<double>(page_->left() * task_.rows) / static_cast<double>(task_.chunk.values);
-      static_cast<double>(row - row_) < rows_left ? open_values() : page_->open_levels(pages_, bookmark_.page);
+      if (static_cast<double>(row - row_) < rows_left) {
+        open_values();
+      } else {
+        page_->open_levels(pages_, bookmark_.page);
+      }
       if (!row_ && page_->pass_rows(0, nullptr).values) throw Damaged("its first value goes on with a list");
       row_ += page_->pass_rows(row - row_, nullptr).zeros;
     } else {
@@ -157,7 +161,8 @@ void ChunkReader::read_dictionary() {
     Byte* const values = task_.buffers.entries.room(entries * leaf_.width());
     Sink sink{leaf_, heap_, nullptr, values, false, is_in_window};
     open_plain(Cursor(bytes), leaf_)->read(entries, sink);
-    bytes = {dictionary.values = values, entries * leaf_.width()};
+    dictionary.values = values;
+    bytes = {values, entries * leaf_.width()};
   }
   dictionary_to_keep_ = {header, bytes};
 }
@@ -276,7 +281,8 @@ class ChunkReader::Lists {
     const size_t held = open ? open->size() : 0;
     // With room to double, a row of many pages is moved only a few times.
     room_ = std::max(slots, held);
-    const size_t values = heap_.take(round_up((held + room_) * (width_ + has_marks_), sizeof(uint64_t)));
+    const size_t slot_bytes = has_marks_ ? width_ + 1 : width_;
+    const size_t values = heap_.take(round_up((held + room_) * slot_bytes, sizeof(uint64_t)));
     const size_t marks = values + (held + room_) * width_;
     if (open) {
       std::memcpy(heap_.at(values), heap_.at(static_cast<size_t>(open->values)), held * width_);
@@ -314,7 +320,11 @@ void ChunkReader::read_lists(std::span<Span> spans) {
   uint32_t starts[kRowsAtOnce];
   // A list may go on in the next page, so the page after the last row is looked at too.
   while ((!spans.empty() || has_lists()) && find_slot()) {
-    spans.empty() ? page_->open_levels(pages_, bookmark_.page) : open_values();
+    if (spans.empty()) {
+      page_->open_levels(pages_, bookmark_.page);
+    } else {
+      open_values();
+    }
     const auto [slots, rows] = page_->pass_rows(std::min(spans.size(), kRowsAtOnce), starts);
     if (!slots) break;
     open_values();

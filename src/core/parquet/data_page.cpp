@@ -84,7 +84,9 @@ void DataPage::find_levels() {
   const bool is_v2 = header_.type == PageType::DataV2;
   Cursor cursor = is_v2 ? Cursor(v2_levels_, 0, header_.levels_size()) : Cursor(head_, 0, body_size_);
   const auto section = [&](Byte highest, size_t v2_size) {
-    const size_t size = is_v2 ? v2_size : highest ? cursor.read<uint32_t>() : 0;
+    // In a version 1 page, levels follow their own size, and are left out if all must be 0.
+    size_t size = v2_size;
+    if (!is_v2) size = highest ? cursor.read<uint32_t>() : 0;
     return HybridReader(cursor.section(size), static_cast<size_t>(std::bit_width(highest)));
   };
   row_starts_ = repetitions_ = section(leaf_.depth, header_.repetition_size);

@@ -107,7 +107,11 @@ class Fill::Step {
   }
 
   static void stream_or_copy(Byte* to, Bytes from, bool streams) {
-    streams ? stream(to, from.data(), from.size()) : void(std::memcpy(to, from.data(), from.size()));
+    if (streams) {
+      stream(to, from.data(), from.size());
+    } else {
+      std::memcpy(to, from.data(), from.size());
+    }
   }
 
   void read_and_choose(ChunkReader& reader, Byte* values, Byte* marks) {
@@ -207,7 +211,8 @@ Fill::Fill(std::shared_ptr<Bookmarks> bookmarks, std::shared_ptr<Decoders> decod
     int64_t last = range.extent.start;
     size_t rows = 0;
     for (const Run& run : range.runs()) {
-      require(std::exchange(last, run.stop) <= run.start && run.start < run.stop, "The runs of a range must ascend.");
+      require(last <= run.start && run.start < run.stop, "The runs of a range must ascend.");
+      last = run.stop;
       rows += run.size();
     }
     require(range.extent.start >= 0 && last <= range.extent.stop && range.extent.size() <= UINT32_MAX &&

@@ -101,13 +101,15 @@ def _column_entry(table: FileTable, column: SourceColumn, filled: Array) -> Repo
 def _decoder(leaves: DirectLeaves, filled: Array) -> tuple[str, list[str]]:
     refused = np.flatnonzero(filled & ~leaves.possible[:, 0]).tolist()
     reasons = sorted({leaves.refusal(group, 0) for group in refused})
-    return "direct" if not refused else "pyarrow" if len(refused) == filled.sum() else "mixed", reasons
+    if not refused:
+        return "direct", reasons
+    return ("pyarrow" if len(refused) == filled.sum() else "mixed"), reasons
 
 
 def _codec_name(codec: int) -> str:
-    return (
-        "none" if codec == codecs.UNCOMPRESSED else codecs.NAMES[codec] if 0 < codec < len(codecs.NAMES) else "unknown"
-    )
+    if codec == codecs.UNCOMPRESSED:
+        return "none"
+    return codecs.NAMES[codec] if 0 < codec < len(codecs.NAMES) else "unknown"
 
 
 def _spread(values: Array) -> dict[str, int]:

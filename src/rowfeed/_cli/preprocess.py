@@ -152,7 +152,9 @@ def _blamed_on(place: str, users_code: bool = False) -> Iterator[None]:
     except Exception as error:
         is_ours = isinstance(error, Error | OSError | ValueError | TypeError) and not users_code
         blamed = JobError(f"{place}: {error}" if is_ours else f"{place}: {type(error).__name__}: {error}")
-        shown = error if not is_ours else error.__cause__ if isinstance(error, JobError) else None
+        shown: BaseException | None = error
+        if is_ours:
+            shown = error.__cause__ if isinstance(error, JobError) else None
         for note in traceback.format_exception(shown) if shown else getattr(error, "__notes__", ()):
             blamed.add_note(note)
         raise blamed from None

@@ -86,11 +86,12 @@ def stored_array(buffer: int, kind: pa.DataType, gathered: Gathered) -> pa.Array
     if not len(values):
         return pa.nulls(0, kind)
     taken, places = [], []
+    offset_bits = (1 << ROW_SHIFT) - 1
     for memory, rows in gathered.windows():
-        offsets = values[rows] & (1 << ROW_SHIFT) - 1
+        offsets = values[rows] & offset_bits
         order = np.argsort(offsets, kind="stable")
         for some in np.split(rows[order], np.flatnonzero(np.diff(offsets[order])) + 1) if len(rows) else ():
-            start = values.item(some[0]) & (1 << ROW_SHIFT) - 1
+            start = values.item(some[0]) & offset_bits
             held = memory[start + 8 :][: int.from_bytes(memory[start : start + 8], "little")]
             stream = pa.ipc.open_stream(pa.py_buffer(held), options=pa.ipc.IpcReadOptions(use_threads=False))
             taken.append(_detached(stream.read_next_batch()[0].take(values[some] >> ROW_SHIFT)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._arrays import Array
+from rowfeed._arrays import Array, edges_of
 from rowfeed._columns.fields import Field
 from rowfeed._core import DEFINITION_BITS, NULL_LENGTH
 from rowfeed._errors import DataError
@@ -53,11 +53,12 @@ def shred(array: pa.Array, inner: InnerPath) -> tuple[pa.Array, Array, Array]:
     Returns the slots' values, their marks, and each row's number of slots.
     """
     # All four are [slots]. A place is that of the slot's value in `array`, or -1 where the slot has ended.
-    rows = places = np.arange(count := len(array))
+    count = len(array)
+    rows = places = np.arange(count)
     repetitions, definitions, depth = np.zeros(count, np.uint8), np.zeros(count, np.uint8), 0
     for level in range(len(inner) + 1):
         places = np.where(np.append(present(array), False)[places], places, -1)
-        definitions = definitions + (places >= 0)
+        definitions[places >= 0] += 1
         if level < len(inner) and inner[level] is not None:
             array = array.field(inner[level])
         elif level < len(inner):
@@ -67,7 +68,8 @@ def shred(array: pa.Array, inner: InnerPath) -> tuple[pa.Array, Array, Array]:
             within, outer = np.arange(len(parents)) - (np.cumsum(slots) - slots)[parents], places[parents]
             places = np.where(lengths[outer] > 0, (np.cumsum(lengths) - lengths)[outer] + within, -1)
             repetitions = np.where(within > 0, np.uint8(depth), repetitions[parents])
-            definitions, rows, array = definitions[parents] + (places >= 0), rows[parents], array.flatten()
+            definitions, rows, array = definitions[parents], rows[parents], array.flatten()
+            definitions[places >= 0] += 1  # the list has an element
     marks = repetitions << DEFINITION_BITS | definitions
     return array.take(pa.array(places, mask=places < 0)), marks, np.bincount(rows, minlength=count)
 
@@ -109,5 +111,4 @@ def with_elements(array: pa.Array, values: pa.Array) -> pa.Array:
 
 
 def _list_array(lengths: Array, values: pa.Array, marks: Array) -> pa.Array:
-    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    return pa.LargeListArray.from_arrays(offsets, values, mask=pa.array(~marks))
+    return pa.LargeListArray.from_arrays(edges_of(lengths), values, mask=pa.array(~marks))

@@ -67,7 +67,11 @@ class Field:
             refusal = "it is not stored in the files"
         elif (self.prepare and not (self.categories or self.shape)) or self.holds == ARROW:
             refusal = f"its values, {column.type}, must be converted"
-        inner = self.inner if marks == Marks.LEVELS else (None,) * (len(self.shape) or self.is_list)
+        inner = self.inner
+        if marks != Marks.LEVELS:
+            # The path goes through one list for each dimension.
+            depth = len(self.shape) or (1 if self.is_list else 0)
+            inner = (None,) * depth
         kind = types.storage(column.type) if column else pa.int64()
         for name in () if refusal else inner:
             kind = kind.value_type if name is None else kind.field(name).type
@@ -105,7 +109,8 @@ def lay_out(fields: Iterable[Field]) -> list[Block]:
         kind = field.width, field.holds == NUMBERS
         band = None if field.is_list or field.is_flat else open_bands.get(kind)
         if band is None or len(band) * field.width == BAND_BYTES:
-            groups.append(band := [])
+            band = []
+            groups.append(band)
             if not (field.is_list or field.is_flat):
                 open_bands[kind] = band
         band.append(field)

@@ -167,10 +167,8 @@ class _DecodeAudio:
             gathered.charge(clip.nbytes)
             return clip
 
-        clips, silence = (
-            self.files.decode(gathered, stage, lambda _, file: partial(decode, file)),
-            np.empty(0, _FLOAT32),
-        )
+        clips = self.files.decode(gathered, stage, lambda _, file: partial(decode, file))
+        silence = np.empty(0, _FLOAT32)
         in_order = [clips.get(row, silence) for row in np.flatnonzero(gathered.real_rows()).tolist()]
         self.lists.fill(gathered, in_order, np.array([len(clip) for clip in in_order], np.int64))
 
@@ -188,7 +186,7 @@ def _add_files(draft: Draft, table: FileTable, key: str, spec: Image | Audio) ->
     whole, masks = table.catalog.find(spec.name), spec.on_error == "mask"
     fields = {each.path[-1]: each for each in table.catalog.children(whole.path)}
     column, paths = usable(fields.get("bytes", whole), absent_is_null=masks), fields.get("path")
-    # Without a mask, the first row says this. With one, all rows would be zeros.
+    # With on_error="raise", the first row raises this. With "mask", every row would become zeros in silence.
     if masks and paths and _is_all_null(table, column) and not _is_all_null(table, paths):
         raise DataError(f"Column {whole.name!r} has paths and no bytes. {_EMBED}")
     if not holds_bytes(column):

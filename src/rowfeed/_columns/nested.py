@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowfeed._arrays import Array
+from rowfeed._arrays import Array, edges_of
 from rowfeed._columns import copies
 from rowfeed._columns.arrow_keys import numbers_as_array, validity, wrong_list_size
 from rowfeed._columns.fields import NUMBERS, OFFSET, TEXT, Field
@@ -57,7 +57,11 @@ class Tree:
     def _entries(self, gathered: Gathered, kind: pa.DataType, path: InnerPath = (), key: str = "") -> Entries:
         """Find the entries of the node at `path`: one for each row, or for each element of the list around it."""
         depth, level = path.count(None), 1 + len(path) + path.count(None)
-        floor = len(path) - path[::-1].index(None) + depth if depth else 0
+        # A slot is an entry here only if it is an element of the innermost list, which it is from this level on.
+        floor = 0
+        if depth:
+            steps_into_list = len(path) - path[::-1].index(None)
+            floor = steps_into_list + depth
         (values, marks), *others = [buffers for leaf, buffers in self.leaves.items() if leaf[: len(path)] == path]
         levels = gathered.buffers[marks]
         definitions = levels & _DEFINITION_MASK
@@ -75,7 +79,7 @@ class Tree:
             return Entries(ObjectKind.STRUCT, present, valid, key, children)
         if types.is_list(kind):
             is_element = (levels >> DEFINITION_BITS <= depth + 1) & (definitions > level)
-            before = np.concatenate([[0], np.cumsum(is_element)])
+            before = edges_of(is_element)
             edges = np.append(before[:-1][chosen], before[-1])
             if pa.types.is_fixed_size_list(kind) and (is_wrong := present & (np.diff(edges) != kind.list_size)).any():
                 slot = np.flatnonzero(chosen)[is_wrong.argmax()]
@@ -135,8 +139,11 @@ def add_leaves(draft: Draft, table: FileTable, column: SourceColumn, as_table: b
     buffers = {}
     for field, kind in zip(fields, leaves.values(), strict=True):
         dtype = types.number_dtype(kind)
-        written = OFFSET if dtype is None else dtype if as_table else np.dtype(_OBJECTS[dtype.kind][1])
-        buffers[field.inner] = copies.leaf_buffers(draft, field, written)
+        if dtype is None:
+            dtype = OFFSET
+        elif not as_table:
+            dtype = np.dtype(_OBJECTS[dtype.kind][1])
+        buffers[field.inner] = copies.leaf_buffers(draft, field, dtype)
     return Tree(column, buffers)
 
 

@@ -68,10 +68,8 @@ class _PackedCopy:
     buffers: list[tuple[Shows, int]]
 
     def for_core(self, homes: Homes) -> _core.Copy:
-        labels, masks = (
-            homes.fields[self.labels] if self.labels else None,
-            [homes.fields[each] for each in self.loss_masks],
-        )
+        labels = homes.fields[self.labels] if self.labels else None
+        masks = [homes.fields[each] for each in self.loss_masks]
         buffers = [(shows, homes.buffers[number]) for shows, number in self.buffers]
         return _core.copy_packed(homes.fields[self.tokens], labels, masks, self.seq_len, self.shifts, buffers)
 

@@ -94,17 +94,17 @@ class _Resolver:
     def add(self, key: str, choice: SourceColumn | Spec) -> None:
         match choice:
             case SourceColumn():
-                (self._add_as_arrow if self._options.as_table else self._add_plain)(key, usable(choice))
+                add_column = self._add_as_arrow if self._options.as_table else self._add_plain
+                add_column(key, usable(choice))
             case Column():
                 self._add_column(key, choice)
             case Stack():
                 self._add_stack(key, choice)
-            case Padded() | Ragged() if not isinstance(choice.name, Stack) and not self.several.has_vectors(
-                choice.name
-            ):
-                self._add_list(key, choice, self._numbers(choice.name, choice, dense=False))
             case Padded() | Ragged():
-                self.several.add_lists(key, choice)
+                if isinstance(choice.name, Stack) or self.several.has_vectors(choice.name):
+                    self.several.add_lists(key, choice)
+                else:
+                    self._add_list(key, choice, self._numbers(choice.name, choice, dense=False))
             case Sliding():
                 self.several.add_sliding(key, choice)
             case Category() if types.is_list(self._table.catalog.find(choice.name, in_lists=True).type):
@@ -268,9 +268,9 @@ class _Resolver:
             # The mask costs no presence bytes where the footers rule out nulls.
             trusted = replace(source, nullable=source.may_have_nulls)
             rule = null_rule(trusted, dtype, value if mask else None, bool(mask))
-            rule = (
-                rule if rule.field.marks or not mask else replace(rule, field=replace(rule.field, nulls_allowed=False))
-            )
+            if mask and not rule.field.marks:
+                # The mask could not show a null that the footers have denied, so that is an error.
+                rule = replace(rule, field=replace(rule.field, nulls_allowed=False))
         else:
             if self._masks_itself(source, spec.fill) and not mask:
                 mask, row_mask = True, row_mask or True
@@ -328,7 +328,11 @@ class _Resolver:
         dense: bool = True,
         of_elements: bool = False,
     ) -> Numbers:
-        """With `of_elements`, the shape is that of a list of one element."""
+        """Describe a column as a source of numbers, or raise if it holds none. `owner` is the spec that errors name.
+
+        With `dense`, all of its lists must have one shape. With `of_elements`, the shape is that of a list of one
+        element, since each element is gathered as a row.
+        """
         if isinstance(what, RowIndex):
             return Numbers(None, _INT64, _INT64)
         column = self._find(what if isinstance(what, str) else what.name, what, owner)

@@ -234,9 +234,8 @@ class Category(Spec):
             raise TypeError("vocabulary must be a list, since its order gives the ids.")
         if self.buckets is not None:
             reserves_zero = self.vocabulary is None and self.unknown == "zero"
-            self._set(
-                buckets=_at_most("buckets", whole_number("buckets", self.buckets, 1 + reserves_zero), MAX_BUCKETS)
-            )
+            buckets = whole_number("buckets", self.buckets, minimum=2 if reserves_zero else 1)
+            self._set(buckets=_at_most("buckets", buckets, MAX_BUCKETS))
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -89,10 +89,8 @@ class Text:
     fill: str | bytes | None
 
     def objects(self, gathered: Gathered) -> Sequence[Callable[[], list[Any]]]:
-        references, kind = (
-            self._references(gathered),
-            ObjectKind.STRING if types.is_string(self.type) else ObjectKind.BYTES,
-        )
+        references = self._references(gathered)
+        kind = ObjectKind.STRING if types.is_string(self.type) else ObjectKind.BYTES
         return object_makers(Entries(kind, references), [Strings(self.column, references)], gathered)
 
     def array(self, gathered: Gathered) -> pa.Array:
@@ -112,7 +110,8 @@ class Text:
 def joined(references: Array, gathered: Gathered) -> tuple[Array, memoryview]:
     """Return the offsets and the bytes of an Arrow array of these strings."""
     edges = int64s(_core.text_edges(gathered.gather, references))
-    _core.join_text(gathered.gather, references, data := gathered.lend(edges.item(-1)))
+    data = gathered.lend(edges.item(-1))
+    _core.join_text(gathered.gather, references, data)
     return edges, data
 
 

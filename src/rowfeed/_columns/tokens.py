@@ -44,7 +44,7 @@ class Tokenizing:
         return ids, np.diff(offsets)
 
     def _with_frame_inside_cut(self, ids: Array, offsets: Array, most: int) -> Array:
-        """A cut takes special tokens from one end. They replace as many ids of the text there."""
+        """Return the ids, with the special tokens that a cut to `most` would lose written over the text beside it."""
         prefix, suffix = self.tokenizer.frame(self.spec.eos, self.spec.special_tokens)
         is_long, ids = np.diff(offsets) > most, ids.copy()
         if self.spec.keep == "first":

@@ -86,7 +86,8 @@ class BatchMaker:
         contents = Contents([], count)
         contents.run_edges = [_run_edges(count, list(map(read, each.within))) for each in self._program.draft.reaches]
         if self._by and count:
-            edges = _run_edges(count, keys := list(map(read, self._by)))
+            keys = list(map(read, self._by))
+            edges = _run_edges(count, keys)
             firsts, sizes = edges[:-1], np.diff(edges)
             if len(set(zip(*(key.take(firsts).to_pylist() for key in keys), strict=True))) < len(firsts):
                 raise DataError(f"A value of {self._by[0].name!r} comes again. Put each group's rows together.")
@@ -100,7 +101,8 @@ class BatchMaker:
         while True:
             arena = _core.Arena(size)
             try:
-                fill(arena, blocks := [arena.claim(stride * contents.slots) for stride in self._program.strides])
+                blocks = [arena.claim(stride * contents.slots) for stride in self._program.strides]
+                fill(arena, blocks)
                 break
             except _core.Full:
                 size *= 4
@@ -130,7 +132,8 @@ def _run_edges(count: int, keys: Sequence[pa.Array]) -> Array:
 
 def _input(field: Field, home: _core.Field) -> _core.Input | None:
     """Describe a field to the core, if it is a plain number or text, or a list of them, or their ids."""
-    column, ids = field.column, field.prepare if isinstance(field.prepare, CategoryIds) else None
+    column = field.column
+    ids = field.prepare if isinstance(field.prepare, CategoryIds) else None
     if not column or column.whole or field.holds == ARROW or field.marks == _core.Marks.LEVELS or field.prepare != ids:
         return None
     kind = column.type.value_type if field.is_list and types.is_list(column.type) else column.type

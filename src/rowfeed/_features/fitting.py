@@ -28,7 +28,8 @@ def fit(sources: Sequence[Selection | GroupedRows], columns: Columns) -> Fitted:
     """Resolve the specs against sources that give the same batches, and keep what that has learnt."""
     groups = sources[0] if isinstance(sources[0], GroupedRows) else None
     tables = [copy.copy((each.selection if isinstance(each, GroupedRows) else each).table) for each in sources]
-    specs, by = explicit_specs(tables[0].catalog, columns), [key.name for key in groups.keys] if groups else []
+    specs = explicit_specs(tables[0].catalog, columns)
+    by = [key.name for key in groups.keys] if groups else []
     for spec in specs.values():
         if by and isinstance(spec, Column) and spec.name not in by:
             raise ValueError(f"The group of a request may have any size, which {spec!r} does not take. Use Padded.")

@@ -85,7 +85,7 @@ def _value_at(row: Mapping[str, Any], path: Sequence[str]) -> Any:
 
 
 def _is_null(value: Any) -> bool:
-    """pandas has three more ways to say so."""
+    """Whether a value is None, or one of the nulls of pandas: NaN, NA and NaT."""
     is_nan = isinstance(value, float) and math.isnan(value)
     return value is None or is_nan or type(value).__name__ in ("NAType", "NaTType")
 

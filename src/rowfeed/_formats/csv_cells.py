@@ -42,7 +42,8 @@ class CsvFile:
             is_whole = next(blocks, None) is None
         hint = _EXCEL_HINT.match(head)
         start = hint.end() if hint else 0
-        for _ in range(options.skip_rows - bool(hint)):
+        # Excel's hint counts as one of the skipped rows.
+        for _ in range(options.skip_rows - 1 if hint else options.skip_rows):
             start = end_of(_LINE, head, start)
         start = end_of(_BLANK_LINES, head, start) if options.names is None else start
         top = TextBlock(file, 1, head).after(start)
@@ -148,7 +149,10 @@ def _guess_delimiter(head: TextBlock) -> str:
         return width > 1, lengths.count(width), width
 
     best = max(_DELIMITERS, key=score)
-    return best if score(best)[0] else "\t" if suffix_of(head.file.path) == ".tsv" else ","
+    has_several_cells, _, _ = score(best)
+    if has_several_cells:
+        return best
+    return "\t" if suffix_of(head.file.path) == ".tsv" else ","
 
 
 def _rows(data: bytes, delimiter: str, quoting: str) -> list[list[str]]:

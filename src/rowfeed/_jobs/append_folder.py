@@ -49,7 +49,8 @@ class AppendFolder(JobFolder):
         check_may_append(str(self), self._record, job)
         check_same(str(self), "settings", settings, job.settings)
         if not self.manifest():
-            job.follow(earlier := self._earlier())
+            earlier = self._earlier()
+            job.follow(earlier)
             if earlier:
                 check_reuse(str(self), job)
 

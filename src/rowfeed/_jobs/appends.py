@@ -51,12 +51,15 @@ class Appends:
             del lists[finished:]
         found = self._match(lists, finished, matcher)
         new = self._new_files(matcher)
-        for number in range(min(finished, len(lists) - (not new)), len(lists)):
+        # With nothing new, the last list is run even if it is finished, so that there is a summary.
+        first = finished if new else min(finished, len(lists) - 1)
+        for number in range(first, len(lists)):
             following = lists[number + 1] if number + 1 < len(lists) else None
             yield self._job_for(found[number]), folder.of_append(number, lists[number], following)
         manifest = folder.valid_manifest()
         if new and manifest and appends_in(manifest) >= len(lists) - 1:
-            check_may_append(str(folder), self._record, job := self._job_for(new))
+            job = self._job_for(new)
+            check_may_append(str(folder), self._record, job)
             described = describe_files(self._inputs, folder.scratch, new)
             listed = folder.begin_append(len(lists), manifest, {"settings": job.settings, **described})
             if _without_stamps(listed) != _without_stamps(described):

@@ -12,7 +12,8 @@ def get_worker_assignment(total_size: int, worker_id: int, num_workers: int) -> 
     worker_id, num_workers = checked_worker(worker_id, num_workers)
     share, extra = divmod(total_size, num_workers)
     start = worker_id * share + min(worker_id, extra)
-    return start, start + share + (worker_id < extra)
+    size = share + 1 if worker_id < extra else share
+    return start, start + size
 
 
 def checked_worker(worker_id: int, num_workers: int) -> tuple[int, int]:

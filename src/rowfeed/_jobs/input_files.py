@@ -79,7 +79,8 @@ def _shared_digests(files: Sequence[StoredFile], store: Store, scratch: str) -> 
         name = hashlib.sha256(ascii([(file.path, stamp_of(file)) for file in share]).encode()).hexdigest()[:32]
         path, found = posixpath.join(scratch, f"{name}.digests"), list[str]()
         with suppress(FileNotFoundError, DataError):  # another worker may have finished the job, and removed it
-            found = read_file(left).decode().split() if (left := store.find(path)) else []
+            if left := store.find(path):
+                found = read_file(left).decode().split()
         if len(found) != len(share):
             found = whole_digests(share)
             with suppress(FileNotFoundError):

@@ -52,7 +52,9 @@ class JobOptions:
 
     @property
     def local_workers(self) -> int:
-        return int(self.processes) if self.processes is not None else len(self.devices or ()) or share_of_cores()
+        if self.processes is not None:
+            return int(self.processes)
+        return len(self.devices) if self.devices else share_of_cores()
 
     def _check_devices(self, devices: Sequence[Any], most: int) -> None:
         if isinstance(devices, str | bytes) or not isinstance(devices, Sequence):

@@ -227,7 +227,8 @@ class Runner:
                 retry = engine.submit(call.number, call.digits, call.task, call.again)
                 running[retry] = replace(call, attempt=call.attempt + 1)
                 continue
-            self._record(receipt := future.result())
+            receipt = future.result()
+            self._record(receipt)
             self._finished[call.number] = receipt
             if not call.again:
                 self._ran.add(call.number)
@@ -262,11 +263,14 @@ class Runner:
         mine = [self._mine[number] for number in sorted(self._mine)]
         earlier = self._folder.first_task if self._folder else 0
         details = manifest["details"] if manifest else self._job.details(mine)
+        skipped = earlier + len(mine) - len(self._ran)
+        if manifest and not mine:  # the job was finished before this call
+            skipped = len(manifest["parts"])
         return Summary(
             output=self._folder.path if self._folder else None,
             complete=manifest is not None or (self._folder is None and self._options.num_workers == 1),
             tasks_run=len(self._ran),
-            tasks_skipped=earlier + len(mine) - len(self._ran) if mine or not manifest else len(manifest["parts"]),
+            tasks_skipped=skipped,
             totals=manifest["totals"] if manifest else _totals(mine),
             failed=dict(details.get("failed", ())),
             seconds=seconds,

@@ -33,7 +33,8 @@ class Cut:
         return lane * size + min(lane, longer)
 
     def lane_size(self, rows: int, lane: int) -> int:
-        return rows // self.lanes + (lane < rows % self.lanes)
+        size, longer = divmod(rows, self.lanes)
+        return size + 1 if lane < longer else size
 
     def total_steps(self, rows: int) -> int:
         if self.tail == "drop":
@@ -106,6 +107,7 @@ def places_to_come(rows: int, cuts: Sequence[Cut], lane: int) -> list[Range]:
 def within(outer: Iterable[Range], inner: Iterable[Range]) -> list[Range]:
     """Lay the `outer` ranges end to end, and return what the ascending `inner` ranges select of them."""
     result, remaining = [], iter(outer)
+    # `passed` is the length of the outer ranges so far, and `shift` leads from there into the latest of them.
     passed = shift = 0
     for start, stop in inner:
         while start < stop:

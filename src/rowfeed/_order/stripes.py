@@ -13,6 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from rowfeed._arrays import cut_at, edges_of
 from rowfeed._order import hashing
 from rowfeed._order.lanes import Range
 from rowfeed._order.windows import Counts, EpochOrder, Piece
@@ -32,7 +33,7 @@ class _StripedOrder(EpochOrder):
         self, group_rows: Counts, seed: int, epoch: int, window_rows: int, is_earlier: bool, stripes: int
     ) -> None:
         super().__init__(group_rows, seed, epoch, window_rows, is_earlier)
-        self._group_edges = np.concatenate([[0], np.cumsum(group_rows)])
+        self._group_edges = edges_of(group_rows)
         self._rows, key = int(self._group_edges[-1]), hashing.key(hashing.STRIPES, seed, epoch)
         count = max(min(stripes, self._rows), 1)
         # All of these are [stripes], in stored order.
@@ -62,14 +63,7 @@ class _StripedOrder(EpochOrder):
             np.column_stack([np.maximum(edge - self._sizes, 0), np.minimum(edge, self._sizes)]) + self._firsts[:, None]
             for edge in (low, high)
         )
-        return self._in_groups(starts[starts < stops], stops[starts < stops])
-
-    def _in_groups(self, starts: Counts, stops: Counts) -> list[Piece]:
-        """Cut ascending ranges of rows at the edges of row groups."""
-        firsts, lasts = (np.searchsorted(self._group_edges, rows, side="right") - 1 for rows in (starts, stops - 1))
-        pieces = []
-        for start, stop, first, last in np.column_stack([starts, stops, firsts, lasts]).tolist():
-            for group, (low, high) in enumerate(pairwise(self._group_edges[first : last + 2].tolist()), first):
-                if low < high:
-                    pieces.append(Piece(group, max(start, low) - low, min(stop, high) - low))
-        return pieces
+        has_rows = starts < stops
+        _, groups, starts, stops = cut_at(self._group_edges, starts[has_rows], stops[has_rows])
+        firsts = self._group_edges[groups]
+        return list(map(Piece, groups.tolist(), (starts - firsts).tolist(), (stops - firsts).tolist()))

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rowfeed._arrays import edges_of
 from rowfeed._order import hashing
 from rowfeed._order.lanes import Range
 
@@ -87,7 +88,7 @@ class EpochOrder:
             groups = groups[hashing.permutation(hashing.key(hashing.GROUPS, seed, epoch), len(groups))]
         self._groups = groups
         # [groups + 1]: each group's first place, were the windows not shuffled.
-        self._bounds = np.concatenate([[0], np.cumsum(group_rows[groups])])
+        self._bounds = edges_of(group_rows[groups])
 
     def parts(self, ranges: Iterable[Range], lane_edges: Sequence[int]) -> Iterator[Part]:
         """The parts of windows that hold these places, in order. No window crosses a lane's edge."""

@@ -75,7 +75,8 @@ class Index:
         if not len(self.rows):  # it stands in for a request
             return f"Row {row}"
         if not self.in_memory:
-            return f"{self.file_of(group)}, row group {self.number_in_file[group]}" + f", row {row}" * (row is not None)
+            place = f"{self.file_of(group)}, row group {self.number_in_file[group]}"
+            return place if row is None else f"{place}, row {row}"
         first = self.first_row_in_file(group)
         rows = f"rows {first} to {first + self.rows[group] - 1}" if row is None else f"row {first + row}"
         return f"{self.file_of(group)}, {rows}"

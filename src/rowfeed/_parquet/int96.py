@@ -18,7 +18,9 @@ _WRAP = 1 << 64
 
 def units_to_read(unit: str, writer: str) -> list[str]:
     """Return the wanted unit, and after it the one to compare with, if any."""
-    return ["ns", "ms"] if unit == "ns" else [unit, "ns"] if _is_arrow(writer) else [unit]
+    if unit == "ns":
+        return ["ns", "ms"]
+    return [unit, "ns"] if _is_arrow(writer) else [unit]
 
 
 def reconcile(wanted: pa.Array, other: pa.Array, writer: str) -> None:

@@ -101,8 +101,13 @@ class PageWatch:
                 self._add_data_page(header.raw_size, header.values, header.encoding)
 
     def _add_data_page(self, raw_size: int, values: int, encoding: int) -> None:
-        shared = self._dictionary if encoding in _DICTIONARY_ENCODINGS else raw_size * (encoding == _SHARED_PREFIXES)
-        shared = 0 if self._leaf.width else shared
+        # The most bytes that a string can take from what it shares with others.
+        if self._leaf.width:
+            shared = 0
+        elif encoding in _DICTIONARY_ENCODINGS:
+            shared = self._dictionary
+        else:
+            shared = raw_size if encoding == _SHARED_PREFIXES else 0
         self._values, self._longest_shared = self._values + values, max(self._longest_shared, shared)
         # In a giant page, any few values may have most of the bytes.
         value_bytes = max(shared, raw_size if raw_size > MOST_STEP_BYTES else raw_size // values, 1)

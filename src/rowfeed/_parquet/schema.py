@@ -146,7 +146,8 @@ def _leaf_levels(elements: Array) -> Iterator[tuple[int, int, tuple[int, ...]]]:
             groups.pop()
         groups[-1][0] -= 1
         _, max_level, list_levels = groups[-1]
-        max_level += repetition in (_OPTIONAL, _REPEATED)
+        if repetition in (_OPTIONAL, _REPEATED):
+            max_level += 1
         if repetition == _REPEATED:
             list_levels = (*list_levels, max_level)
         if physical >= 0 and children <= 0:

@@ -69,7 +69,8 @@ def _siblings_on_other_cores() -> int:
         with suppress(OSError):
             # The parent's id is the second field after the program's name, which is in parentheses.
             parent = int(status.read_bytes().rpartition(b")")[2].split()[1])
-            count += parent == launcher and own.isdisjoint(os.sched_getaffinity(int(status.parent.name)))
+            if parent == launcher and own.isdisjoint(os.sched_getaffinity(int(status.parent.name))):
+                count += 1
     return count
 
 

@@ -59,7 +59,8 @@ class Crew:
 
         if self._pool is None or min(self._threads, count) < 2:
             return [unless_closed(part) for part in range(count)]
-        self._tasks.append(task := _SharedTask(unless_closed, count))
+        task = _SharedTask(unless_closed, count)
+        self._tasks.append(task)
         helpers = TaskGroup(self._pool, is_urgent=True)
         for _ in range(min(self._threads, count) - 1):
             helpers.add(self._help)

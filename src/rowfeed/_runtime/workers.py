@@ -65,7 +65,8 @@ class Tasks:
     def submit(self, *args: Any) -> Future[Any]:
         if self._abandoned.done():
             raise CancelledError(_ABANDONED)
-        self._wanted.add(future := self._pool.submit(*args))
+        future = self._pool.submit(*args)
+        self._wanted.add(future)
         return future
 
     def doze(self, future: Future[Any]) -> None:

@@ -22,7 +22,8 @@ class FileObject(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._file.size}
+        self._at = origins[whence] + offset
         return self._at
 
     def readinto(self, buffer: Any) -> int:

@@ -109,8 +109,9 @@ def translated(secrets: Callable[[], Iterable[str]], headers_at: Callable[[str],
 
 def _failure(error: Exception, secrets: Iterable[str], headers_at: Callable[[str], Mapping[str, str]]) -> Failure:
     text = str(error)
-    status, url = _STATUS.search(text), _URL.search(text)
-    number, code = int(status[2]) if status else 0, match[1] if (match := _CODE.search(text)) else ""
+    status, url, named_code = _STATUS.search(text), _URL.search(text), _CODE.search(text)
+    number = int(status[2]) if status else 0
+    code = named_code[1] if named_code else ""
     if type(error).__name__ == "UnauthenticatedError" and "credential provider" in text:
         reason = without_secrets(text.partition("\n")[0].partition("provider: ")[2], secrets)
         return Failure(Cause.EXPIRED, f"the credentials could not be renewed ({reason})")

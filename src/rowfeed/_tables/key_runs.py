@@ -59,7 +59,8 @@ def group_edges(selection: Selection, columns: Sequence[SourceColumn]) -> Array:
         starts.append(found.starts)
         hashes.append(found.hashes)
         # Rows that are not grouped at all are refused early, before each of them has taken an entry.
-        if (count := count + len(found.starts)) > 4 * checked:
+        count += len(found.starts)
+        if count > 4 * checked:
             _refuse_repeats(selection, columns, starts, hashes)
             checked = count
     if count > checked:
@@ -94,7 +95,9 @@ def _read(
         hashes = np.zeros(len(starts) if with_hashes else 0, np.uint64)
         for key in keys if with_hashes else ():
             hashes = mix(hashes) ^ hash_values(key.take(starts))
-        found.append(_Found(starts + done, hashes, *([key.take([row]) for key in keys] for row in (0, len(rows) - 1))))
+        first_key = [key.take([0]) for key in keys]
+        last_key = [key.take([len(rows) - 1]) for key in keys]
+        found.append(_Found(starts + done, hashes, first_key, last_key))
         done += len(rows)
     return found
 
@@ -125,7 +128,8 @@ def _refuse_repeats(
 
 def _repeat_error(selection: Selection, columns: Sequence[SourceColumn], key: _Keys, first: int, row: int) -> Exception:
     index, names = selection.table.index, [column.name for column in columns]
-    (group, its_row), by = stored_at(selection, row), names if len(names) > 1 else names[0]
+    group, its_row = stored_at(selection, row)
+    by = names if len(names) > 1 else names[0]
     problem = (
         f"the key {', '.join(f'{each[0]!s:.80}' for each in key)} comes again, after the group that began in "
         f"{index.place(*stored_at(selection, first))}. Groups needs each key's rows together. Put them so with "

@@ -22,7 +22,9 @@ def index_of(lengths: Iterable[Array], count: int) -> LengthIndex:
     """Return the index of so many samples, whose lengths come in arrays of moderate size."""
     index, done = LengthIndex(np.empty(count, np.uint16), np.zeros(CLASSES)), 0
     for each in lengths:
-        index.classes[done : (done := done + len(each))] = classes = classes_of(each)
+        classes = classes_of(each)
+        index.classes[done : done + len(each)] = classes
+        done += len(each)
         np.maximum.at(index.longest, classes, each.astype(np.float64, copy=False))
     return index
 

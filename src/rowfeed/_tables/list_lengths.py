@@ -37,18 +37,14 @@ class ListLengths:
         return np.concatenate([chunk.value_lengths().fill_null(_core.NULL_LENGTH).to_numpy() for chunk in chunks])
 
     def _decode(self, group: int, rows: int) -> Array | None:
-        """Returns None if PyArrow must read them, or must say what is wrong."""
-        file, (start, size) = (
-            self._table.index.file_of(group),
-            self._leaves.chunks[group, 0][["start", "size"]].tolist(),
-        )
+        """Return the lengths from the direct decoder, or None if PyArrow must read them or say what is wrong."""
+        file = self._table.index.file_of(group)
+        start, size = self._leaves.chunks[group, 0][["start", "size"]].tolist()
         bookmarks, decoders = _core.Bookmarks(self._core_table, 1 << 22), _core.Decoders(1 << 62)
         arena, problems = _core.Arena((min(rows, _STEP_ROWS) + 3) * _core.SPAN_BYTES), list[object]()
         offset = arena.claim(min(rows, _STEP_ROWS) * _core.SPAN_BYTES)
-        spans, lengths = (
-            np.frombuffer(arena.memory, np.int64, min(rows, _STEP_ROWS) * 3, offset),
-            np.empty(rows, np.int64),
-        )
+        spans = np.frombuffer(arena.memory, np.int64, min(rows, _STEP_ROWS) * 3, offset)
+        lengths = np.empty(rows, np.int64)
         with closing(file.store.open(file, [(start, start + size)])) as handle:
             files = [core_file(file, handle.read_into)]
             for first in range(0, rows, _STEP_ROWS):

@@ -48,7 +48,9 @@ class Matcher:
                         f"Column {name!r} is {own[witness]} in {first_file(witness)}, but {own[schema]} in "
                         f"{first_file(schema)}. Rewrite one of them, or leave the column out of columns=."
                     )
-                kind, witness = wider, witness if wider == kind else schema
+                if wider != kind:
+                    witness = schema
+                kind = wider
         for schema in holders:
             options = (widen(kind, own[schema], mix_numbers=False), widen(kind, proven[schema]), kind)
             kind = next(option for option in options if option is not None)

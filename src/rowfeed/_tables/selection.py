@@ -107,11 +107,10 @@ class Selection:
         is_kept = np.isin(index.file, files)
         steps = (*self.steps, f"in some files [{zlib.crc32(is_kept.data):08x}]")
         if not any(side.by_position for side in self.sides) or files[-1] < len(files):
-            return Selection(self.table, self.group_rows * is_kept, self._rules, steps)
-        selection, absent_rows = (
-            Selection(self.table, index.rows * is_kept, (), steps),
-            np.cumsum(index.rows * ~is_kept),
-        )
+            return Selection(self.table, np.where(is_kept, self.group_rows, 0), self._rules, steps)
+        # Without the other files, rows have other positions, so the rules are applied again.
+        selection = Selection(self.table, np.where(is_kept, index.rows, 0), (), steps)
+        absent_rows = np.cumsum(np.where(is_kept, 0, index.rows))
         for rule in self._rules:
             selection, _ = selection._narrowed(rule.without(absent_rows) if isinstance(rule, Split) else rule)
         return selection
@@ -170,12 +169,14 @@ class Selection:
             first = start - int(self.edges[group])
             last, bits = first + count - 1, None
             if bitmap := self.bitmap(group):
-                first, last, bits = *(int(bitmap.rows(row, row + 1)[0]) for row in (first, last)), bitmap.bits
+                first, last = bitmap.rows(first, first + 1).item(), bitmap.rows(last, last + 1).item()
+                bits = bitmap.bits
             for step in scan(reader, group, columns, range(first, last + 1), bits, bool(table_rows), encoded):
                 yield pa.Table.from_arrays(step, names)
             start += count
-            for column in columns if start == self.edges[group + 1] else ():
-                reader.close_cursor(group, column)
+            if start == self.edges[group + 1]:
+                for column in columns:
+                    reader.close_cursor(group, column)
 
     def group_of(self, row: int) -> int:
         """Return the row group of a row, which is counted over the selected rows."""
@@ -227,18 +228,15 @@ class Selection:
     def _narrowed(self, rule: Rule, reader: ColumnReader | None = None) -> tuple["Selection", str]:
         """Return the rows that the rule also keeps, and a digest of them that pruning does not change."""
         counts = np.where(rule.keeps_none, 0, self.group_rows)
-        narrowed, checksums = (
-            Selection(self.table, counts, (*self._rules, rule), self.steps),
-            np.zeros(len(counts), "<u4"),
-        )
+        narrowed = Selection(self.table, counts, (*self._rules, rule), self.steps)
+        checksums = np.zeros(len(counts), "<u4")
         columns = [column for each in narrowed._rules for column in each.columns]
         runs = runs_of(self.table, np.flatnonzero((counts > 0) & ~rule.keeps_all), columns)
         evaluate = partial(narrowed._evaluate, reader or ColumnReader(self.table))
         for run, found in zip(runs, map_reads(self.table, evaluate, runs), strict=True):
             ones = np.array([bitmap.ones for bitmap in found])
-            checksums[run] = np.where(
-                (ones > 0) & (ones < counts[run]), [zlib.crc32(each.bits.data) for each in found], 0
-            )
+            is_partly_kept = (ones > 0) & (ones < counts[run])
+            checksums[run] = np.where(is_partly_kept, [zlib.crc32(each.bits.data) for each in found], 0)
             counts[run] = ones
             narrowed._keep(run, found)
         return narrowed, hashlib.sha256(counts.astype("<i8").tobytes() + checksums.tobytes()).hexdigest()[:12]

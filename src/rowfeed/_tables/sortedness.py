@@ -9,10 +9,11 @@ Every rank must come to the same answer, so nothing here may depend on timing, o
 """
 
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, groupby, takewhile
+from itertools import accumulate, groupby
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -117,7 +118,7 @@ def _suspects(
     # Of a large table, only some columns are affordable. Labels are often first or last, and small once sorted.
     outermost = columns[0], columns[-1]
     columns = sorted(columns, key=rank)
-    affordable = len(list(takewhile(lambda size: size <= _GLANCE_BYTES, accumulate(map(glance_bytes, columns)))))
+    affordable = bisect_right(list(accumulate(map(glance_bytes, columns))), _GLANCE_BYTES)
     columns = columns[: min(max(affordable, _FEWEST_GLANCED), _MOST_GLANCED)]
     ranges = _spread(selection, _GLANCES, min(_GLANCE_ROWS, rows // _GLANCES))
     ranks = {}
@@ -161,7 +162,8 @@ def _stripes(variance: "_Variance", most: int) -> int:
         count = (_STRIPED_SAMPLE * variance.adjacent * variance.pieces / 3) ** 0.5
     else:
         count = _STRIPED_SAMPLE * variance.adjacent
-    return 1 << (max(min(int(count), most), _FEWEST_STRIPES) - 1).bit_length()
+    stripes = max(min(int(count), most), _FEWEST_STRIPES)
+    return 1 << (stripes - 1).bit_length()
 
 
 def _spread(selection: Selection, count: int, size: int, groups: Iterable[int] = ()) -> list[range]:
@@ -205,12 +207,11 @@ class _Prober:
         index, group_rows = self._table.index, self.selection.group_rows
         # The bounds of a few rows differ by chance.
         is_large = group_rows >= min(_LEAST_PIECE_ROWS, group_rows.max())
-        files, kinds = (
-            np.unique(index.file[is_large]),
-            {each.path: each.type for each in columns if each.by_file is None},
-        )
+        files = np.unique(index.file[is_large])
+        kinds = {each.path: each.type for each in columns if each.by_file is None}
         count = min(_MOST_FOOTERS, _MOST_BOUNDS * len(index.files) // (len(index.rows) * max(len(kinds), 1)))
-        files = files[:: -(-len(files) // max(count, 1))].tolist()
+        stride = -(-len(files) // max(count, 1))
+        files = files[::stride].tolist()
         read = partial(_unless_damaged, partial(read_bounds, index, kinds=kinds, footer=self._reader.footer))
         bounds: dict[SourceColumn, dict[int, Bounds]] = {column: {} for column in columns}
         for file, found in zip(files, ordered_map(read, files, self._threads), strict=True):

@@ -136,7 +136,7 @@ def _merged(tables: Iterable[pa.Table]) -> list[pa.Table]:
         waiting += len(table) + 100
         if waiting > max(_WORTH_MERGING, 2 * len(held[0])):
             held, waiting = [total(held)], 0
-    return held and [total(held)]
+    return [total(held)] if held else []
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ class _ColumnSummary:
             value for value in values if value is not None and not (isinstance(value, float) and math.isnan(value))
         ]
         known += self._extremes
-        self._extremes = known and [min(known), max(known)]
+        self._extremes = [min(known), max(known)] if known else []
 
     def _add_moments(self, moments: _Moments, length: int | None) -> None:
         with np.errstate(over="ignore", invalid="ignore"):

@@ -20,9 +20,9 @@ from rowfeed._tokens.stream import holding
 
 INPUT_IDS, LABELS = "input_ids", "labels"
 ATTENTION_MASK, POSITION_IDS, SEQ_LENGTHS = "attention_mask", "position_ids", "seq_lengths"
-# Masks have 0 where no loss is wanted. TRL makes its labels from its own two, so a column of labels replaces those.
 # The label of a token that is not learned.
 IGNORED = -100
+# Masks have 0 where no loss is wanted. TRL makes its labels from its own two, so a column of labels replaces those.
 _TRL_MASKS = ("completion_mask", "assistant_masks")
 _OTHER_MASKS = ("loss_mask", "loss_masks", "label_mask", "labels_mask", "assistant_mask")
 LOSS_MASKS = _TRL_MASKS + _OTHER_MASKS
@@ -99,7 +99,9 @@ class TokenColumns:
     @property
     def dtype(self) -> np.dtype[Any]:
         stored = [np.dtype(each.type.value_type.to_pandas_dtype()) for each in (self.tokens, self.labels) if each]
-        return holding(*stored, *[np.min_scalar_type(IGNORED) for _ in self.loss_masks])
+        if self.loss_masks:
+            stored.append(np.min_scalar_type(IGNORED))
+        return holding(*stored)
 
     @property
     def text(self) -> str:

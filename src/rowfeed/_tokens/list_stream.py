@@ -174,13 +174,15 @@ class ListStream:
         slots, lengths = self.documents_in(group)
         # The starts and stops of the tokens, among the values of all these documents.
         edges = edges_of(lengths)
-        runs, done = [edges[[0, -1]]] if edges[-1] else [], 0
+        runs, done = list[Array](), 0
         if self.columns.padding:
-            runs = []
             for _, mask in self.values(group, self.columns.padding, lengths, 0, ColumnReader(self.rows.table)):
                 runs.append(np.flatnonzero(np.diff(mask != 0, prepend=False, append=False)) + done)
                 done += len(mask)
-        _, documents, starts, stops = cut_at(edges, *np.concatenate([edges[:0], *runs]).reshape(-1, 2).T)
+        elif edges[-1]:
+            runs.append(edges[[0, -1]])
+        run_starts, run_stops = np.concatenate([edges[:0], *runs]).reshape(-1, 2).T
+        _, documents, starts, stops = cut_at(edges, run_starts, run_stops)
         return Stretches(edges_of(stops - starts), slots[documents] + starts - edges[documents], documents)
 
     def _row_of(self, group: int, selected_row: int) -> int:
@@ -192,8 +194,9 @@ class ListStream:
 
     def _checked_values(self, group: int, column: SourceColumn, lists: pa.Array, first: int, lengths: Array) -> Array:
         """Return the values of lists that must have these lengths, and of which `first` came before."""
-        if (differs := (counts := _lengths(lists)) != lengths).any():
-            place = int(np.argmax(differs))
+        counts = _lengths(lists)
+        if (counts != lengths).any():
+            place = int(np.argmax(counts != lengths))
             raise self._error(
                 group, column, self.columns.mismatch(column, counts[place], lengths[place]), first + place
             )
@@ -226,7 +229,8 @@ class ValueReader:
         known, values = self._last.pop((group, column), (-1, lengths[:0]))
         parts, unread = ([values], first + 1) if known == first else ([], first)
         parts += [each for _, each in self._stream.values(group, column, lengths[unread:stop], unread, self._reader)]
-        values, edges = parts[0] if len(parts) == 1 else np.concatenate(parts), edges_of(lengths[first:stop])
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        edges = edges_of(lengths[first:stop])
         if stops[-1] < slots[stop - 1] + lengths[stop - 1]:
             self._last[group, column] = stop - 1, values if first == stop - 1 else values[edges[-2] :].copy()
         places, counts = edges[documents - first] + starts - slots[documents], stops - starts

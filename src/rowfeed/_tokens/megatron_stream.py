@@ -119,6 +119,7 @@ class MegatronStream:
         parts = [self._pairs[unit].read(near.item(0), near.item(-1)) for near in nears]
         if len(runs) == 1:
             return parts[0]
+        # In each part, runs and the gaps between them alternate.
         is_wanted = [np.repeat(np.arange(near.size - 1) % 2 == 0, np.diff(near.ravel())) for near in nears]
         return np.concatenate([part[mask] for part, mask in zip(parts, is_wanted, strict=True)])
 

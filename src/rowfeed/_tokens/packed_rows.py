@@ -93,7 +93,8 @@ class PackedRows:
         ends = starts + counts
         units = np.searchsorted(self.unit_starts, ends - 1, "right")
         goes_on = (counts == self.seq_len) & (ends < self.unit_starts[units]) & self.packing.cuts_documents
-        passages, stretches, lows, highs = cut_at(index.edges, starts, np.minimum(ends + goes_on, index.edges[-1]))
+        stops = np.minimum(np.where(goes_on, ends + 1, ends), index.edges[-1])
+        passages, stretches, lows, highs = cut_at(index.edges, starts, stops)
         begins = index.begins[stretches] & (lows == index.edges[stretches])
         if self.packing.keeps_whole:
             begins |= lows == starts[passages]
@@ -124,11 +125,9 @@ class PackedRows:
                 )
                 begins = np.diff(documents, prepend=-1) != 0
             else:
-                edges, slots, documents, begins = (
-                    np.array([0, after - before]),
-                    *np.zeros((2, 1), int),
-                    np.zeros(1, bool),
-                )
+                # The whole unit is one stretch, since its slots' marks say where documents begin.
+                edges, begins = np.array([0, after - before]), np.zeros(1, bool)
+                slots = documents = np.zeros(1, int)
             parts.append(
                 (edges[:-1] + before, slots + self.slot_starts[unit], begins, np.full(len(slots), unit), documents)
             )

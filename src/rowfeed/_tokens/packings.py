@@ -203,11 +203,15 @@ def _choose_bundle(lengths: Array, seq_len: int, is_last: bool) -> tuple[int, in
 
 
 def _best_within(lengths: Array, ends: Array, tokens: int, seq_len: int) -> _Choice:
-    """Pack the documents within so many tokens, and try again without as many as the emptiest row has."""
+    """Return the fullest of a few bundles. The first has the documents within `tokens`.
+
+    Each further try has fewer tokens, by as many as the emptiest row of the last one held.
+    """
     choices = []
     for _ in range(_TRIES):
         documents = int(np.searchsorted(ends, tokens, "right"))
-        count = _core.pack_rows(lengths[:documents], seq_len, rows := np.empty(documents, np.int64))
+        rows = np.empty(documents, np.int64)
+        count = _core.pack_rows(lengths[:documents], seq_len, rows)
         tokens = int(ends[documents - 1])
         choices.append(_Choice(tokens / (count * seq_len), documents, count))
         if choices[-1].fill >= _GOOD_FILL or documents == len(lengths) or count == 1:

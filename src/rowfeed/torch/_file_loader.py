@@ -142,7 +142,8 @@ class FileDataLoader:
         return self._own_pass
 
     def _new_pass(self) -> "_FramePass":
-        self._passes.add(new := _FramePass(self._settings.steps(self._epoch)))
+        new = _FramePass(self._settings.steps(self._epoch))
+        self._passes.add(new)
         self._epoch += 1
         return new
 

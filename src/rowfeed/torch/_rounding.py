@@ -62,7 +62,9 @@ def report_rounding(
     doubles = [name for name, kind in columns.items() if kind == np.float64]
     if rounded := _first_rounded(dataset, integers) | _first_rounded(dataset, doubles):
         name, value = next(iter(rounded.items()))
-        others = "".join(f", {other!r}" for other in list(rounded)[1:8]) + ", ..." * (len(rounded) > 8)
+        others = "".join(f", {other!r}" for other in list(rounded)[1:8])
+        if len(rounded) > 8:
+            others += ", ..."
         with np.errstate(over="ignore"):
             example = f"{value} in {name!r} became {np.float32(value).item()}"
         message = f"float32 loses precision in column(s) {name!r}{others}: for example, {example}. {advice}"

@@ -69,7 +69,8 @@ def parquet_to_tensor(
     names = [member.name for member in stack_members(catalog, Stack("*", exclude=list(target)))]  # type: ignore[union-attr]
     features = {name: _number_type(dataset, name) for name in names}
     all_whole = all(kind.kind != "f" for kind in features.values())
-    chosen = dtype if dtype is not None else "int64" if all_whole else "float32"
+    default = "int64" if all_whole else "float32"
+    chosen = default if dtype is None else dtype
     may_round = dtype is None and not all_whole
     specs: dict[str, Spec] = {"features": Stack(list(map(Column, names)), dtype=chosen, fill=fill)}
     if target_name is not None:

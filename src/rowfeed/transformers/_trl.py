@@ -52,8 +52,10 @@ def check_settings(settings: Any, formatting_func: Any) -> None:
     for name in _LABEL_SETTINGS:
         if getattr(settings, name, False):
             raise ValueError(f"Leave out {name}, since a Loader's batches have their own labels: {advice}")
-    given = [name for name in _PACKING_SETTINGS if getattr(settings, name, False)]
-    if ignored := given + ["formatting_func"] * (formatting_func is not None):
+    ignored = [name for name in _PACKING_SETTINGS if getattr(settings, name, False)]
+    if formatting_func is not None:
+        ignored.append("formatting_func")
+    if ignored:
         warn(f"SFTTrainer does not apply {' or '.join(ignored)} to a Loader's batches: {advice}")
 
 

@@ -212,7 +212,12 @@ def _row_job(
         specs = SpecBatches(selection, columns, batch_format, common["seed"])
         columns = specs.names
     columns = names if columns is None else column_names("columns", columns)
-    keep = names if keep is True else column_names("keep", keep) if keep else []
+    if keep is True:
+        keep = names
+    elif keep:
+        keep = column_names("keep", keep)
+    else:
+        keep = []
     return row_job(
         selection, fn=fn, setup=setup, columns=columns, keep=keep, batch_format=batch_format, specs=specs, **common
     )

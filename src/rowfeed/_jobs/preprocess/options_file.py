@@ -129,7 +129,8 @@ def _read(path: str, loader: _OptionsParser, root: yaml.Node | None) -> OptionsF
     entries = []
     for name, (key, node) in _children(loader, sections["datasets"][1]).items():
         if isinstance(node, yaml.MappingNode):
-            entries.append(entry := Entry(name, place(key, f"datasets.{name}"), build(node), builder))
+            entry = Entry(name, place(key, f"datasets.{name}"), build(node), builder)
+            entries.append(entry)
             if not builder and not isinstance(entry.settings.get("type"), str):
                 raise ValueError(f"{entry.place} needs a type: the name of the dataset's class.")
     if not entries:

@@ -51,7 +51,8 @@ class RowWork(RangeWork):
         tables = regrouped(self.source.read(read.start, read.stop, self.step), self.batch_size)
         held, first = list[pa.Table](), read.start
         for at in range(start, stop, self.batch_size):
-            needed = self._with_neighbours(rows := range(at, min(at + self.batch_size, stop)))
+            rows = range(at, min(at + self.batch_size, stop))
+            needed = self._with_neighbours(rows)
             while held and first + len(held[0]) <= needed.start:
                 first += len(held.pop(0))
             while first + sum(map(len, held)) < needed.stop:

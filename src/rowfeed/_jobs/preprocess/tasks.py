@@ -92,7 +92,9 @@ class PreprocessJob(Job):
         store, folder = self.output
         schema = schema_of([*self._earlier, *receipts])
         for receipt in receipts:
-            for name in receipt.files if receipt.details["schema"] != schema_text(schema) else ():
+            if receipt.details["schema"] == schema_text(schema):
+                continue
+            for name in receipt.files:
                 widening = Widening(store, posixpath.join(folder, name), receipt, schema)
                 yield receipt.task, Task(receipt.input, 0, widening)
 
@@ -119,7 +121,8 @@ def row_job(selection: "Selection", batch_size: int | None, task_size: int | Non
         part.open_sizes = open_sizes
         return part
 
-    open_sizes = ("task_size",) * (task_size is None) + ("batch_size",) * (batch_size is None)
+    given = {"task_size": task_size, "batch_size": batch_size}
+    open_sizes = tuple(name for name, size in given.items() if size is None)
     ranges = RowRanges(selection, list(dict.fromkeys(common["columns"] + common["keep"])))
     most_rows = max(1, int(_BYTES_PER_TASK / ranges.row_bytes().max(initial=1)))
     rows_per_call = batch_size or min(_ROWS_PER_BATCH, most_rows)

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rowfeed._arrays import edges_of
 from rowfeed._errors import DataError
 from rowfeed._parquet import types
 
@@ -177,5 +178,4 @@ def _lists(values: pa.Array, lengths: Any) -> pa.Array:
         element = element.value_type
     if len(values) and np.min(lengths) == np.max(lengths) and types.number_dtype(element) is not None:
         return pa.FixedSizeListArray.from_arrays(values, int(lengths[0]))
-    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+    return pa.ListArray.from_arrays(pa.array(edges_of(lengths), pa.int32()), values)

@@ -129,4 +129,4 @@ def reshard(
 
 
 def _key_names(argument: str, names: str | Sequence[str] | None) -> tuple[str, ...]:
-    return () if names is None else tuple(column_names(argument, [names] if isinstance(names, str) else names))
+    return () if names is None else tuple(column_names(argument, names))

@@ -156,7 +156,8 @@ class _TextInput:
         return self._tasks(joined())
 
     def _tasks(self, tables: Iterable[pa.Table]) -> Iterator[Task]:
-        start, version = 0, {"version": 2} if self._tables.is_read_anew else {}
+        start = 0
+        version = {"version": 2} if self._tables.is_read_anew else {}
         for table in filter(len, tables):
             yield Task({"start": start, "stop": start + len(table), **version}, len(table), table)
             start += len(table)

@@ -65,7 +65,8 @@ class _Sizes:
         least = min(1 << 16, rows_in(ROW_GROUP_BYTES))
         file = min(rows_in(chunk if holds_files else _FILE_BYTES), max(least, shape.rows // 16))
         file = settings.file_rows or max(1, file // group) * group
-        held = max(min(group, file), file * holds_files) * shape.bytes // max(shape.rows, 1)
+        held_rows = file if holds_files else min(group, file)
+        held = held_rows * shape.bytes // max(shape.rows, 1)
         return cls(max(chunk, held), rows_in(chunk // 4), group, file)
 
 
@@ -101,7 +102,9 @@ class Reshard(Job):
         if not orders:
             self.worker = partial(_work, _copy, write, source.ranges)
             if begun:
-                return source.by_rows(begun.input["start"] // begun.task if begun.task else begun.input["stop"] or 1)
+                # All tasks but the last have the same number of rows.
+                file_rows = begun.input["start"] // begun.task if begun.task else max(begun.input["stop"], 1)
+                return source.by_rows(file_rows)
             return source.by_rows(sizes.file_rows)
         files = begun.input["of"] if begun else -(-shape.rows // sizes.file_rows)
         # Narrow rows take less memory than their keys do.
@@ -124,7 +127,11 @@ class Reshard(Job):
         return _shares(shape.rows, files)
 
     def _finished_json_task(self) -> Receipt | None:
-        """Return any. It shows how a begun job cuts JSON Lines into files, which depends on the parser's buffers."""
+        """Return the receipt of any finished task, if the input is JSON Lines.
+
+        It shows how the begun job cuts its rows into files. That cannot be worked out again, since it depends on the
+        parser's buffers.
+        """
         if self.inputs.get("format") != "jsonl":
             return None
         folder = JobFolder(self._output)
@@ -192,6 +199,7 @@ class _Write:
 
 
 def _work(function: Callable[..., Result], *arguments: object) -> Work:
+    """Make a worker's work. Unlike a lambda, a partial of this can be pickled."""
     return partial(function, *arguments)
 
 

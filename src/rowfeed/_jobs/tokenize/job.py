@@ -147,13 +147,14 @@ class _TokenizeJob(Job):
     def details(self, receipts: Sequence[Receipt]) -> Record:
         name = self._tokenizer.definition.name
         backends = sorted({each.details["backend"] for each in receipts if "backend" in each.details})
+        failed = list(_failed(receipts))
         return {
             # A path would differ from machine to machine.
             "tokenizer_name": None if os.path.exists(os.path.expanduser(name)) else name,
             "vocabulary": self._tokenizer.vocabulary_digest,
             "backend": "+".join(backends) or self._tokenizer.backend,
             "disagreement": _disagreement(receipts),
-            **({"failed": failed} if (failed := list(_failed(receipts))) else {}),
+            **({"failed": failed} if failed else {}),
         }
 
 

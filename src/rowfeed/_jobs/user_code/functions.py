@@ -114,9 +114,11 @@ def _definitions(path: str) -> dict[tuple[_Place, str], ast.AST]:
         elif isinstance(node, ast.Lambda):
             nodes[node.lineno, "<lambda>"].append(node)
     while waiting:
-        waiting += _inner(code := waiting.pop())
+        code = waiting.pop()
+        waiting += _inner(code)
         # Of two lambdas on one line, it is not known which is which.
-        if len(nodes[place := (code.co_firstlineno, code.co_name)]) == 1:
+        place = code.co_firstlineno, code.co_name
+        if len(nodes[place]) == 1:
             found[place, _bytecode_digest(code)] = nodes[place][0]
     return found
 

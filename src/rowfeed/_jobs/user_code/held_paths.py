@@ -37,12 +37,14 @@ def held_paths(strings: Collection[str], places: Places, inputs: Sequence[str]) 
             files.append(path)
         elif os.path.isdir(path):
             if not _holds_the_job(path, [*places.outputs, *inputs]):
-                data = data_files(below := os.path.join(glob.escape(path), "**", "*"), _READ_NATIVELY)
+                below = os.path.join(glob.escape(path), "**", "*")
+                data = data_files(below, _READ_NATIVELY)
                 files += data
                 patterns += [below + end for end in _READ_NATIVELY if any(name.endswith(end) for name in data)]
         elif "*" in path and path.endswith(_DATA):
-            files += (data := data_files(path))
-            patterns += [path] if data else []
+            if data := data_files(path):
+                files += data
+                patterns.append(path)
         elif _FIELD.search(path):
             files += data_files(_FIELD.sub("*", path)) if path.endswith(_DATA) else []
         elif os.sep in path[1:] or path.endswith(("-", "_")):  # the start of an f-string

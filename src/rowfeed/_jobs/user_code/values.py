@@ -86,7 +86,8 @@ class ValueDigests(ABC):
             text = self.digest(type(value)) + self._own_additions(value)
         finally:
             del self._open[id(value)]
-        self._known[id(value)] = value, (result := "#" + short_digest(text))
+        result = "#" + short_digest(text)
+        self._known[id(value)] = value, result
         return result
 
     def state_of(self, value: Any) -> tuple[Any, dict[str, Any]]:
@@ -180,10 +181,12 @@ class ValueDigests(ABC):
             return f"{array.shape}{self._sequence(array.ravel().tolist())}"
         # In runs, so that an array that is mapped from a file is neither all read nor copied.
         step = max(1, (_BYTES_PER_UNIT << 5) // max(array.itemsize, 1))
-        flat, starts = array.reshape(-1) if array.flags.c_contiguous else array.flat, range(0, array.size, step)
+        flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        starts = range(0, array.size, step)
         digest = hashlib.sha256()
         for place in self._sample(starts, 1 / 32) or range(len(starts)):
-            digest.update(run := flat[starts[place] : starts[place] + step].tobytes())
+            run = flat[starts[place] : starts[place] + step].tobytes()
+            digest.update(run)
             self._left -= len(run) // _BYTES_PER_UNIT
         return f"{array.dtype}{array.shape}{digest.hexdigest()}"
 

@@ -140,7 +140,8 @@ class Watch:
             if kind == LISTING or state == ABSENT:
                 reads.append(Read(kind, name, path, state))
                 continue
-            room -= file.size if (file := local_file(path)) else 0
+            if file := local_file(path):
+                room -= file.size
             read = Read(kind, name, path, "", state)
             reads.append(with_digest(read) if room >= 0 else read)
         # Other workers may have read them, and not know. Temporary files are gone, and need no word.
@@ -250,7 +251,8 @@ class Watch:
     def _state(self, kind: str, path: str) -> str:
         if kind == LISTING:
             return self._places.listing_digest(path)
-        return stamp_of(file) if (file := local_file(path)) else ABSENT
+        file = local_file(path)
+        return stamp_of(file) if file else ABSENT
 
     def _is_written(self, path: str) -> bool:
         while path not in self._written and path != (parent := os.path.dirname(path)):

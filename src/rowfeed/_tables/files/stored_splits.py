@@ -60,7 +60,8 @@ def _ways_to_split(paths: Sequence[list[str]]) -> Iterator[tuple[str, _Splits]]:
         for depth, name in enumerate(names, 1):
             key, equals, value = name.rpartition("=")
             if not equals or depth == len(names):
-                plain += [(found[1], names[:depth]) for found in [_SPLIT.search(name)] if found]
+                if found := _SPLIT.search(name):
+                    plain.append((found[1], names[:depth]))
             elif found := _SPLIT.search(value):
                 by_key[key][found[1]].append(names[:depth])
             elif flag := _FLAG.match(name):
@@ -80,7 +81,9 @@ def _pattern(split: str, paths: Sequence[list[str]]) -> list[str]:
         last = glob.escape(start)
     elif split in start:
         end = start.index(split) + len(split)
-        last = glob.escape(start[: end + (start[end : end + 1] in ("-", "_", "."))]) + "*"
+        if start.startswith(("-", "_", "."), end):
+            end += 1
+        last = glob.escape(start[:end]) + "*"
     else:
         last = f"*{split}*"
     if len({len(names) for names in paths}) > 1:

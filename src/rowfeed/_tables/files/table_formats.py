@@ -66,7 +66,10 @@ def _check_named_files(files: Sequence[StoredFile]) -> None:
     def check(place: tuple[Store, str]) -> None:
         store, folder = place
         is_top = _ancestry(folder) == [folder]
-        for root, kind in (_marked_table(store, [folder]) or (_iceberg_table(store, folder) if is_top else {})).items():
+        tables = _marked_table(store, [folder])
+        if not tables and is_top:
+            tables = _iceberg_table(store, folder)
+        for root, kind in tables.items():
             if kind == "Delta":
                 refuse_deleted_rows(store, root, named[place])
             elif kind != "Iceberg" or not _has_only_appends(store, root):

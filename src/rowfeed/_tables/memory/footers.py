@@ -197,7 +197,9 @@ def _unwrapped(array: pa.Array) -> pa.Array:
 def _width(kind: pa.DataType) -> int:
     """Return the bytes of a number. Times are counted alike, since Parquet changes the width of some."""
     dtype = types.number_dtype(kind)
-    return 0 if dtype is None else 8 if pa.types.is_temporal(types.plain(kind)) else dtype.itemsize
+    if dtype is None:
+        return 0
+    return 8 if pa.types.is_temporal(types.plain(kind)) else dtype.itemsize
 
 
 def _text_lengths(array: pa.Array) -> Array:
