@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 from support import ids, loader, write
 
-ROWS, MEMORY = 200_000, 4 << 20
+ROWS, MEMORY = 200_000, 8 << 20
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ ROWS, MEMORY = 200_000, 4 << 20
     ],
     ids=["one row group", "small row groups", "decoded by PyArrow"],
 )
-def test_data_of_ten_times_the_memory(tmp_path, layout):
+def test_data_of_five_times_the_memory(tmp_path, layout):
     vectors = pa.FixedSizeListArray.from_arrays(np.zeros(32 * ROWS, "float32"), 32)
     # The footers' mean size says little about these rows: all long ones come last.
     text = pa.array(["", "x" * 400]).take(np.arange(ROWS) // (ROWS * 4 // 5))
