@@ -93,6 +93,20 @@ def test_an_append_numbers_its_rows_on(data, tmp_path):
     assert one_batch(tmp_path / "out")["row"].tolist() == list(range(150))
 
 
+@pytest.mark.parametrize("offset", [-1, 1])
+def test_an_append_never_cuts_an_episode(data, tmp_path, offset):
+    by_day, endless = ({"near": rf.Sliding("id", [offset], within=within)} for within in ("day", None))
+    run(data, tmp_path / "days", fn=dict, columns=by_day, append=True)
+    run(data, tmp_path / "all", fn=dict, columns=endless, append=True)
+    write_day(data, 3)
+    run(data, tmp_path / "days", fn=dict, columns=by_day, append=True)
+    with pytest.raises(rf.JobError, match=r"day=3.*overwrite=True"):
+        run(data, tmp_path / "all", fn=dict, columns=endless, append=True)
+    run(data, tmp_path / "all", fn=dict, columns=endless, overwrite=True)
+    for output, columns in ("days", by_day), ("all", endless):
+        assert_same_batch(one_batch(tmp_path / output), one_batch(data, columns))
+
+
 def test_a_row_that_fits_no_spec_is_named_or_skipped(tmp_path):
     path = write(tmp_path / "a.parquet", {"site": pa.array([1, 2, 3, None])}, row_group_size=2)
     with pytest.raises(rf.JobError, match=r"a\.parquet, row group 1, row 1, column 'site'"):

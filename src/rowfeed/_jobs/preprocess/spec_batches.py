@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rowfeed._arrays import Array
 from rowfeed._columns.fitted import Fitted
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._engine.recipe import Recipe
+from rowfeed._errors import JobError
 from rowfeed._features import document
 from rowfeed._features.batches import BatchMaker
 from rowfeed._features.fitting import explicit_specs
@@ -17,6 +19,7 @@ from rowfeed._order import hashing
 from rowfeed._parquet.widening import cast
 from rowfeed._runtime.caching import cached_property
 from rowfeed._tables.catalog import SourceColumn
+from rowfeed._tables.key_runs import run_edges, stored_at
 from rowfeed._tables.selection import Selection
 
 
@@ -48,6 +51,19 @@ class SpecBatches:
 
         positions = self._index.first_row[groups] + rows
         return self._maker.from_arrays(read, positions, lambda slot: (groups.item(slot), rows.item(slot)), served)
+
+    def check_append(self, whole: Selection, appended: Selection) -> None:
+        """Refuse an append whose rows have neighbours in other files, since each append reads only its own."""
+        groups = np.flatnonzero(whole.group_rows)
+        is_appended = np.isin(self._index.file[groups], self._index.file[appended.group_rows > 0])
+        seams = whole.edges[groups[1:][is_appended[1:] != is_appended[:-1]]]
+        for reach in self._recipe.draft.reaches:
+            if (reach.before or reach.after) and len(cut := np.setdiff1d(seams, run_edges(whole, reach.within))):
+                raise JobError(
+                    f"An episode of Sliding goes on in {self._index.file_of(stored_at(whole, cut.item(0))[0])} from "
+                    "the file before it, and an append has only one of the two, so rows would lack their neighbours. "
+                    "Run the whole job again, with overwrite=True in place of append=True."
+                )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_maker"}

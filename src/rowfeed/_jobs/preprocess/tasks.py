@@ -116,6 +116,8 @@ def row_job(selection: "Selection", batch_size: int | None, task_size: int | Non
     from rowfeed._jobs.row_ranges import RowRanges
 
     def job_for(some: "Selection") -> Job:
+        if common["specs"]:
+            common["specs"].check_append(selection, some)
         part = row_job(some, batch_size, task_size, **common)
         part.output, part.code, part.allow_changes = job.output, job.code, job.allow_changes
         part.open_sizes = open_sizes
