@@ -202,6 +202,12 @@ def test_the_kinds_of_length(tmp_path, values):
         assert [batch["id"].tolist() for batch in batches] == [[0], [2], [1, 3, 4]]
 
 
+def test_a_field_of_a_list_of_structs_has_the_lists_length():
+    table = pa.table({"id": range(5), "objects": [[{"box": [1.0, 2.0]}] * n for n in (3, 1, 3, 1, 1)]})
+    batches = loader(table, rf.ByLength("objects.box", 3), columns=["id"])
+    assert [batch["id"].tolist() for batch in batches] == [[0], [2], [1, 3, 4]]
+
+
 def test_data_ten_times_the_memory_stays_within_it(tmp_path):
     lengths = lognormal(30_000, median=300, most=4096)
     path = write(tmp_path / "a.parquet", table_of(lengths), row_group_size=500, data_page_size=1 << 14)

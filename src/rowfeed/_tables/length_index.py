@@ -32,7 +32,9 @@ def index_of(lengths: Iterable[Array], count: int) -> LengthIndex:
 def row_lengths(selection: Selection, name: str, budget: float) -> Iterator[Array]:
     """Yield the lengths of the selected rows in order, or raise for the first that no batch can hold."""
     table = selection.table
-    column, groups = usable(table.catalog.find(name)), np.flatnonzero(selection.group_rows)
+    found = table.catalog.find(name, in_lists=True)
+    # A field of a list of structs has that list's length.
+    column, groups = usable(found.whole or found), np.flatnonzero(selection.group_rows)
     kind = types.plain(column.type)
     if types.is_list(kind):
         read = partial(_list_lengths, selection, ListLengths(table, column))
@@ -58,7 +60,7 @@ def row_lengths(selection: Selection, name: str, budget: float) -> Iterator[Arra
 def group_lengths(groups: GroupedRows, name: str, budget: float) -> Iterator[Array]:
     """Yield the number of rows in each group, which is the length of any of its columns."""
     table, lengths = groups.selection.table, np.diff(groups.edges)
-    table.catalog.find(name)
+    table.catalog.find(name, in_lists=True)
     if len(long := np.flatnonzero(lengths > budget)):
         group, row = stored_at(groups.selection, groups.edges.item(long[0]))
         problem = (
