@@ -4,6 +4,7 @@ import datetime
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -281,7 +282,19 @@ def test_groups_neighbours_and_vectors_come_from_the_requests_rows(by, specs):
     assert not any(len(values) for key, values in features([]).items() if not key.endswith("offsets"))
 
 
+def test_a_uuid_comes_as_python_gives_it():
+    table = pa.table({"user": pa.array([bytes(16), b"a" * 16], pa.uuid())})
+    features = rf.Features(table, [rf.Category("user", vocabulary=[b"a" * 16])])
+    assert features([{"user": UUID(bytes=b"a" * 16)}, {"user": UUID(int=0)}])["user"].tolist() == [1, 0]
+
+
+def test_features_of_other_types_are_other_keys_of_a_cache():
+    assert len({rf.Features({"x": values}, ["x"]) for values in ([1], [1.5])}) == 2
+
+
 def test_what_a_request_cannot_give_is_refused():
+    with pytest.raises(ValueError, match=r"Groups\(source, by=\['user'\]\)"):
+        one_batch(EVENTS, rf.Features(rf.Groups(EVENTS, "user"), ["price"]))
     with pytest.raises(rf.DataError, match="'user' comes again"):
         rf.Features(rf.Groups(EVENTS, "user"), [rf.Padded(ITEMS)])(EVENTS.to_pylist() * 2)
     with pytest.raises(ValueError, match="any size"):

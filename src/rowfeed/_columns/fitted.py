@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowfeed._columns.media_specs import Audio, Image
 from rowfeed._columns.specs import Spec
 from rowfeed._errors import DataError
 from rowfeed._parquet import types
@@ -21,10 +22,15 @@ class Fitted(Mapping[str, str | Spec]):
     `by` is the key, if the dataset was `Groups`.
     """
 
+    # A mapping's would overlook the types, and could not be the key of a cache.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
     def __init__(
         self, specs: Mapping[str, str | Spec], schema: pa.Schema, findings: Findings, by: Sequence[str]
     ) -> None:
         self._specs, self.schema, self.findings, self.by = specs, schema, findings, by
+        # Their specs take both bytes and Hugging Face's struct.
+        self._media = {spec.name for spec in specs.values() if isinstance(spec, Image | Audio)}
 
     def __getitem__(self, key: str) -> Any:
         return self._specs[key]
@@ -42,6 +48,8 @@ class Fitted(Mapping[str, str | Spec]):
         return table
 
     def _retyped(self, column: SourceColumn) -> SourceColumn:
+        if column.name in self._media:
+            return column
         wanted = pa.struct(self.schema)
         for name in column.path:
             if not pa.types.is_struct(wanted) or wanted.get_field_index(name) < 0:

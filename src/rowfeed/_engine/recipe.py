@@ -6,6 +6,7 @@ from typing import Any
 
 from rowfeed._columns.arrow_keys import ArrowKey
 from rowfeed._columns.choose import Columns, stack_in, stack_members
+from rowfeed._columns.fitted import Fitted
 from rowfeed._columns.keys import Key
 from rowfeed._columns.resolve import BatchOptions
 from rowfeed._columns.specs import SourceIndex
@@ -15,6 +16,7 @@ from rowfeed._engine.table_source import TableSource
 from rowfeed._engine.token_source import TokenSource
 from rowfeed._mix import Mixture, SourceName, SourceRows
 from rowfeed._parquet.labels import refuse_other_labels
+from rowfeed._tables.groups import GroupedRows
 from rowfeed._tokens.packed_rows import PackedRows
 
 
@@ -63,6 +65,11 @@ class Recipe:
 
 
 def open_source(rows: SourceRows, columns: Columns, options: BatchOptions) -> Source:
+    if isinstance(columns, Fitted) and columns.by and not isinstance(rows, GroupedRows):
+        raise ValueError(
+            "These features were made for Groups, so single rows would give other batches than in training. "
+            f"Give them to a Loader of Groups(source, by={list(columns.by)!r}), or call them on whole groups."
+        )
     return TokenSource(rows, columns, options) if isinstance(rows, PackedRows) else TableSource(rows, columns, options)
 
 

@@ -9,6 +9,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from decimal import Context, Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -22,10 +23,11 @@ from rowfeed._tables.catalog import SourceColumn
 from rowfeed._tables.memory.reader import MemoryRows
 
 _ALL_DIGITS = Context(prec=76)  # of Arrow's widest decimal
+_BYTES = bytes | bytearray | memoryview
 _CLASSES = (
     (pa.types.is_boolean, bool),
     (types.is_string, str),
-    (types.is_text, bytes | bytearray | memoryview),
+    (types.is_text, _BYTES),
     (pa.types.is_timestamp, datetime.datetime),
     (pa.types.is_date, datetime.date),
     (pa.types.is_time, datetime.time),
@@ -57,6 +59,11 @@ def column_of_table(rows: MemoryRows, column: SourceColumn) -> pa.Array:
         raise DataError(rows.problems.get(top, lack))
     array = rows.read(number, rows.schema.field(number).type, range(rows.count))
     try:
+        # A file is its bytes or Hugging Face's struct, whichever of the two training had.
+        if inner == ["bytes"] and types.is_text(array.type):
+            inner = []
+        elif column.type == pa.binary() and not inner and pa.types.is_struct(array.type):
+            inner = ["bytes"]
         for name in inner:
             if array.null_count < len(array):
                 if not pa.types.is_struct(array.type) or (place := array.type.get_field_index(name)) < 0:
@@ -73,7 +80,7 @@ def _value_at(row: Mapping[str, Any], path: Sequence[str]) -> Any:
     for name in [".".join(path)] if ".".join(path) in row else path:
         if _is_null(value):
             return None
-        if name == "bytes" and isinstance(value, bytes):  # a file, where training had Hugging Face's struct
+        if name == "bytes" and isinstance(value, _BYTES):  # a file, where training had Hugging Face's struct
             return value
         if not isinstance(value, Mapping):
             raise DataError(f"{value!r:.80} is not a dict with {name!r}.")
@@ -96,6 +103,10 @@ def _checked(value: Any, kind: pa.DataType) -> Any:
         value = pa.array([value]).to_pylist()[0]
     elif hasattr(value, "tolist") and not isinstance(value, memoryview):
         value = value.tolist()
+    elif isinstance(value, UUID) and kind == pa.binary(16):
+        value = value.bytes
+    elif isinstance(value, Mapping) and kind == pa.binary():  # Hugging Face's struct, where training had files
+        value = value.get("bytes", value)
     is_number = isinstance(value, numbers.Real | Decimal) and not isinstance(value, bool)
     if is_number and pa.types.is_floating(kind):
         return _float(value, kind)
