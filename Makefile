@@ -80,7 +80,7 @@ pytest:
 define build_checks
 	@PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/$@ -G Ninja --log-level=WARNING \
 		-DROWFEED_CHECKS=ON -DROWFEED_WERROR=$(ROWFEED_WERROR) -DCMAKE_CXX_FLAGS='$(1)' $(2)
-	@PATH="$(abspath $(BIN)):$$PATH" cmake --build build/$@ -- --quiet
+	@PATH="$(abspath $(BIN)):$$PATH" MAKEFLAGS= cmake --build build/$@ -- --quiet
 endef
 SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 # Tracing comparisons would take most of the time, and Parquet has no magic numbers for it to find.

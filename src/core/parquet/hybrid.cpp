@@ -54,7 +54,8 @@ struct HybridKernel {
         unpack(own.packed_.peek(taken), own.packed_.first_bit(), own.packed_.bits, target, taken);
       } else {
         constexpr size_t kLanes = sizeof(Words) / sizeof(Value);
-        const Words repeated = Words{} + own.repeated_ * (~uint64_t{0} / static_cast<Value>(-1));
+        constexpr uint64_t kOneInEachLane = UINT64_MAX / static_cast<Value>(-1);
+        const Words repeated = Words{} + own.repeated_ * kOneInEachLane;
         for (size_t at = 0; at < taken; at += kLanes) store(reinterpret_cast<Byte*>(target + at), repeated);
       }
       own.advance(taken);
@@ -97,9 +98,10 @@ HybridReader::Passed HybridReader::find_zeros(Passed most, uint32_t* places) {
   bool is_at_zero = false;
   const auto pass_zero = [&](size_t place) {
     is_at_zero = passed.zeros == most.zeros;
-    if (!is_at_zero && places) places[passed.zeros] = static_cast<uint32_t>(passed.values + place);
-    passed.zeros += !is_at_zero;
-    return !is_at_zero;
+    if (is_at_zero) return false;
+    if (places) places[passed.zeros] = static_cast<uint32_t>(passed.values + place);
+    ++passed.zeros;
+    return true;
   };
   while (passed.values < most.values && !is_at_zero) {
     size_t taken = available(most.values - passed.values);

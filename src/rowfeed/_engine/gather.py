@@ -89,4 +89,5 @@ class Gatherer:
 def _windows(rows: StepRows) -> Iterator[tuple[memoryview, Array]]:
     targets, done = rows.all_targets(), 0
     for window, start, stop in (segment for each in rows.segments for segment in each):
-        yield window.memory, targets[done : (done := done + stop - start)]
+        yield window.memory, targets[done : done + stop - start]
+        done += stop - start

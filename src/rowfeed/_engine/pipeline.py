@@ -339,7 +339,8 @@ class Pipeline:
             try:
                 work, run.work = run.work, None
                 if not work:
-                    (work := self._prepare(run)).run()
+                    work = self._prepare(run)
+                    work.run()
                 self._tally.add("seconds", "gather", work.seconds)
                 stage = self._row_stage(run) if self._has_row_work else _NO_ROW_WORK
                 values, run.size = self._tally.time(

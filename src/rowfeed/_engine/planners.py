@@ -58,7 +58,7 @@ class NeighbourPlanner:
         starts, stops = np.concatenate([held.runs + firsts[held.group] for held in contents.ranges]).T
         shifts = edges_of(stops - starts)[:-1] - starts  # from a row to its slot
         for edges in self._edges:
-            first: Array = np.searchsorted(edges, starts)
+            first = np.asarray(np.searchsorted(edges, starts))
             counts = np.searchsorted(edges, stops, "right") - first
             slots = edges[numbers_in(first, counts)] + np.repeat(shifts, counts)
             contents.run_edges.append(np.unique(np.concatenate([[0, contents.slots], slots])))

@@ -57,7 +57,9 @@ def converter(output: str, keys: Mapping[str, Key], wraps: bool = True) -> Conve
     def wrapper(key: Key) -> Callable[[Any], Any]:
         if isinstance(key, Dense | Varying) and key.dtype == BFLOAT16:
             return _bfloat16_wrapper(output, wrap)
-        return call if isinstance(key, ObjectKey) else _python_list if isinstance(key, ArrowKey) else wrap
+        if isinstance(key, ArrowKey):
+            return _python_list
+        return call if isinstance(key, ObjectKey) else wrap
 
     wrappers = list(map(wrapper, keys.values()))
     # This runs for every batch, where even zip's keyword shows.
