@@ -140,3 +140,11 @@ def test_a_vocabulary_of_whole_floats_has_integers_and_can_have_counts():
     counts = dataset.vocabulary("user", counts=True)
     assert (repr(counts), repr(dataset.vocabulary("score"))) == ("{7: 2, 3007: 1}", "[0.5, 1.0, inf]")
     assert dataset.vocabulary("user", max_size=1, counts=True) == {7: 2}
+
+
+def test_a_field_of_a_list_of_structs_is_described_as_a_list_is():
+    areas = [[1.0, 2.0], [], None, [6.0]]
+    objects = [row and [{"area": area, "name": "a"} for area in row] for row in areas]
+    described = rf.ParquetDataset(pa.table({"areas": areas, "objects": objects})).describe(["areas", "objects.area"])
+    assert described["objects.area"] == described["areas"]
+    assert described["objects.area"]["mean"] == 3

@@ -108,13 +108,13 @@ class Catalog:
         """Return the column at this path, or else the one that the path names."""
         return self._by_path.get(path) or self.find(".".join(path))
 
-    def matching(self, patterns: Sequence[str] | None) -> list[SourceColumn]:
+    def matching(self, patterns: Sequence[str] | None, in_lists: bool = False) -> list[SourceColumn]:
         """Return the columns that names or glob patterns stand for, or else all, with structs as their fields."""
         flat, result = self.flattened(self.visible), list[SourceColumn]()
         for pattern in patterns or ():
             # A column that really has this name wins over its reading as a pattern.
             matches = pattern not in self._by_name and [each for each in flat if fnmatchcase(each.name, pattern)]
-            result += matches or self.flattened([self.find(pattern)])
+            result += matches or self.flattened([self.find(pattern, in_lists)])
         return flat if patterns is None else list(dict.fromkeys(result))
 
     @cached_property

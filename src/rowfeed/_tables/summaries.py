@@ -41,7 +41,7 @@ def describe(selection: Selection, columns: str | Iterable[str] | None) -> Descr
     names = [pattern for pattern in patterns if isinstance(pattern, str)]
     if columns is not None and len(names) < len(patterns):
         raise TypeError(f"describe takes a name, a pattern such as 'x*', or a list of them, not {columns!r}.")
-    found = selection.table.catalog.matching(None if columns is None else names)
+    found = selection.table.catalog.matching(None if columns is None else names, in_lists=True)
     chosen, reader = [usable(column, absent_is_null=True) for column in found], ColumnReader(selection.table)
     totals = [_ColumnSummary() for _ in chosen]
 
