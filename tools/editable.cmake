@@ -8,8 +8,8 @@ add_custom_target(
   COMMAND "${CMAKE_COMMAND}" -E rename "${in_place}.new" "${in_place}"
   VERBATIM)
 
-set(hook "${PROJECT_BINARY_DIR}/_rowfeed_editable")
-file(WRITE "${hook}.pth" "${PROJECT_SOURCE_DIR}/src\nimport _rowfeed_editable\n")
+set(hook "${PROJECT_BINARY_DIR}/_rowfeed_rebuilder")
+file(WRITE "${hook}.pth" "${PROJECT_SOURCE_DIR}/src\nimport _rowfeed_rebuilder\n")
 file(WRITE "${hook}.txt" "${PROJECT_SOURCE_DIR}\n${PROJECT_BINARY_DIR}\n${CMAKE_COMMAND}")
 install(FILES "${hook}.pth" "${hook}.txt" DESTINATION .)
-install(FILES tools/editable.py DESTINATION . RENAME _rowfeed_editable.py)
+install(FILES tools/editable.py DESTINATION . RENAME _rowfeed_rebuilder.py)
