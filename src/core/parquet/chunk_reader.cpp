@@ -15,17 +15,26 @@ ROWFEED_KERNEL size_t count_from(const Byte* levels, size_t slots, Byte least) {
   return count;
 }
 
+template <class Word>
+ROWFEED_KERNEL void fill_nulls(const Byte* __restrict levels, size_t slots, Byte full, Word filler,
+                               Byte* __restrict values) {
+  for (size_t at = 0; at < slots; ++at) {
+    const auto value = load<Word>(values + at * sizeof(Word));
+    store(values + at * sizeof(Word), levels[at] == full ? value : filler);
+  }
+}
+
 // Moves values to the slots whose level is `full`, and fills the others.
 template <class Word>
 void spread(const Byte* dense, const Byte* levels, size_t slots, Byte full, Word filler, Byte* target) {
-#pragma GCC unroll 4
+  // Nulls are unpredictable, so each slot first gets the next value, and a second loop, on vectors, fills the nulls.
+  size_t next = 0;
+#pragma GCC unroll 8
   for (size_t at = 0; at < slots; ++at) {
-    // Nulls are unpredictable, so there is no branch.
-    const size_t is_present = levels[at] == full;
-    const auto mask = static_cast<Word>(0 - is_present);
-    store(target + at * sizeof(Word), static_cast<Word>(filler ^ ((load<Word>(dense) ^ filler) & mask)));
-    dense += is_present * sizeof(Word);
+    store(target + at * sizeof(Word), load<Word>(dense + next * sizeof(Word)));
+    next += levels[at] == full ? 1 : 0;
   }
+  vectorized<fill_nulls<Word>>(levels, slots, full, filler, target);
 }
 
 ROWFEED_KERNEL void mark_presence(const Byte* __restrict levels, size_t slots, Byte full, Byte* __restrict marks) {

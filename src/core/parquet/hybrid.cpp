@@ -1,5 +1,7 @@
 #include "parquet/hybrid.h"
 
+#include <array>
+
 #include "base/simd.h"
 
 namespace rowfeed {
@@ -29,8 +31,21 @@ ROWFEED_KERNEL void unpack(const Byte* data, size_t bit, size_t bits, uint32_t* 
   }
 }
 
+// The levels of a flat column with nulls have one bit, and for those a table is quickest.
+constexpr std::array<uint64_t, 256> kBytesOfBits = [] {
+  std::array<uint64_t, 256> words{};
+  for (uint64_t byte = 0; byte < words.size(); ++byte) {
+    for (int bit = 0; bit < 8; ++bit) words[byte] |= (byte >> bit & 1) << 8 * bit;
+  }
+  return words;
+}();
+
 // Spreads eight values over the bytes of a word: first its halves, then its quarters, and then its bytes.
 ROWFEED_KERNEL void unpack(const Byte* data, size_t bit, size_t bits, Byte* target, size_t count) {
+  if (bits == 1) {
+    for (size_t at = 0; at < count; at += 8) store(target + at, kBytesOfBits[bits_at(data++, bit) & 0xFF]);
+    return;
+  }
   const uint64_t fours = low_bits(4 * bits), twos = low_bits(2 * bits) * 0x100000001;
   const uint64_t ones = low_bits(bits) * 0x1000100010001;
   for (size_t at = 0; at < count; at += 8, data += bits) {

@@ -41,7 +41,7 @@ from rowfeed._runtime.tally import Tally
 from rowfeed._runtime.threads import TaskGroup, ThreadPool
 
 _RUN_BYTES = 16 << 20
-_RUN_STEPS = 256
+_RUN_STEPS = 1024
 # With a transform, a run is as many batches as take about this long.
 _RUN_SECONDS = 0.004
 # Or, in processes, this long. That includes their wait behind other runs.
