@@ -95,7 +95,7 @@ class LaneBuffer:
                 self._filler = Filler(self._source_of(self._reads_earlier), self._workspace, self._cache_bytes)
             self._filling = Window(parts, self._arena_for(parts))
             self.filled = TaskGroup(self._pool)
-            self.filled.add(partial(self._plan, self._filling, self.filled))
+            self.filled.add(partial(self._plan, self._filling, self.filled, self._workspace.expect_plan()))
 
     def take(self, rows: int, segments: list[Segment]) -> list[Window]:
         """Add the next rows to `segments`, and return the windows that this uses up."""
@@ -124,7 +124,7 @@ class LaneBuffer:
         self._filler.close()
         self._work = []
 
-    def _plan(self, window: Window, tasks: TaskGroup) -> None:
+    def _plan(self, window: Window, tasks: TaskGroup, when_done: Callable[[], None]) -> None:
         """Add the tasks that fill a window. Runs on a worker thread."""
         source = self._source_of(window.is_earlier)
         planned, shuffles = self._tally.time("shuffle", window.arrange, source.group_rows)
@@ -133,6 +133,7 @@ class LaneBuffer:
         for shuffle in shuffles:
             tasks.add(shuffle)
         self._work = [*shuffles, self._filler.start(contents, contents.ranges, window.arena, window.blocks, tasks)]
+        when_done()
 
     def _take_in(self, window: Window, filled: TaskGroup) -> None:
         while self._work:

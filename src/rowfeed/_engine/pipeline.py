@@ -225,6 +225,7 @@ class Pipeline:
             _release(run.rows.used_up)
         if self.pool.size and not run.error:
             self._schedule(reader, stop, read_past_epoch)
+            self._workspace.stand_aside()
         return run
 
     def _open_stores(self, stores: Stores) -> bool:
