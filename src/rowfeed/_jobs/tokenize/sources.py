@@ -163,7 +163,7 @@ def _in_python(rows: pa.RecordBatch | pa.Array) -> Iterator[Any]:
 
 
 def _parquet_source(listings: Sequence[Listing], output: PathLike, columns: Columns, options: JobOptions) -> TextSource:
-    # Only Parquet needs the kernels, whose import takes as long as tokenizing 100 MB.
+    # These are slow to import, and only Parquet needs them.
     from rowfeed._jobs.tokenize.parquet import DATASET, dataset_source, files_source
     from rowfeed._tables.dataset import open_selection
 
