@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -39,6 +40,13 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_for_a_missing_library((yield))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Trainers collect garbage at each start, which takes a second if it must visit all imported libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
