@@ -31,6 +31,15 @@ def test_a_transform_runs_off_the_training_thread(data, threads, elsewhere):
     assert (threading.get_ident() not in found) == elsewhere
 
 
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has this policy")
+@pytest.mark.parametrize("threads", [0, 2])
+def test_only_the_loaders_own_threads_are_scheduled_as_batch_work(data, threads):
+    before = os.sched_getscheduler(0)
+    found = set(loader(data, 100, threads=threads, transform=lambda _: os.sched_getscheduler(0)))
+    assert found == {os.SCHED_BATCH if threads and before == os.SCHED_OTHER else before}
+    assert os.sched_getscheduler(0) == before
+
+
 @pytest.mark.parametrize("threads", [0, 2])
 @pytest.mark.parametrize("error", [KeyError, rf.DataError, SystemExit])
 def test_a_transforms_exception_arrives_in_order_with_its_traceback(data, threads, error):

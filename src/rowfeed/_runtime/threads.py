@@ -11,6 +11,7 @@ interrupted the pool's own code.
 import atexit
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -124,6 +125,7 @@ class ThreadPool:
         self._tasks.clear()
 
     def _work(self, shift: int) -> None:
+        _wake_without_preempting()
         with until(self._ended):
             while (number := self._queue.serve(shift)) is not None:
                 self._run(number)
@@ -141,6 +143,14 @@ class ThreadPool:
             group.error = group.error or error
         del task
         self._queue.end(group.native)
+
+
+def _wake_without_preempting() -> None:
+    """Keep this thread's share of the CPU, but do not let it take the core of the consumer that wakes it."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # some sandboxes refuse these calls
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @atexit.register
