@@ -1,13 +1,13 @@
 """`Image` and `Audio` beside a DataLoader with a worker on each core, whose files are already in memory.
 
-The images are JPEG files of about ImageNet's sizes, and one in twenty is large. They are cut from the photographs in a
-folder that is given, or else made of noise with a photograph's spectrum. torchvision is timed only where it imports.
+The images are JPEG files of about ImageNet's sizes, and one in twenty is large. They are cut from the photographs in
+$ROWFEED_CORPUS/photos, or else made of noise with a photograph's spectrum. torchvision is timed only where it imports.
 """
 
 import io
 import math
+import os
 import random
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -136,7 +136,7 @@ def race(what: str, folder: Path, spec: Any, batch_size: int, rivals: dict[str, 
 def main() -> None:
     torch.set_num_threads(1)
     write = partial(pq.write_table, row_group_size=80)
-    given = sorted(Path(sys.argv[1]).glob("*.jpg")) if sys.argv[1:] else []
+    given = sorted(Path(corpus).glob("photos/*.jpg")) if (corpus := os.environ.get("ROWFEED_CORPUS")) else []
     originals = [Image.open(path).convert("RGB") for path in given] or list(map(made_up_photo, range(6)))
     folder = workloads.written("given-photos" if given else "made-up-photos", partial(photos, originals), write)
     rivals = {"Pillow": by_pillow} | ({"torchvision": decode} if (decode := by_torchvision()) else {})

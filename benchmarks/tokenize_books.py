@@ -16,15 +16,18 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 TOKENIZER = "openai-community/gpt2"
 COLUMN = "book_text"
 EOS = 50256
+PASSAGE = 4096
 BARE = ("gigatoken", "tokie", "fastokens")
 # The `encode_batch` of tokenizers also computes offsets, which takes as long again.
 FASTEST_CALL = {
@@ -74,10 +77,10 @@ def run_bare(name, books):
 
 
 def measure(name, books, repeats):
-    """The fastest of a few runs."""
+    """The median of a few runs."""
     command = [sys.executable, __file__, "--one", name, str(books)]
     runs = [json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) for _ in range(repeats)]
-    return {**runs[0], **{key: min(run[key] for run in runs) for key in ("call", "whole") if key in runs[0]}}
+    return {**runs[0], **{key: median(run[key] for run in runs) for key in ("call", "whole") if key in runs[0]}}
 
 
 def copies(files, count, folder):
@@ -91,15 +94,31 @@ def report(label, value, target, met):
     print(f"  {label:<58}{value:>10}   target {target}{'' if met else '   MISSED'}")
 
 
-def compare(files, scratch, repeats, times):
-    books = copies(files, 1, scratch / "once")
-    ours, theirs = measure("rowfeed", books, repeats), measure("tokenizers", books, repeats)
+def in_passages(files, folder):
+    folder.mkdir()
+    for file in files:
+        books = pq.read_table(file)[COLUMN].to_pylist()
+        passages = [book[start : start + PASSAGE] for book in books for start in range(0, len(book), PASSAGE)]
+        pq.write_table(pa.table({COLUMN: passages}), folder / file.name, row_group_size=1000)
+    return folder
+
+
+def beside_tokenizers(name, folder, repeats):
+    """Returns the text's size in MB."""
+    ours, theirs = measure("rowfeed", folder, repeats), measure("tokenizers", folder, repeats)
     assert ours["ids"] == theirs["ids"], "rowfeed's ids are not the reference's"
     size = ours["text_bytes"] / 1e6
-    print(f"{size:.0f} MB: rowfeed {size / ours['whole']:.1f} MB/s by {ours['backend']}")
+    print(f"{size:.0f} MB as {name}: rowfeed {size / ours['whole']:.1f} MB/s by {ours['backend']}")
     print(f"  tokenizers' encode_batch_fast alone: {size / theirs['call']:.1f} MB/s")
     ratio = theirs["call"] / ours["whole"]
     report("rowfeed end to end, over that", f"{ratio:.1f} times", "10", ratio >= 10)
+    return size
+
+
+def compare(files, scratch, repeats, times):
+    size = beside_tokenizers("whole books", copies(files, 1, scratch / "once"), repeats)
+    # tokenizers is much faster on short documents.
+    beside_tokenizers("passages", in_passages(files, scratch / "passages"), repeats)
 
     books = copies(files, times, scratch / "often")
     ours, size = measure("rowfeed", books, repeats), size * times
