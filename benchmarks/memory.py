@@ -23,8 +23,9 @@ import rowfeed as rf
 MIB = 1 << 20
 # Beside the buffers: compiled code, the index, and the allocator's slack.
 OVERHEAD_MIB = 150
-# The cap also counts what is mapped and never touched, such as threads' stacks and the room left in a window.
-UNTOUCHED_MIB = 1024
+# The cap also counts what is mapped and never touched: threads' stacks, the room left in a window, and the 1 GiB that
+# PyArrow's allocator reserves.
+UNTOUCHED_MIB = 1280
 
 
 def made(name: str, write: Callable[[Path], None]) -> Path:

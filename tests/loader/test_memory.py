@@ -5,6 +5,8 @@ import pyarrow as pa
 import pytest
 from support import ids, loader, write
 
+from rowfeed._engine.ranges import RowRange
+
 ROWS, MEMORY = 200_000, 8 << 20
 
 
@@ -27,3 +29,10 @@ def test_data_of_five_times_the_memory(tmp_path, layout):
     with loader(path, 200, shuffle=True, memory=MEMORY, threads=2) as batches:
         assert sorted(ids(batches)) == list(range(ROWS))
         assert batches.stats()["peak_buffer_bytes"] <= MEMORY
+
+
+def test_picked_rows_are_not_copied_when_their_range_is_split():
+    whole = RowRange.of_rows(0, np.arange(0, 9000, 10), 0)
+    parts = list(whole.split(1000))
+    assert [np.shares_memory(part.picks, whole.picks) for part in parts] == [True] * 9
+    assert np.concatenate([part.numbers() for part in parts]).tolist() == list(range(0, 9000, 10))

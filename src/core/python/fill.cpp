@@ -108,7 +108,11 @@ std::shared_ptr<Fill> new_fill(std::shared_ptr<Bookmarks> bookmarks, std::shared
 }
 
 Shared<Run> runs_of(const Shared<const int64_t>& rows) {
+  // A window counts the runs' bytes, so they have no room to spare.
+  size_t count = 0;
+  for (size_t at = 0; at < rows.size(); ++at) count += at == 0 || rows[at] != rows[at - 1] + 1;
   std::vector<Run> runs;
+  runs.reserve(count);
   for (const int64_t row : rows) {
     if (runs.empty() || runs.back().stop != row) runs.push_back({row, row});
     ++runs.back().stop;

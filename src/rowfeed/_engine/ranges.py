@@ -62,7 +62,10 @@ class RowRange(NamedTuple):
                 low, high = np.searchsorted(edges, start, "right") // 2, (np.searchsorted(edges, stop) + 1) // 2
                 if low >= high:
                     continue
-                part = RowRange.of_runs(self.group, self.picks[low:high].clip(start, stop), slot)
+                runs = self.picks[low:high]
+                # A view where possible, since a window counts only the picks that it was given.
+                is_cut = runs.item(0) < start or runs.item(-1) > stop
+                part = RowRange.of_runs(self.group, runs.clip(start, stop) if is_cut else runs, slot)
             yield part
             slot += part.rows
 
