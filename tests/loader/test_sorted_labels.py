@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from resuming import assert_resumes_from_every_step, ids_by_step, on_ranks, saved
-from support import ids, loader, write
+from support import ids, loader, run_python, write
 from web_support import FolderServer
 
 import rowfeed as rf
@@ -188,3 +188,13 @@ def test_pyarrow_reads_a_windows_stripes_together(tmp_path, where):
     assert all((batch["tags"].ravel() == MIXED[batch["id"]]).all() for batch in batches["brotli"])
     # A few windows meet two row groups each, in hundreds of stripes.
     assert 0 < feed.stats()["decoders"]["label"]["pyarrow"] < 150
+
+
+def test_looking_for_an_order_does_not_import_pandas(tmp_path):
+    path = write(tmp_path / "a.parquet", {"label": ROWS // 400, "x": CHANCE}, row_group_size=500)
+    program = f"""
+import sys, rowfeed
+batch = next(iter(rowfeed.Loader({str(path)!r}, 1000, output="numpy", **{OPTIONS})))
+print(len(set(batch["label"])) > 90, "pandas" in sys.modules)
+"""
+    assert run_python(program).stdout == "True False\n"

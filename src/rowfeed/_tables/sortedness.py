@@ -236,7 +236,7 @@ class _Prober:
             step = -(-len(rows) // most)
             picks = np.arange(len(rows) // step) * step + _random(len(rows) // step, rows.start) % step
             run = np.arange(len(rows))[-most:] if rows.stop == self.selection.edges[-1] else np.arange(len(rows))[:most]
-            return _Sample(_comparable(values.take(run)), _comparable(values.take(picks)))
+            return _Sample(_taken(values, run), _taken(values, picks))
 
         def of_chunk(task: tuple[SourceColumn, list[range]]) -> list[_Sample]:
             column, some = task
@@ -276,8 +276,10 @@ def _unless_damaged(read: Callable[..., Result], place: object) -> Result | None
         return None
 
 
-def _comparable(values: pa.ChunkedArray) -> pa.Array:
-    array = computable(values)
+def _taken(values: pa.ChunkedArray, rows: Array) -> pa.Array:
+    """Return these rows, in a type that can be compared."""
+    # Given a NumPy array, PyArrow would import pandas, which takes longer than the first batch.
+    array = computable(values.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])))
     if pa.types.is_decimal(array.type):
         return types.decimals_as_floats(array)
     return array.cast(pa.large_string()) if types.is_string(array.type) else array
@@ -296,7 +298,8 @@ class _Variance:
             return
         values = pa.concat_arrays(pieces)
         # [pieces, rows]: each value's number among the distinct ones, in their order. Null is one of them.
-        codes = pc.rank(values, tiebreaker="dense").to_numpy().astype(np.int64).reshape(len(pieces), -1) - 1
+        _, from_one = pc.rank(values, tiebreaker="dense").buffers()  # `to_numpy` would import pandas
+        codes = np.frombuffer(from_one, np.int64, len(values)).reshape(len(pieces), -1) - 1
         counts = np.bincount(codes.ravel())
         classes, self.commonest = len(counts), counts.max() / codes.size
         if classes == 1:
