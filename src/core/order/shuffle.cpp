@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <utility>
-#include <vector>
 
 #include "base/errors.h"
 #include "base/hashes.h"
+#include "base/memory.h"
 #include "base/simd.h"
 
 namespace rowfeed {
@@ -24,7 +24,11 @@ int32_t swapped_with(uint64_t key, size_t row) {
 class Places {
  public:
   explicit Places(std::span<int32_t> links)
-      : links_(links), places_(links.size()), heads_(std::bit_ceil(links.size()), kNone) {}
+      : links_(links),
+        places_(place_memory_.room<int32_t>(links.size()), links.size()),
+        heads_(head_memory_.room<int32_t>(std::bit_ceil(links.size())), std::bit_ceil(links.size())) {
+    std::ranges::fill(heads_, kNone);
+  }
 
   void put(int32_t entry, int32_t place) {
     places_[static_cast<size_t>(entry)] = place;
@@ -41,8 +45,8 @@ class Places {
  private:
   int32_t& head(int32_t place) { return heads_[static_cast<size_t>(place) & (heads_.size() - 1)]; }
 
-  std::span<int32_t> links_;
-  std::vector<int32_t> places_, heads_;
+  Scratch place_memory_, head_memory_;
+  std::span<int32_t> links_, places_, heads_;
 };
 
 }  // namespace

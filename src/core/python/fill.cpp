@@ -108,16 +108,17 @@ std::shared_ptr<Fill> new_fill(std::shared_ptr<Bookmarks> bookmarks, std::shared
 }
 
 Shared<Run> runs_of(const Shared<const int64_t>& rows) {
-  // A window counts the runs' bytes, so they have no room to spare.
+  const auto starts_run = [&](size_t at) { return at == 0 || rows[at] != rows[at - 1] + 1; };
   size_t count = 0;
-  for (size_t at = 0; at < rows.size(); ++at) count += at == 0 || rows[at] != rows[at - 1] + 1;
-  std::vector<Run> runs;
-  runs.reserve(count);
-  for (const int64_t row : rows) {
-    if (runs.empty() || runs.back().stop != row) runs.push_back({row, row});
-    ++runs.back().stop;
+  for (size_t at = 0; at < rows.size(); ++at) count += starts_run(at);
+  // A window counts these bytes, and each thread's heap would keep them after it.
+  const auto memory = std::make_shared<Memory>(count * sizeof(Run));
+  const std::span runs(reinterpret_cast<Run*>(memory->data()), count);
+  for (size_t at = 0, found = 0; at < rows.size(); ++at) {
+    if (starts_run(at)) runs[found++].start = rows[at];
+    runs[found - 1].stop = rows[at] + 1;
   }
-  return share(std::move(runs));
+  return {runs, memory};
 }
 
 std::optional<std::pair<size_t, size_t>> page_before(Bookmarks& bookmarks, size_t group, size_t field, size_t row) {

@@ -9,6 +9,7 @@ from rowfeed import _core
 from rowfeed._arrays import Array, edges_of
 from rowfeed._engine.ranges import Contents, RowRange
 from rowfeed._order.windows import Part, Piece
+from rowfeed._runtime.pages import reserve
 
 # What a sample takes besides its values when a window holds only a part of a shuffle. See `shuffle_part`.
 PICKED_ROW_BYTES = 16
@@ -111,7 +112,7 @@ def in_slots(pieces: Sequence[Piece], slot: int) -> Iterator[RowRange]:
 
 def _picked(part: Part, key: int, order: Array, first: int) -> Iterator[RowRange]:
     """Hold only the samples that the whole shuffle puts in this part, and keep their order."""
-    picks = np.empty(part.rows, np.int64)
+    picks = reserve(8 * part.rows).view(np.int64)
     _core.shuffle_part(order, first, key, part.start, part.window_rows, picks)
     ends = np.searchsorted(picks, np.cumsum([piece.rows for piece in part.pieces])).tolist()
     passed = done = 0
