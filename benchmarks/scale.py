@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import workloads
+from measuring import paired
 
 import rowfeed as rf
 from rowfeed._order.mixing import MixEpoch
@@ -96,13 +97,15 @@ def resuming(name: str, quick: bool) -> bool:
 def mixing(name: str, quick: bool) -> None:
     files = sorted(workloads.folder(name).glob("*.parquet"))[: 2 if quick else None]
     rows, half = len(rf.ParquetDataset(files)), len(files) // 2
-    rates = []
-    for source in files, rf.Mix([(files[:half], 1), (files[half:], 1)], rows=rows):
-        with shuffled(name, source) as loader:
-            seconds, ids = timed(lambda: [batch["id"].copy() for batch in loader])
-        assert len(np.unique(np.concatenate(ids))) == rows, "rows are lost or repeated"
-        rates.append(rows / seconds)
-    print(f"  {name}: {rates[1]:,.0f} rows/s, {rates[1] / rates[0]:.2f} times the same files unmixed (no target)")
+
+    def epoch(loader: rf.Loader) -> None:
+        assert sum(len(batch["id"]) for batch in loader) == rows
+
+    mix = rf.Mix([(files[:half], 1), (files[half:], 1)], rows=rows)
+    with shuffled(name, files) as unmixed, shuffled(name, mix) as mixed:
+        assert len(np.unique(np.concatenate([batch["id"] for batch in mixed]))) == rows, "rows are lost or repeated"
+        ratio = paired(partial(epoch, unmixed), partial(epoch, mixed))
+    print(f"  {name}: {ratio:.2f} times the speed of the same files unmixed (no target)")
 
 
 def main() -> bool:
