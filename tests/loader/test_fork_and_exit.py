@@ -58,14 +58,16 @@ def test_the_end_while_daemon_threads_iterate(data, threads, ending):
             return rowfeed.Loader(path, 1000, **options).steps()
         def iterate(path):
             try:
-                for _ in batches(path):
-                    started.release()
+                for step, _ in enumerate(batches(path)):
+                    if step == 10:
+                        started.release()
             except RuntimeError as error:
                 assert "closed" in str(error) or "shutdown" in str(error)
         paths = [f"{folder}/{codec}.parquet" for codec in ("snappy", "gzip", "brotli")]
         for path in [*paths, f"{server.url}/gzip.parquet"]:
             threading.Thread(target=iterate, args=[path], daemon=True).start()
-        for _ in range(40):
+        # PyArrow imports pandas for the first brotli chunk, and Python cannot end cleanly during a daemon's import.
+        for _ in range(4):
             started.acquire()
         if ending == "interrupt":
             signal.signal(signal.SIGINT, signal.default_int_handler)

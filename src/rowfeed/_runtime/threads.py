@@ -67,6 +67,7 @@ class ThreadPool:
         self._numbers = itertools.count()
         self._ended: Future[None] = Future()
         self._workers: list[threading.Thread] = []
+        self.helper: threading.Thread | None = None  # the thread that is running tasks in `wait`
         _pools.add(self)
 
     @property
@@ -91,9 +92,13 @@ class ThreadPool:
     def wait(self, group: TaskGroup) -> None:
         """Return when the group is done or the pool is closed."""
         self.resume()
-        with until(self._ended):
-            while not (group.done or self.closed):
-                self._run(self._queue.wait(group.native, helps=not self.size))
+        self.helper = None if self.size else threading.current_thread()
+        try:
+            with until(self._ended):
+                while not (group.done or self.closed):
+                    self._run(self._queue.wait(group.native, helps=not self.size))
+        finally:
+            self.helper = None
 
     def resume(self) -> None:
         while len(self._workers) < self.size and not self.closed:
@@ -155,5 +160,8 @@ def _wake_without_preempting() -> None:
 
 @atexit.register
 def _close_all() -> None:
-    for pool in list(_pools):
+    pools = list(_pools)
+    for pool in pools:
         pool.close()
+    # A daemon thread that is inside PyArrow's reader when the interpreter ends would abort the process.
+    join_briefly([helper for pool in pools if not pool.forked and (helper := pool.helper)], _CLOSE_SECONDS)
